@@ -1,0 +1,82 @@
+// The arithmetic of a row, real or complex. It follows lanes.py operation for operation.
+
+constexpr int WARP = 32;
+constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+
+template <class R> INLINE Complex<R> sum(Complex<R> a, Complex<R> b) {
+    return {sum(a.re, b.re), sum(a.im, b.im)};
+}
+
+template <class R> INLINE Complex<R> negated(Complex<R> a) {
+    return {negated(a.re), negated(a.im)};
+}
+
+template <class R> INLINE Complex<R> fused(Complex<R> a, Complex<R> x, Complex<R> addend) {
+    return {fused(negated(a.im), x.im, fused(a.re, x.re, addend.re)),
+            fused(a.im, x.re, fused(a.re, x.im, addend.im))};
+}
+
+// The one number that changes no sum, not even the sign of a zero.
+template <class N> INLINE N minus_zero() { return negated(N{}); }
+
+template <class R> INLINE bool is_zero(R value) { return size_of(value) == 0; }
+template <class R> INLINE bool is_zero(Complex<R> value) {
+    return is_zero(value.re) && is_zero(value.im);
+}
+
+template <class R> INLINE R exchanged(R value, int distance) {
+    return __shfl_xor_sync(WHOLE_WARP, value, distance);
+}
+template <class R> INLINE Complex<R> exchanged(Complex<R> value, int distance) {
+    return {exchanged(value.re, distance), exchanged(value.im, distance)};
+}
+
+// The sum over each group of `lanes` lanes that lie `stride` apart, in a fixed order. The whole
+// warp calls this, with the same powers of two.
+template <class N> INLINE N sum_over_lanes(N value, int lanes, int stride) {
+    for (int distance = stride; distance < lanes * stride; distance *= 2)
+        value = sum(value, exchanged(value, distance));
+    return value;
+}
+
+// An exponent field's last place, and the field of the largest finite numbers.
+template <class R> constexpr Word<R> EXPONENT_ONE = Word<R>(1) << (sizeof(R) == 8 ? 52 : 23);
+template <class R> constexpr Word<R> EXPONENT_TOP = (sizeof(R) == 8 ? 2046 : 254) * EXPONENT_ONE<R>;
+
+// A division prepared before the wait, so that only a product is left on the critical path. The
+// reciprocal is used only where both it and the diagonal are normal numbers.
+template <class R> struct Divisor {
+    bool extreme;
+    R operand;
+
+    INLINE explicit Divisor(R diagonal) {
+        const Word<R> size = size_of(diagonal);
+        extreme = size < EXPONENT_ONE<R> || size > EXPONENT_TOP<R> - EXPONENT_ONE<R>;
+        operand = extreme ? diagonal : quotient(R(1), diagonal);
+    }
+
+    INLINE R divide(R total) const {
+        return extreme ? quotient(total, operand) : product(total, operand);
+    }
+};
+
+// A power of two brings a complex diagonal near 1, so that its squared modulus is in range.
+template <class R> struct Divisor<Complex<R>> {
+    R scale;
+    Complex<R> reciprocal;
+
+    INLINE explicit Divisor(Complex<R> diagonal) {
+        const Word<R> larger = max(size_of(diagonal.re), size_of(diagonal.im));
+        const Word<R> exponent = larger & ~(EXPONENT_ONE<R> - 1);
+        scale =
+            reinterpreted<R>(EXPONENT_TOP<R> - min(exponent, EXPONENT_TOP<R> - EXPONENT_ONE<R>));
+        const R re = product(diagonal.re, scale), im = product(diagonal.im, scale);
+        const R modulus = sum(product(re, re), product(im, im));
+        reciprocal = {quotient(re, modulus), quotient(negated(im), modulus)};
+    }
+
+    INLINE Complex<R> divide(Complex<R> total) const {
+        const Complex<R> scaled = {product(total.re, scale), product(total.im, scale)};
+        return fused(reciprocal, scaled, minus_zero<Complex<R>>());
+    }
+};
