@@ -1,0 +1,136 @@
+"""The matrices that the benchmarks share. Each case is built when it is called."""
+
+from functools import cache, partial, reduce
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import scipy.io
+import scipy.sparse as sp
+from scipy.sparse.linalg import splu
+
+LARGEST = "3-D 7-point 256^3"
+NARROW = "float32", "float16", "bfloat16"
+GPU_COLUMNS = 8, 64
+
+
+def tidy(matrix):
+    """Sorted CSR with 32-bit indices, which every peer takes."""
+    matrix = sp.csr_array(matrix)
+    matrix.sum_duplicates()
+    arrays = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+    return sp.csr_array(arrays, shape=matrix.shape)
+
+
+def poisson(side, dimensions):
+    """The 5-point or 7-point Laplacian."""
+    line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return tidy(reduce(partial(sp.kronsum, format="csr"), [line] * dimensions))
+
+
+def grid(side, dimensions):
+    return tidy(sp.tril(poisson(side, dimensions)))
+
+
+def box_stencil(side):
+    line = sp.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(side, side))
+    box = reduce(partial(sp.kron, format="csr"), [line] * 3)
+    box.eliminate_zeros()
+    return tidy(sp.tril(27 * sp.eye_array(side**3) - box))
+
+
+def red_black(side):
+    order = np.argsort(np.indices((side, side)).sum(axis=0).ravel() % 2, kind="stable")
+    return tidy(sp.tril(poisson(side, 2)[order][:, order]))
+
+
+def random_triangle(n, per_row=8):
+    rng = np.random.default_rng(0)
+    rows = np.repeat(np.arange(1, n), per_row)
+    entries = rng.uniform(-1, 1, len(rows)), (rows, rng.integers(rows))
+    return tidy(sp.coo_array(entries, shape=(n, n)) + per_row * sp.eye_array(n))
+
+
+@cache
+def _lu(side):
+    return splu(poisson(side, 2).tocsc())
+
+
+def lu_factor(side, name):
+    return tidy(getattr(_lu(side), name))
+
+
+def bidiagonal(n):
+    return tidy(sp.diags_array([-1.0, 2.0], offsets=[-1, 0], shape=(n, n)))
+
+
+def generated(toy=False):
+    """Name -> builder. Toy sizes are for trying a script out, under the same names."""
+    plane, cube, big, lu, rows = (24, 8, 9, 12, 600) if toy else (1000, 100, 256, 300, 10**6)
+    return {
+        "2-D 5-point 1000^2": partial(grid, plane, 2),
+        "3-D 7-point 100^3": partial(grid, cube, 3),
+        "3-D 27-point 100^3": partial(box_stencil, cube),
+        "red-black 1000^2": partial(red_black, plane),
+        "random 10^6": partial(random_triangle, rows),
+        "L of splu 300^2": partial(lu_factor, lu, "L"),
+        "U of splu 300^2": partial(lu_factor, lu, "U"),
+        "bidiagonal 10^6": partial(bidiagonal, rows),
+        LARGEST: partial(grid, big, 3),
+    }
+
+
+def matrix_files(folder):
+    """Name -> path, for the Matrix Market files of a folder or of None."""
+    paths = (
+        sorted(Path(folder).glob("*.mtx*"), key=lambda path: path.name.lower()) if folder else []
+    )
+    return {path.name.partition(".mtx")[0]: path for path in paths}
+
+
+def read(path):
+    return tidy(scipy.io.mmread(path))
+
+
+def real_matrix(path, min_rows=0):
+    """The matrix of a file if it is real and has a full diagonal, else None."""
+    rows, _, _, _, field, _ = scipy.io.mminfo(path)
+    if rows >= min_rows and field != "complex" and (matrix := read(path)).diagonal().all():
+        return tidy(matrix.astype(np.float64))
+    return None
+
+
+def triangle(name, folder, toy=False, min_rows=0):
+    """A generated case, or the lower triangle of a ``real_matrix``."""
+    if name in generated():
+        return generated(toy)[name]()
+    matrix = real_matrix(matrix_files(folder)[name], min_rows)
+    return None if matrix is None else tidy(sp.tril(matrix))
+
+
+def triangles(folder, toy=False, min_rows=0, without=()):
+    """(name, triangle) for every case."""
+    for name in [*generated(), *matrix_files(folder)]:
+        if name not in without and (found := triangle(name, folder, toy, min_rows)) is not None:
+            yield name, found
+
+
+def error_bound(triangle, dtype="float64"):
+    """For the normwise backward error of a solve with the matrix and x in this format."""
+    arithmetic = np.finfo(np.float64 if dtype == "float64" else np.float32).eps
+    rounding = float(ml_dtypes.finfo(np.dtype(dtype)).eps)
+    return (np.diff(triangle.indptr).max() + 4) * float(arithmetic) + 2 * rounding
+
+
+def is_lower(triangle):
+    return np.array_equal(triangle.indices[triangle.indptr[1:] - 1], np.arange(triangle.shape[0]))
+
+
+def right_hand_side(triangle, columns=None):
+    """A b whose solution is of order one."""
+    n = triangle.shape[0]
+    return triangle @ np.random.default_rng(1).uniform(-1, 1, (n, columns) if columns else n)
+
+
+def csr_bytes(triangle, itemsize=8):
+    return triangle.nnz * (itemsize + 4) + 4 * (triangle.shape[0] + 1)

@@ -1,0 +1,133 @@
+"""The CPU back end, through the public interface, against MKL and SciPy in the same run."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import cases
+import mkl_peer
+import numpy as np
+import report
+from cases import NARROW
+from scipy.sparse.linalg import splu, spsolve_triangular
+
+import trisolve
+from trisolve._threads import usable_cores
+
+COLUMNS = 16
+
+
+def compare(matrix, b, calls, yardsticks, seconds, rounds=5):
+    """Check each call's result, and then time them all."""
+    for name, call in calls.items():
+        bound = cases.error_bound(matrix, name if name in NARROW else "float64")
+        if not (error := trisolve.backward_error(matrix, call(), b)) <= bound:
+            raise RuntimeError(f"{name} has a backward error of {error:g}")
+    return report.interleaved(calls | yardsticks, seconds, rounds)
+
+
+def mkl_calls(matrix, lower, b):
+    layouts = {"C": b} if b.ndim == 1 else {"C": b, "F": np.asfortranarray(b)}
+    return {
+        f"mkl {order} {threads}": mkl_peer.Solver(matrix, lower, columns, threads)
+        for order, columns in layouts.items()
+        for threads in {1, usable_cores()}
+    }
+
+
+def best_mkl(times):
+    return min(time for name, time in times.items() if name.startswith("mkl"))
+
+
+def planned(matrix, lower, solver, seconds):
+    b = cases.right_hand_side(matrix)
+    solvers = {"default": solver, "team": trisolve.TriangularSolver(matrix, threads=usable_cores())}
+    if matrix.shape[0] >= 10**6:
+        solvers |= {name: trisolve.TriangularSolver(matrix, storage=name) for name in NARROW}
+    calls = {name: partial(each.solve, b) for name, each in solvers.items()}
+    plan, x = np.ones(solver.info["bytes"], np.uint8), np.empty_like(b)
+    yardsticks = {"L @ b": lambda: matrix @ b, "streaming": lambda: (plan.max(), np.copyto(x, b))}
+    times = compare(matrix, b, calls | mkl_calls(matrix, lower, b), yardsticks, seconds, rounds=21)
+    own = times["default"]
+    return own, {
+        "ms": 1e3 * own,
+        "MKL": best_mkl(times) / own,
+        "L @ b": times["L @ b"] / own,
+        "streaming": times["streaming"] / own,
+        "all threads": own / times["team"],
+        **{name: own / times[name] if name in times else None for name in NARROW},
+    }
+
+
+def block(matrix, lower, solver, seconds):
+    B = cases.right_hand_side(matrix, COLUMNS)
+    calls = {"default": partial(solver.solve, B)} | mkl_calls(matrix, lower, B)
+    times = compare(matrix, B, calls, {"L @ B": lambda: matrix @ B}, seconds)
+    own = times["default"]
+    return {f"MKL, {COLUMNS}": best_mkl(times) / own, "L @ B": times["L @ B"] / own}
+
+
+def one_shot(matrix, lower, planned_time, seconds):
+    b, forms = cases.right_hand_side(matrix), {"CSR": matrix, "CSC": matrix.tocsc()}
+    factored = splu(forms["CSC"], "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    calls = {"splu": partial(factored.solve, b)}
+    for name, form in forms.items():
+        calls[name] = partial(trisolve.spsolve_triangular, form, b, lower)
+        calls[f"scipy {name}"] = partial(spsolve_triangular, form, b, lower)
+    times = compare(matrix, b, calls, {"plan": partial(trisolve.TriangularSolver, matrix)}, seconds)
+    return {
+        "SciPy": times["scipy CSR"] / planned_time,
+        "splu": times["splu"] / planned_time,
+        **{f"one-shot {name}": times[f"scipy {name}"] / times[name] for name in forms},
+        "planning": times["scipy CSR"] / times["plan"],
+    }
+
+
+def measure(matrix, seconds):
+    lower, solver = cases.is_lower(matrix), trisolve.TriangularSolver(matrix)
+    own, row = planned(matrix, lower, solver, seconds)
+    row |= block(matrix, lower, solver, seconds) | one_shot(matrix, lower, own, seconds)
+    return row | {"bytes / CSR": solver.info["bytes"] / cases.csr_bytes(matrix)}
+
+
+def tiny_overhead(seconds):
+    """The time of a 10 x 10 solve over that of the product."""
+    matrix = cases.random_triangle(10, per_row=3)
+    b, solver = cases.right_hand_side(matrix), trisolve.TriangularSolver(matrix)
+    times = compare(
+        matrix, b, {"solve": lambda: solver.solve(b)}, {"@": lambda: matrix @ b}, seconds
+    )
+    return times["solve"] / times["@"]
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser.add_argument("--min-rows", type=int, default=10_000, help="of a real matrix")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each comparison")
+    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
+    args = parser.parse_args(arguments)
+    rows = []
+    for name, matrix in cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]):
+        rows.append({"case": name, **measure(matrix, args.seconds)})
+        print(report.table(rows[-1:]).splitlines()[-1], flush=True)
+    machine = report.machine()
+    text = (
+        f"`python benchmarks/cpu.py{report.option(args)}` on {machine}. "
+        "docs/performance.md explains the columns.\n\n"
+        f"{report.table(report.with_means(rows, list(rows[0])[2:]))}\n"
+        f"A 10 x 10 `solve` takes {tiny_overhead(args.seconds):.2f} of the time of `L @ b`.\n"
+    )
+    report.save(args.out, "cpu.md", text)
+    report.plot_ratios(
+        args.out / "cpu.png",
+        rows,
+        ["MKL", f"MKL, {COLUMNS}"],
+        f"Speed over MKL, for 1 and {COLUMNS} columns\n{machine}",
+    )
+    print(f"\n{text}")
+
+
+if __name__ == "__main__":
+    main()

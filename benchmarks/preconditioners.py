@@ -1,0 +1,101 @@
+"""Set-up and time to solution with IC(0) or ILU(0), against none, ``spilu`` and ilupp, on the CPU.
+
+A symmetric matrix gets IC(0) and cg, any other ILU(0) and gmres(30). ``spilu`` is never symmetric,
+so it always gets gmres. ilupp has no shift, and is given the matrix that trisolve shifted.
+"""
+
+import argparse
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import cases
+import ilupp
+import numpy as np
+import report
+import scipy.sparse as sp
+from isolation import isolated
+from scipy.sparse.linalg import LinearOperator, cg, gmres, spilu
+
+import trisolve
+
+RTOL, TURNS = 1e-8, 3
+PEERS = "none", "spilu", "ilupp"
+restarted = partial(gmres, restart=30)
+
+
+def contestants(A):
+    """Name -> (set-up, Krylov method)."""
+    symmetric = (A != A.T).nnz == 0
+    own, method = (trisolve.ic0, cg) if symmetric else (trisolve.ilu0, restarted)
+    peer = ilupp.IChol0Preconditioner if symmetric else ilupp.ILU0Preconditioner
+    shifted = sp.csr_matrix(cases.tidy(A + (own(A).shift or 0) * sp.diags_array(A.diagonal())))
+    return {
+        "trisolve": (partial(own, A), method),
+        "none": (lambda: None, method),
+        "spilu": (lambda: LinearOperator(A.shape, spilu(A.tocsc()).solve, dtype=float), restarted),
+        "ilupp": (partial(peer, shifted), method),
+    }
+
+
+def solve(emit, A, b, set_up, method):
+    """Emit the seconds of each of a few runs that reach the tolerance."""
+    spent = 0
+    for _ in range(7):
+        setting_up, M = report.timed(set_up)
+        solving, (x, _) = report.timed(partial(method, A, b, M=M, rtol=RTOL, maxiter=10**6))
+        # The residual that cg updates drifts from the true one.
+        if not np.linalg.norm(b - A @ x) <= 10 * RTOL * np.linalg.norm(b):
+            return
+        emit({"set-up": setting_up, "total": setting_up + solving})
+        if (spent := spent + setting_up + solving) > 1:
+            return
+
+
+def measure(A, limit):
+    """The row of the table, and each peer's time over trisolve's; a failure counts as the limit."""
+    b, entries, row, totals = cases.right_hand_side(A), contestants(A), {}, {}
+    applications = {name: partial(entries[name][0]().matvec, b) for name in ("trisolve", "ilupp")}
+    times = report.interleaved(applications, seconds=1, rounds=21)
+    found = {name: [] for name in entries}
+    for turn, name in product(range(TURNS), entries):  # In turns, so that all meet the same noise.
+        if turn == 0 or found[name]:
+            reports = isolated("fork", limit, solve, A, b, *entries[name])
+            found[name] += [run for run in reports if "total" in run]
+    for name, runs in found.items():
+        set_up, totals[name] = (
+            float(np.median([run[key] for run in runs] or limit)) for key in ("set-up", "total")
+        )
+        cells = (report.cell(1e3 * seconds) for seconds in (totals[name], set_up))
+        row[name] = "{} ({})".format(*cells) if runs else "fails"
+    ratios = {f"over {name}": totals[name] / totals["trisolve"] for name in PEERS}
+    return row | ratios | {"one application over ilupp": times["ilupp"] / times["trisolve"]}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser.add_argument("--limit", type=float, default=40, help="seconds for each contestant")
+    parser.add_argument("--toy", action="store_true", help="a tiny case, to try the script")
+    parser.add_argument("--out", type=Path, default=report.RESULTS)
+    args = parser.parse_args(arguments)
+    builders = {"Poisson 100^3": partial(cases.poisson, 6 if args.toy else 100, 3)}
+    for name, path in cases.matrix_files(args.matrices).items():
+        builders[name] = partial(cases.real_matrix, path)
+    rows = []
+    for name, build in builders.items():
+        if (A := build()) is not None:
+            rows.append({"case": name, **measure(A, args.limit)})
+            print(report.table(rows[-1:]).splitlines()[-1], flush=True)
+    text = (
+        f"`python benchmarks/preconditioners.py{report.option(args)}` on {report.machine()}.\n"
+        f"Milliseconds to a relative residual of {RTOL:g}, with the set-up among them in brackets, "
+        f"and then trisolve's speed over each peer. A failure counts as the {args.limit:g} s that "
+        f"each is given.\n\n{report.table(report.with_means(rows, list(rows[0])[5:]))}"
+    )
+    report.save(args.out, "preconditioners.md", text)
+    print(f"\n{text}")
+
+
+if __name__ == "__main__":
+    main()
