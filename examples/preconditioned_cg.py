@@ -1,0 +1,52 @@
+"""Conjugate gradients with several preconditioners, on either device, and their convergence."""
+
+import argparse
+from time import perf_counter
+
+import numpy as np
+import scipy.sparse as sp
+from matplotlib.figure import Figure
+from scipy.sparse.linalg import cg
+
+import trisolve
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--side", type=int, default=200, help="of the grid")
+parser.add_argument("--plot", default="preconditioned_cg.png")
+args = parser.parse_args()
+
+line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(args.side, args.side))
+A = sp.kronsum(line, line, format="csr")
+b, xp = np.random.default_rng(0).standard_normal(A.shape[0]), np
+if args.device == "cuda":  # The preconditioner follows A, and the vectors stay on the GPU.
+    import cupy as xp
+    from cupyx.scipy.sparse import csr_matrix
+    from cupyx.scipy.sparse.linalg import cg
+
+    A, b = csr_matrix(sp.csr_matrix(A)), xp.asarray(b)
+
+
+def residuals(M):
+    history = []
+    cg(A, b, M=M, rtol=1e-8, callback=lambda x: history.append(float(xp.linalg.norm(b - A @ x))))
+    return np.array(history) / float(xp.linalg.norm(b))
+
+
+figure = Figure(layout="constrained")
+axes = figure.subplots(subplot_kw={"xlabel": "iteration", "ylabel": "relative residual"})
+for name, M in {
+    "none": None,
+    "IC(0)": trisolve.ic0(A),
+    "IC(0) in float16": trisolve.ic0(A, storage="float16"),
+    "SSOR, omega = 1.9": trisolve.ssor(A, omega=1.9),
+}.items():
+    history = residuals(M)
+    axes.semilogy(history, label=name)
+    start = perf_counter()
+    cg(A, b, M=M, rtol=1e-8)
+    ms = 1e3 * (perf_counter() - start)
+    print(f"{name:18} {len(history):5} iterations, {ms:5.0f} ms, residual {history[-1]:.1e}")
+axes.legend()
+figure.savefig(args.plot)
+print(f"wrote {args.plot}")
