@@ -1,0 +1,104 @@
+"""The devices that the suite runs on: the CPU, and either the emulated GPU or a real one."""
+
+import hashlib
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# Numba's cache misses edits to the files that a kernel imports, so each state of them gets its own.
+_kernels = b"".join(path.read_bytes() for path in sorted(ROOT.glob("trisolve/kernels/*.py")))
+_cache = f"{hashlib.sha256(_kernels).hexdigest()[:12]}-{os.environ.get('PYTEST_XDIST_WORKER', '')}"
+os.environ["NUMBA_CACHE_DIR"] = str(ROOT / "build" / "numba" / _cache)
+os.environ["CUPY_CACHE_DIR"] = str(ROOT / "build" / "cupy")
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on other workers' cores.
+
+HAS_CUDA_TOOLS = bool(find_spec("cupy") and shutil.which("g++"))
+OPT_IN = {"gpu", "matrices", "huge"}  # Marks of tests that run only with the option of that name.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the emulator")
+    parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to test on")
+    parser.addoption("--campaign", type=int, default=40, help="the number of seeded random cases")
+    parser.addoption("--huge", action="store_true", help="use 26 GB of address space, on Linux")
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_configure(config):
+    if HAS_CUDA_TOOLS and not config.getoption("gpu"):
+        import emulator
+
+        emulator.install()
+
+
+def pytest_report_header(config):
+    return f"devices: cpu, {'a real GPU' if config.getoption('gpu') else 'an emulated GPU'}"
+
+
+def pytest_generate_tests(metafunc):
+    gpu = "gpu" if metafunc.config.getoption("gpu") else "emulated"
+    cuda = pytest.param(gpu, marks=[] if gpu == "gpu" else pytest.mark.cuda_tools)
+    for name, kinds in (("device", ["cpu", cuda]), ("cuda", [cuda])):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, kinds, indirect=True)
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("campaign")))
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        too_slow = "large" in marks and item.callspec.params["device"] == "emulated"
+        return not too_slow and all(config.getoption(mark) for mark in marks & OPT_IN)
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda_tools") and not HAS_CUDA_TOOLS:
+        pytest.skip("needs CuPy and g++")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def device(request):
+    from devices import Device
+
+    return Device(request.param)
+
+
+@pytest.fixture
+def cuda(request):
+    from devices import Device
+
+    return Device(request.param)
+
+
+@pytest.fixture(params=["direct", "planned"])
+def solve(request, device):
+    """``spsolve_triangular`` or a ``TriangularSolver`` on each device, from NumPy to NumPy."""
+    return getattr(device, request.param)
+
+
+@pytest.fixture
+def emulated(request):
+    """The emulated device, for what only it can show."""
+    from devices import Device
+
+    if request.config.getoption("gpu") or not HAS_CUDA_TOOLS:
+        pytest.skip("needs the emulated device")
+    return Device("emulated")

@@ -1,0 +1,38 @@
+"""Building shared libraries with g++, cached by content."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+from functools import cache
+from importlib.metadata import files
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = HERE.parents[1] / "build" / "emulator"
+FLAGS = "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"
+# Fibers jump between stacks, which the hardening of some distributions takes for an attack.
+FIBER_FLAGS = "-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-stack-protector"
+
+
+@cache
+def library(source, *flags):
+    """Calls into the library hold the GIL, so one kernel runs at a time."""
+    text = repr((source, flags, FLAGS, FIBER_FLAGS, (HERE / "machine.h").read_text()))
+    path = CACHE / f"{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        command = ["g++", *FLAGS, *FIBER_FLAGS, f"-I{HERE}", "-o", partial, "-xc++", "-", "-xnone"]
+        done = subprocess.run([*command, *flags], input=source, text=True, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"g++ failed:\n{done.stderr}")
+        partial.replace(path)
+    return ctypes.PyDLL(str(path))
+
+
+@cache
+def cusparse():
+    """A serial stand-in for the part of cuSPARSE that the GPU benchmark calls."""
+    (header,) = (file for file in files("nvidia-cusparse") if file.name == "cusparse.h")
+    return library((HERE / "cusparse.cpp").read_text(), "-O1", f"-I{header.locate().parent}")

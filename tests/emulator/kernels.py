@@ -1,0 +1,85 @@
+"""A CUDA kernel on the emulated machine, with its arguments checked against its signature."""
+
+import ctypes
+from functools import cache
+from itertools import count, takewhile
+
+import numpy as np
+
+from trisolve._arrays import on_device
+from trisolve._cuda_source import read
+
+from .compiler import HERE, library
+
+CHECKED = (
+    "-fsanitize=kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+)
+
+
+class KernelError(Exception):
+    """The kernel deadlocked, left its bounds, or broke a rule of warps and blocks."""
+
+
+@cache
+def _machine():
+    machine = library((HERE / "machine.cpp").read_text(), "-O2", "-fno-optimize-sibling-calls")
+    pointer, number = ctypes.c_void_p, ctypes.c_uint
+    machine.run.argtypes = [pointer] * 2 + [number] * 3 + [pointer] + [number] * 2 + [ctypes.c_bool]
+    machine.run.restype = ctypes.c_char_p
+    return machine
+
+
+def _extent(array):
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    low = array.data.ptr + sum(reach for reach in reaches if reach < 0)
+    return low, low + (sum(map(abs, reaches)) + array.itemsize if array.size else 0)
+
+
+def _fits(argument, kind, size):
+    """Whether CuPy's packing of an argument is what the parameter reads."""
+    if kind != "p":
+        return size == 8 and type(argument) is {"i": int, "f": float}[kind]
+    if argument is None:
+        return True
+    if not on_device(argument):
+        return False
+    record = argument.itemsize * argument.shape[-1]
+    return size == 0 or (argument.flags.c_contiguous and size in (argument.itemsize, record))
+
+
+class Kernel:
+    def __init__(self, source, name):
+        if source.count(read("ptx.cuh")) != 1:
+            raise KernelError(f"{name} does not start from ptx.cuh")
+        source = source.replace(read("ptx.cuh"), (HERE / "ptx.h").read_text())
+        self.name = name
+        self._library = library(f"{source}\nEXPORT({name})\n", "-O1", *CHECKED, _machine()._name)
+        self._library.signature.restype = ctypes.POINTER(ctypes.c_int)
+        words = self._library.signature()
+        self._signature = [
+            (chr(w >> 8), w & 255) for w in takewhile(bool, (words[i] for i in count()))
+        ]
+
+    def check(self, arguments):
+        if len(arguments) != len(self._signature):
+            raise KernelError(f"{self.name} takes {len(self._signature)} arguments")
+        for at, (argument, parameter) in enumerate(zip(arguments, self._signature, strict=True)):
+            if not _fits(argument, *parameter):
+                raise KernelError(f"argument {at} of {self.name} does not fit {parameter}")
+
+    def run(self, arguments, packed, grid, threads, shared, seed, canonical):
+        """The kernel reads ``packed``, CuPy's array of pointers; ``arguments`` gives its bounds."""
+        self.check(arguments)
+        ranges = np.array([_extent(a) for a in arguments if on_device(a)], np.uint64)
+        entry = ctypes.cast(self._library.entry, ctypes.c_void_p)
+        failure = _machine().run(
+            entry, packed, grid, threads, shared, ranges.ctypes.data, len(ranges), seed, canonical
+        )
+        if failure:
+            raise KernelError(f"{self.name}: {failure.decode()}, with seed {seed}")
+
+
+kernel = cache(Kernel)

@@ -1,0 +1,25 @@
+// What a kernel can ask of the emulated machine.
+#pragma once
+
+namespace machine {
+
+struct Index {
+    unsigned x;
+};
+enum Collective { SYNC, SHUFFLE, BALLOT };
+
+Index thread_index(), block_index(), block_size(), grid_size();
+void *shared_memory();
+
+void load(void *to, const void *address, unsigned bytes);
+void store(void *address, const void *from, unsigned bytes);
+void begin_atomic(void *address, unsigned bytes);
+void pause();
+void sync_block();
+unsigned long long collective(Collective kind, unsigned mask, unsigned long long value,
+                              int distance);
+
+// Whether an operation on a NaN gives the default NaN, as opposed to keeping the payload.
+bool canonical_nans();
+
+}  // namespace machine

@@ -1,0 +1,109 @@
+// Stands in for ptx.cuh, and for the names that CUDA C++ has built in.
+#include "machine.h"
+
+#define INLINE inline
+#define __global__
+#define __launch_bounds__(...)
+#define threadIdx machine::thread_index()
+#define blockIdx machine::block_index()
+#define blockDim machine::block_size()
+#define gridDim machine::grid_size()
+#define memcpy __builtin_memcpy
+#define hypot __builtin_hypot
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+using machine::shared_memory;
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+
+template <class Word> Word load_relaxed(const Word *address) {
+    Word word;
+    machine::load(&word, address, sizeof word);
+    return word;
+}
+inline void store_relaxed(u16 *address, u16 word) { machine::store(address, &word, 2); }
+inline void store_relaxed(u32 *address, u32 word) { machine::store(address, &word, 4); }
+inline void store_relaxed(u64 *address, u64 word) { machine::store(address, &word, 8); }
+
+inline u64 atomicAdd(u64 *address, u64 value) {
+    machine::begin_atomic(address, 8);
+    return (*address += value) - value;
+}
+inline void atomicMax(int *address, int value) {
+    machine::begin_atomic(address, 4);
+    *address = max(*address, value);
+}
+
+inline void __nanosleep(u32) { machine::pause(); }
+inline void __syncthreads() { machine::sync_block(); }
+inline void __syncwarp() { machine::collective(machine::SYNC, ~0u, 0, 0); }
+inline u32 __ballot_sync(u32 mask, int vote) {
+    return machine::collective(machine::BALLOT, mask, vote != 0, 0);
+}
+inline int __any_sync(u32 mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+template <class T> T __shfl_xor_sync(u32 mask, T value, int distance) {
+    u64 word = 0;
+    memcpy(&word, &value, sizeof value);
+    word = machine::collective(machine::SHUFFLE, mask, word, distance);
+    memcpy(&value, &word, sizeof value);
+    return value;
+}
+
+// The host's arithmetic keeps a NaN's payload; the other model replaces it, as NVIDIA's float32
+// does.
+template <class T, class Word> T modelled(T value, Word canonical) {
+    return value != value && machine::canonical_nans() ? __builtin_bit_cast(T, canonical) : value;
+}
+inline double modelled(double value) { return modelled(value, 0xFFF8000000000000ull); }
+inline float modelled(float value) { return modelled(value, 0x7FFFFFFFu); }
+inline _Float16 modelled(_Float16 value) { return modelled(value, u16(0x7FFF)); }
+
+#define ARITHMETIC(Real, fma)                                                                      \
+    inline Real sum(Real a, Real b) { return modelled(a + b); }                                    \
+    inline Real product(Real a, Real b) { return modelled(a * b); }                                \
+    inline Real quotient(Real a, Real b) { return modelled(a / b); }                               \
+    inline Real negated(Real a) { return modelled(-a); }                                           \
+    inline Real fused(Real a, Real b, Real c) { return modelled(fma(a, b, c)); }
+ARITHMETIC(float, __builtin_fmaf)
+ARITHMETIC(double, __builtin_fma)
+inline u32 bits_of(float a) { return __builtin_bit_cast(u32, a); }
+inline double float_to_double(float a) { return modelled(double(a)); }
+inline float double_to_float(double a) { return modelled(float(a)); }
+inline float half_to_float(u16 a) { return modelled(float(__builtin_bit_cast(_Float16, a))); }
+inline u16 float_to_half(float a) { return __builtin_bit_cast(u16, modelled(_Float16(a))); }
+
+// The way in: a kernel called with the driver's array of pointers to its arguments, and a
+// description of each parameter: its kind and its size, or for a pointer the size pointed at.
+template <class T> struct Parameter {
+    static constexpr int kind = T(0.5) ? 'f' : 'i', size = sizeof(T);
+};
+template <class T> struct Parameter<T *> {
+    static constexpr int kind = 'p', size = sizeof(T);
+};
+template <> struct Parameter<void *> {
+    static constexpr int kind = 'p', size = 0;
+};
+template <> struct Parameter<const void *> : Parameter<void *> {};
+
+template <class... T> const int *describe(void (*)(T...)) {
+    static const int description[] = {Parameter<T>::kind << 8 | Parameter<T>::size..., 0};
+    return description;
+}
+
+template <unsigned long... at> struct Sequence {};
+template <class... T, unsigned long... at>
+__attribute__((no_sanitize("kernel-address"), noipa)) void
+enter(void (*kernel)(T...), void **arguments, Sequence<at...>) {
+    kernel(*static_cast<T *>(arguments[at])...);
+}
+template <class... T> void enter(void (*kernel)(T...), void **arguments) {
+    enter(kernel, arguments, Sequence<__integer_pack(sizeof...(T))...>());
+}
+
+#define EXPORT(kernel)                                                                             \
+    extern "C" const int *signature() { return describe(kernel); }                                 \
+    extern "C" void entry(void **arguments) { enter(kernel, arguments); }

@@ -1,0 +1,82 @@
+"""Triangles of the shapes that take different ways through the planners and kernels."""
+
+import numpy as np
+import scipy.sparse as sp
+from oracle import representable
+
+
+def _offsets(n, *offsets):
+    rows = np.repeat(np.arange(n), len(offsets))
+    return rows, rows - np.tile(offsets, n)
+
+
+def _scattered(rng, lengths):
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    return rows, (rng.random(len(rows)) * rows).astype(int)
+
+
+def _grid(n, rng):
+    side = int(np.sqrt(n)) + 1
+    rows, columns = _offsets(n, 1, side)
+    return rows, np.where((rows - columns == 1) & (rows % side == 0), -1, columns)
+
+
+def _dense_tail(n, rng):
+    size = min(n, 90)
+    rows, columns = np.tril_indices(size)
+    return np.hstack([(rows + n - size, columns + n - size), _scattered(rng, np.full(n, 2))])
+
+
+PATTERNS = {
+    "diagonal": lambda n, rng: _offsets(n, 0),
+    "chain": lambda n, rng: _offsets(n, 1),
+    "band": lambda n, rng: _offsets(n, *range(1, 20)),
+    "grid": _grid,
+    "arrow": lambda n, rng: (np.r_[:n, [n - 1] * n], np.r_[[0] * n, :n]),
+    "random": lambda n, rng: _scattered(rng, np.full(n, 4)),
+    "ragged": lambda n, rng: _scattered(rng, np.minimum(rng.zipf(1.7, n), 300) - 1),
+    "dense tail": _dense_tail,
+}
+
+
+def triangle(pattern, n, lower=True, formats=(), is_complex=False, seed=0):
+    """Diagonally dominant CSR by rows and by columns, in values that the formats hold."""
+    rng = np.random.default_rng(seed)
+    rows, columns = PATTERNS[pattern](n, rng)
+    keep = (columns >= 0) & (columns < rows)
+    A = sp.coo_array((np.ones(keep.sum()), (rows[keep], columns[keep])), shape=(n, n)).tocsr()
+    A.data = numbers(A.nnz, rng, is_complex) / 2
+    sums = np.maximum(abs(A).sum(axis=0), abs(A).sum(axis=1))
+    A = (A + sp.diags_array((1 + sums) * np.sign(numbers(n, rng, is_complex)))).tocsr()
+    A.data = representable(A.data, *formats)
+    A = A if lower else A[::-1, ::-1]
+    A.sort_indices()
+    return sp.csr_array((A.data, A.indices.astype(np.int32), A.indptr.astype(np.int32)), A.shape)
+
+
+def numbers(shape, rng=None, is_complex=False, formats=()):
+    """Of either sign, with magnitudes from 1/2 to 1."""
+    rng = rng or np.random.default_rng(1)
+    parts = rng.uniform(0.5, 1, (2, *np.atleast_1d(shape)))
+    parts *= rng.choice([-1, 1], parts.shape)
+    return representable(parts[0] + 1j * parts[1] if is_complex else parts[0], *formats)
+
+
+def counting(n):
+    """The bidiagonal (1, -1), which turns a b of ones into 1, 2, 3, ..."""
+    return (sp.eye_array(n) - sp.eye_array(n, k=-1)).tocsr()
+
+
+def system(n=200, hermitian=True, is_complex=False):
+    """A whole matrix: positive definite if Hermitian, else with an unsymmetric pattern."""
+    lower = triangle("grid", n, is_complex=is_complex)
+    upper = lower.conj().T if hermitian else triangle("random", n, False, (), is_complex, seed=2)
+    A = sp.tril(lower, -1) + sp.triu(upper, 1)
+    return (A + sp.diags_array(0.02 + abs(A).sum(axis=1))).tocsr()
+
+
+def restored(A, dtype):
+    """CSR in any dtype, those included that SciPy will hold but not convert to."""
+    result = A.copy()
+    result.data = A.data.astype(dtype)
+    return result

@@ -1,0 +1,238 @@
+"""The launch path: streams, synchronisation, capture, several GPUs and device memory."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+from oracle import assert_stable
+from scipy.sparse.linalg import splu
+
+import trisolve
+
+L, A, b = patterns.triangle("grid", 200), patterns.system(), patterns.numbers(200)
+OPERATORS = {
+    "solver": lambda **options: trisolve.TriangularSolver(L * 1e9, **options),
+    "ic0": lambda **options: trisolve.ic0(A, **options),
+    "ilu0": lambda **options: trisolve.ilu0(A, **options),
+    "superlu": lambda **options: trisolve.from_superlu(splu(A.tocsc()), **options),
+}
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+def test_the_solve_runs_where_a_lives_and_returns_where_b_does(cuda, cupy):
+    for matrix, home in (L, "cpu"), (cuda.matrix(L), "cuda:0"):
+        solver = trisolve.TriangularSolver(matrix)
+        assert solver.info["device"] == home
+        for rhs in b, cuda.array(b), cuda.array(np.c_[b, b][::-1])[::-1, 1]:
+            for x in solver @ rhs, trisolve.spsolve_triangular(matrix, rhs):
+                assert type(x) is type(rhs)
+                assert_stable(L, cupy.asnumpy(x), b)
+
+
+def test_auto_takes_the_gpu_and_cpu_overrules_a(cuda):
+    assert trisolve.TriangularSolver(L, device="auto").info["device"] == "cuda:0"
+    assert trisolve.TriangularSolver(cuda.matrix(L), device="cpu").info["device"] == "cpu"
+
+
+def test_a_gpu_that_is_not_there_is_named(cuda):
+    with pytest.raises(RuntimeError, match="no GPU 99"):
+        trisolve.TriangularSolver(L, device="cuda:99")
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_application_stays_on_the_current_stream_and_never_waits(
+    emulated, cupy, name, precision
+):
+    operator = OPERATORS[name](device="cuda", precision=precision)
+    vector, block = emulated.array(b), emulated.array(np.asfortranarray(np.c_[b, 1j * b]))
+    operator.solve(vector, "T")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        emulated.emulator.reset()
+        for trans in "NTH":
+            operator.solve(vector, trans)
+            operator.solve(block, trans)
+    done, streams = zip(*emulated.emulator.log, strict=True)
+    assert set(streams) == {stream.ptr}
+    assert not {"synchronize", "upload", "download"} & set(done)
+
+
+def test_construction_ends_with_the_plan_on_the_device(emulated):
+    solver = emulated.solver(L)
+    assert emulated.emulator.log[-1][0] == "synchronize"
+    emulated.emulator.reset()
+    solver.with_values(2 * L)
+    assert [what for what, _ in emulated.emulator.log] == ["upload", "synchronize"] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("index", ["int32", "int64"])
+def test_a_one_shot_solve_leaves_cupy_csr_on_the_device(emulated, index, dtype):
+    matrix = L.astype(dtype)
+    matrix.indices, matrix.indptr = matrix.indices.astype(index), matrix.indptr.astype(index)
+    matrix, rhs = emulated.matrix(matrix), emulated.array(b.astype(dtype))
+    emulated.emulator.reset()
+    trisolve.spsolve_triangular(matrix, rhs)
+    done = [what for what, _ in emulated.emulator.log if what != "synchronize"]
+    assert done == ["memset", "memset", f"direct_{dtype}_{dtype}", "download"]  # Of the verdict.
+    assert emulated.emulator.log[-1][0] == "synchronize"
+
+
+def test_graph_capture_is_refused(cuda, cupy):
+    solver, rhs = cuda.solver(L), cuda.array(b)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        if cuda.kind == "emulated":
+            cuda.emulator.capturing.add(stream.ptr)
+        else:
+            stream.begin_capture()
+        try:
+            with pytest.raises(RuntimeError, match="graph capture"):
+                solver.solve(rhs)
+        finally:
+            cuda.emulator.capturing.clear() if cuda.kind == "emulated" else stream.end_capture()
+
+
+def test_eight_streams_share_a_solver(cuda, cupy):
+    solver = cuda.solver(L, precision="float32")
+
+    def solve(number):
+        with cupy.cuda.Stream(non_blocking=True):
+            rhs = cupy.empty(200)
+            rhs.set(b * 2**number)
+            results = [solver.solve(rhs, "NT"[number % 2]) for _ in range(10)]
+            return [x.get() / 2**number for x in results]
+
+    with ThreadPoolExecutor(8) as pool:
+        for number, results in enumerate(list(pool.map(solve, range(8)))):
+            assert_array_equal(results, [solver.solve(b, "NT"[number % 2])] * 10)
+
+
+def test_a_dropped_stream_lives_until_its_solve_is_done(emulated, cupy, monkeypatch):
+    solver, rhs, destroyed = emulated.solver(L), emulated.array(b), []
+
+    def solve_on_a_new_stream():
+        with cupy.cuda.Stream() as stream:
+            solver.solve(rhs)
+        return stream.ptr
+
+    monkeypatch.setattr(emulated.emulator, "streamDestroy", destroyed.append)
+    with monkeypatch.context() as running:
+        running.setattr(emulated.emulator, "eventQuery", lambda event: 600)  # Not ready.
+        handles = {solve_on_a_new_stream() for _ in range(3)}
+    assert not handles & set(destroyed)
+    solve_on_a_new_stream()
+    assert handles <= set(destroyed)
+
+
+def test_a_gpu_that_another_process_holds_counts_as_none(emulated, cupy, monkeypatch):
+    def refuse(*_):
+        raise cupy.cuda.runtime.CUDARuntimeError(46)
+
+    monkeypatch.setattr("trisolve._cuda_runtime._gpu", trisolve._cuda_runtime.Gpu)  # Not cached.
+    monkeypatch.setattr(emulated.emulator, "streamIsCapturing", refuse)
+    assert trisolve.TriangularSolver(L, device="auto").info["device"] == "cpu"
+    with pytest.raises(RuntimeError, match="GPU 0 cannot be used"):
+        trisolve.TriangularSolver(L, device="cuda")
+
+
+def test_a_second_gpu_is_used_without_being_current(emulated, cupy):
+    with cupy.cuda.Device(1):
+        matrix, rhs = emulated.matrix(L), emulated.array(b)
+    solver = trisolve.TriangularSolver(matrix)
+    refined = trisolve.refine(matrix, rhs, solver).x
+    for x in solver @ rhs, trisolve.spsolve_triangular(matrix, rhs), refined:
+        assert x.device.id == 1
+        assert_stable(L, x.get(), b)
+    assert cupy.cuda.Device().id == 0
+
+
+def test_an_array_on_another_gpu_is_refused(emulated, cupy):
+    with cupy.cuda.Device(1):
+        elsewhere = emulated.array(b)
+    for call in (
+        lambda: emulated.solver(L).solve(elsewhere),
+        lambda: trisolve.spsolve_triangular(emulated.matrix(L), elsewhere),
+        lambda: trisolve.spsolve_triangular(emulated.matrix(L), elsewhere, device="cuda:1"),
+    ):
+        with pytest.raises(ValueError, match=r"is on cuda:\d and the solve runs on cuda:\d"):
+            call()
+
+
+def test_a_pickle_of_a_gpu_solver_loads_on_a_gpu(cuda):
+    solver = pickle.loads(pickle.dumps(trisolve.TriangularSolver(cuda.matrix(L))))
+    assert solver.info["device"] == "cuda:0"
+
+
+def test_running_out_of_memory_at_any_point_leaves_the_solver_usable(emulated, cupy):
+    solver, rhs, machine = (
+        emulated.solver(L, precision="float16"),
+        emulated.array(b),
+        emulated.emulator,
+    )
+    expected, refusals = emulated.planned(L, b, trans="T", precision="float16"), 0
+    gc.collect()
+    try:
+        while True:
+            cupy.get_default_memory_pool().free_all_blocks()
+            machine.capacity = machine.allocated + 512 * refusals
+            try:
+                x = solver.solve(rhs, "T")
+                break
+            except MemoryError:
+                refusals += 1
+    finally:
+        machine.capacity = 2**62
+    assert refusals > 5
+    assert_array_equal(x.get(), expected)
+
+
+def test_device_memory_stays_flat_and_is_given_back(emulated, cupy):
+    def held():
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
+        return emulated.emulator.allocated
+
+    tiny, rhs = sp.csr_array([[2.0, 0], [1, 4]]), emulated.array(b[:2])
+    before, solver = held(), emulated.solver(tiny)
+    solver.T @ rhs
+    after_one = emulated.emulator.allocated
+    for _ in range(2000):
+        solver.T @ rhs
+    assert emulated.emulator.allocated == after_one
+    del solver
+    assert held() == before
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_cupys_solvers_can_wrap_an_operator(cuda, name):
+    from cupyx.scipy.sparse.linalg import aslinearoperator
+
+    operator = OPERATORS[name](device="cuda")
+    wrapped = aslinearoperator(operator)
+    assert (wrapped.shape, wrapped.dtype) == (operator.shape, operator.dtype)
+    for rhs in b, b[:, None]:
+        assert_array_equal(wrapped.matvec(cuda.array(rhs)).get(), operator @ rhs)
+        assert_array_equal(wrapped.rmatvec(cuda.array(rhs)).get(), operator.H @ rhs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["cg", "cgs", "gmres", "minres"])
+def test_cupys_solvers_converge(cupy, method):
+    import cupyx.scipy.sparse.linalg
+
+    matrix = cupyx.scipy.sparse.csr_matrix(sp.csr_matrix(A))
+    solve = getattr(cupyx.scipy.sparse.linalg, method)
+    x, failed = solve(matrix, cupy.asarray(b), M=trisolve.ic0(matrix))
+    assert not failed
+    assert trisolve.backward_error(A, x, b) < 1e-4  # Their default tolerance is 1e-5.

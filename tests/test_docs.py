@@ -1,0 +1,87 @@
+"""Every docstring example, snippet and example program that needs no GPU runs."""
+
+import doctest
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import patterns
+import pytest
+import scipy
+import scipy.io
+
+import trisolve
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def run_doctest(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("name", trisolve.__all__)
+def test_a_docstrings_examples_hold(name):
+    names = {"np": np, "scipy": scipy, "trisolve": trisolve}
+    run_doctest(getattr(trisolve, name).__doc__, name, names)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+def test_a_pages_snippets_hold(page):
+    run_doctest("\n".join(code for code in snippets(page) if "cupy" not in code), page.name, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path, capsys):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_quickstart_solves_a_million_rows(example, monkeypatch):
+    monkeypatch.setattr("trisolve._cuda.find_gpu", no_gpu)  # The emulated one would take minutes.
+    output = example("quickstart.py")
+    assert "1,000,000 rows" in output
+    errors = [float(error) for error in re.findall(r"backward error (\S+)", output)]
+    assert len(errors) == 3
+    assert max(errors) <= 7 * np.finfo(float).eps
+
+
+def no_gpu(ordinal):
+    raise trisolve._cuda_runtime.NoGpuError
+
+
+def test_the_cg_example_draws_its_convergence(example, tmp_path):
+    plain, *others = map(
+        int, re.findall(r"(\d+) iter", example("preconditioned_cg.py", "--side=40"))
+    )
+    assert len(others) == 3
+    assert max(others) < plain / 2
+    assert (tmp_path / "preconditioned_cg.png").stat().st_size
+
+
+@pytest.mark.parametrize("with_file", [False, True])
+def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, with_file):
+    scipy.io.mmwrite(tmp_path / "A.mtx", patterns.system(hermitian=False))
+    output = example("mixed_precision.py", "--device=cpu", *["A.mtx"] * with_file)
+    assert len(re.findall(r"^b?float\d+ +b?float\d+ +[\d,]+ .*\d$", output, re.M)) == 16
+    assert (tmp_path / "mixed_precision.png").stat().st_size

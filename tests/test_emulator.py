@@ -1,0 +1,59 @@
+"""The emulated device refuses what a real one would get wrong in silence."""
+
+import numpy as np
+import pytest
+
+from trisolve._cuda_source import COMPILE_OPTIONS, read
+
+pytestmark = pytest.mark.cuda_tools
+
+
+def launch(body, *arguments, blocks=1):
+    import cupy
+
+    x = cupy.empty(64, np.uint64)
+    x.set(np.full(64, 2**64 - 1, np.uint64))
+    code = f'{read("ptx.cuh")} extern "C" __global__ void probe(u64 *x, i64 n) {{ {body} }}'
+    kernel = cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("probe")
+    kernel((blocks,), (64,), (x, *arguments), shared_mem=8)
+    return x.get()
+
+
+def test_a_sound_kernel_runs(emulated):
+    x = launch("x[threadIdx.x] = n + __shfl_xor_sync(~0u, threadIdx.x, 1);", 10)
+    assert x.tolist() == [10 + (thread ^ 1) for thread in range(64)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("x[threadIdx.x + n] = 0;", "out of bounds"),
+        ("x[0] = ((u64 *)shared_memory())[n];", "out of bounds"),
+        ("*(u32 *)((char *)x + n) = 0;", "misaligned"),
+        ("while (load_relaxed(x) == ~0ull) {}", "deadlock"),
+        ("if (threadIdx.x) __syncthreads();", "barrier"),
+        ("if (threadIdx.x) x[0] = __shfl_xor_sync(~0u, 1, 1);", "warp"),
+        ("x[0] = __ballot_sync(1, 1);", "whole warp"),
+    ],
+)
+def test_a_broken_kernel_is_stopped(emulated, body, message):
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match=message):
+        launch(body, 1)
+
+
+@pytest.mark.parametrize("arguments", [(), (np.int32(1),), (1.0,), (True,), (1, 2)])
+def test_arguments_are_checked_against_the_signature(emulated, arguments):
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match="argument"):
+        launch("x[0] = n;", *arguments)
+
+
+def test_cupys_own_kernels_are_refused(emulated):
+    import cupy
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match="CuPy's own"):
+        cupy.empty(4) + 1

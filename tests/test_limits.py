@@ -1,0 +1,136 @@
+"""Memory stays flat, and offsets past 2^31 are right.
+
+The huge arrays are address space only: just the pages that a kernel visits are ever touched.
+"""
+
+import ctypes
+import gc
+import mmap
+import os
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+
+import trisolve
+from trisolve._backend import Compressed
+from trisolve.kernels import cpu_direct, cpu_encode, gpu_encode
+
+FAR = 2**31 + 64
+L, b = patterns.triangle("dense tail", 300), patterns.numbers(300)
+
+
+@pytest.mark.parametrize(
+    ("calls", "use"),
+    [
+        (10_000, lambda solver: solver @ b),
+        (2000, lambda solver: solver.T @ np.c_[b, b, b, b]),
+        (2000, lambda solver: trisolve.TriangularSolver(np.tri(2)).T @ b[:2]),
+        (2000, lambda solver: trisolve.spsolve_triangular(L, b)),
+    ],
+)
+def test_host_memory_stays_flat(calls, use):
+    solver, held = trisolve.TriangularSolver(L, precision="float16"), []
+    use(solver)
+    tracemalloc.start()
+    for count in 200, calls:
+        for _ in range(count):
+            use(solver)
+        gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert held[1] - held[0] < 8 * calls  # Less than a pointer for each call.
+
+
+def repeating(period, count):
+    """``np.tile(period, count)`` in the memory of one period, which is mapped over and over."""
+    whole = mmap.mmap(-1, period.nbytes * count)
+    start, file = np.frombuffer(whole, np.uint8).ctypes.data, os.memfd_create("period")
+    os.write(file, period)
+    for at in range(start, start + len(whole), period.nbytes):
+        where, fixed = (ctypes.c_void_p(at), ctypes.c_size_t(period.nbytes)), 0x10
+        ctypes.CDLL(None).mmap(*where, mmap.PROT_READ, mmap.MAP_SHARED | fixed, file, None)
+    os.close(file)
+    return np.frombuffer(whole, period.dtype)
+
+
+@pytest.mark.huge
+def test_a_one_shot_solve_takes_more_than_2_31_nonzeros():
+    width, height = 2**22, 2**9 + 1
+    A = sp.csr_array((width + height,) * 2, dtype=np.float32)
+    A.indices = repeating(np.arange(width, dtype=np.int32), height)
+    A.data = np.zeros(len(A.indices), np.float32)
+    A.indptr = np.r_[np.zeros(width, np.int64), np.arange(height + 1) * width]
+    A.data[-5] = -7
+    x = trisolve.spsolve_triangular(A, np.ones(width + height, np.float32), unit_diagonal=True)
+    assert (x[-1], x[:-1].min(), x[:-1].max()) == (8, 1, 1)
+
+
+@pytest.mark.huge
+def test_a_plan_may_lie_past_2_31(device):
+    solver = device.solver(L, storage="float16")
+    plan, expected = solver._factor.sweep(False).plan, device.apply(solver, b)
+    if device.kind == "cpu":
+        tiles = plan.tiles.copy()
+        tiles[:, [cpu_encode.CODE, cpu_encode.VALUES]] += FAR
+        moved = {name: np.empty(FAR + 10**4, np.uint16) for name in ("code", "values")}
+        for name, array in moved.items():
+            array[FAR:][: len(getattr(plan, name))] = getattr(plan, name)
+        assert_array_equal(replace(plan, tiles=tiles, **moved).solve(b, b.dtype), expected)
+        return
+    import cupy
+
+    def moved(array):
+        result = cupy.empty(FAR + array.size, array.dtype)
+        result[FAR:].set(array.get())
+        return result
+
+    (tiles, slices, rows, places), (values, diagonal) = plan.pattern, plan.values
+    tiles = tiles.get()
+    tiles[:, gpu_encode.ENTRY] += FAR
+    pattern = device.array(tiles), slices, rows, moved(places)
+    plan = replace(plan, pattern=pattern, values=(moved(values), diagonal))
+    assert_array_equal(plan.solve(device.array(b), b.dtype).get(), expected)
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("form", ["csr", "csc"])
+def test_the_cpu_reaches_rows_times_columns_past_2_31(form):
+    A, k = patterns.counting(3).astype(np.float32).asformat(form), FAR // 2
+    vectors = [np.empty(3 * k, np.float32) for _ in range(2 if form == "csr" else 1)]
+    vectors[0].reshape(3, k)[:, :16] = 1
+    solve = cpu_direct.solve_by_rows if form == "csr" else cpu_direct.solve_by_columns
+    assert solve(A.indptr, A.indices, A.data, None, None, True, *vectors, k, 16)
+    assert_array_equal(vectors[-1].reshape(3, k)[:, 15], [1, 2, 3])
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("path", ["planned", "direct"])
+def test_the_gpu_reaches_rows_times_columns_past_2_31(emulated, path, monkeypatch):
+    """Only the first group of columns is filled and solved."""
+    import cupy
+
+    def fill_the_first_columns(target, byte, size, stream):
+        for at in [*range(0, size, 2 * k), size - 16]:
+            ctypes.memset(target + at, byte, min(16, size - at))
+
+    def one_group(source):
+        return source.replace("groups = ((k - 1) >> log_columns) + 1", "groups = 1")
+
+    k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._factor
+    rhs = cupy.empty((3, k), np.float32)
+    for row in rhs:
+        row[:8].set(np.ones(8, np.float32))
+    monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_first_columns)
+    matrix, half = Compressed.of(factor._rounded(False).triangle), np.dtype(np.float16)
+    with emulated.emulator.planted(one_group):
+        if path == "planned":
+            x = factor.sweep(False).plan.solve(rhs, half)
+        else:
+            x = factor.backend.direct(matrix, rhs, half)
+    assert [row[:8].get()[7] for row in x] == [1, 2, 3]

@@ -1,0 +1,79 @@
+"""What a release stored opens whole in every later one."""
+
+import copy
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+from scipy.sparse.linalg import splu
+
+import trisolve
+from trisolve._pickling import VERSION
+
+DATA = Path(__file__).parent / "data"
+A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
+b = np.array([1.0, 2, 3])
+
+
+def operators():
+    """``data/version_N.pickle`` is this dictionary as format N wrote it. Never rewrite one."""
+    flags = {"lower": False, "unit_diagonal": True, "check_triangular": False}
+    return {
+        "solver": trisolve.TriangularSolver(sp.tril(A) * 1e9, precision="float16", threads=2),
+        "flags": trisolve.TriangularSolver(
+            A.astype(np.int8), storage="bfloat16", scale=False, **flags
+        ),
+        "adjoint": trisolve.TriangularSolver(sp.tril(A) * (1 + 2j)).H,
+        "ic0": trisolve.ic0(A, 0.5, storage="float16"),
+        "ilu0": trisolve.ilu0(A.astype(np.float32)),
+        "ssor": trisolve.ssor(-A, 1.5),
+        "factors": trisolve.from_factors(sp.tril(A)),
+        "superlu": trisolve.from_superlu(splu(A[::-1].tocsc())),
+    }
+
+
+def behaviour(name, operator):
+    found = [operator.dtype, *(operator.solve(b, trans).tolist() for trans in "NTH")]
+    found += [getattr(operator, "shift", None), getattr(operator, "info", None)]
+    if name in ("flags", "ic0", "ilu0", "ssor"):
+        found.append(operator.with_values(3 * A).solve(b).tolist())
+    return found
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_stored_fixture_opens_whole(version):
+    stored = pickle.loads((DATA / f"version_{version}.pickle").read_bytes())
+    for name, operator in operators().items():
+        assert behaviour(name, stored[name]) == behaviour(name, operator)
+
+
+@pytest.mark.parametrize("clone", [lambda T: pickle.loads(pickle.dumps(T)), copy.deepcopy])
+def test_a_copy_behaves_the_same(clone):
+    for name, operator in operators().items():
+        assert behaviour(name, clone(operator)) == behaviour(name, operator)
+
+
+def test_a_pickle_names_few_classes_and_holds_no_plan():
+    texts = {str(argument) for _, argument, _ in pickletools.genops(pickle.dumps(operators()))}
+    modules = {text for text in texts if text.startswith(("trisolve", "scipy"))}
+    assert modules == {"trisolve", "trisolve._preconditioner"}
+    L = patterns.triangle("grid", 5000)
+    solver = trisolve.TriangularSolver(L)
+    solver.T @ np.ones(5000)
+    assert len(pickle.dumps(solver)) < 12 * L.nnz + 8 * 5000 + 1000
+
+
+def test_a_later_format_and_a_damaged_triangle_are_refused():
+    solver = trisolve.TriangularSolver(sp.tril(A))
+    state = copy.deepcopy(solver.__getstate__())
+    with pytest.raises(pickle.UnpicklingError, match="upgrade trisolve"):
+        solver.__setstate__({**state, "version": VERSION + 1})
+    state["triangle"]["indices"][1] = 99
+    with pytest.raises(ValueError, match="indices"):
+        solver.__setstate__(state)
+    assert_array_equal(solver @ (sp.tril(A) @ np.eye(3)[2]), [0, 0, 1])

@@ -1,0 +1,128 @@
+"""Matrices from the SuiteSparse collection, read from the folder that ``--matrices`` names."""
+
+from functools import lru_cache
+
+import cases
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.linalg import LinAlgError
+from oracle import (
+    FORMATS,
+    assert_factors_match,
+    assert_stable,
+    normwise_error,
+    representable,
+    roundoff,
+)
+from scipy.sparse.linalg import cg, gmres, splu
+
+import trisolve
+
+pytestmark = pytest.mark.matrices
+
+COMPLEX = ["qc324", "mhd1280b"]
+SMALL = ["1138_bus", "bcsstk13", "sherman5", "sherman3", "ex15", "bcsstk18", "poisson3Da"]
+LARGE = ["wang4", "cage11", "Andrews", "shallow_water1", "epb3", "G3_circuit"]
+BEYOND_THE_EMULATOR = [pytest.param(name, marks=pytest.mark.large) for name in LARGE]
+SINGULAR = ["west0479", "adder_dcop_05", "bayer10", "onetone1", "juba40k"]
+# Iterations of an independent float64 model, for seed 0: cg with SSOR and IC(0), gmres with ILU(0).
+CG = {
+    "1138_bus": (429, 127),
+    "bcsstk13": (443, 348),
+    "bcsstk18": (334, 240),
+    "ex15": (278, 251),
+    "shallow_water1": (7, 7),
+}
+GMRES = {"sherman5": 33, "sherman3": 114, "poisson3Da": 55, "wang4": 72, "cage11": 5, "epb3": 120}
+
+cached_read = lru_cache(16)(cases.read)
+
+
+@pytest.fixture
+def A(request, name):
+    return cached_read(cases.matrix_files(request.config.getoption("matrices"))[name]) * 1.0
+
+
+def right_hand_side(A, seed=0):
+    return A @ np.random.default_rng(seed).standard_normal(A.shape[0])
+
+
+def iterations(method, A, M, seeds=6, **options):
+    """The mean over several b: on ex15, cg stops near 220 or near 250 as rounding has it."""
+    steps = []
+    for seed in range(seeds):
+        b = right_hand_side(A, seed)
+        _, failed = method(A, b, M=M, rtol=1e-8, callback=steps.append, **options)
+        assert not failed
+    return len(steps) / seeds
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("name", COMPLEX + SMALL + BEYOND_THE_EMULATOR)
+def test_both_triangles_are_backward_stable_in_each_format_that_they_fit(solve, A, name, lower):
+    triangle = (sp.tril if lower else sp.triu)(A, format="csr")
+    for dtype in FORMATS[: 2 if name in COMPLEX else 4]:
+        info, rounded = ml_dtypes.finfo(np.dtype(dtype)), triangle.copy()
+        b = right_hand_side(triangle) / 16
+        if max(abs(triangle.data).max(), abs(b).max()) > float(info.max):
+            continue
+        rounded.data, b = representable(triangle.data, dtype), representable(b, dtype)
+        if rounded.diagonal().all():
+            assert_stable(rounded, solve(rounded, b, lower, precision=dtype, scale=False), b, dtype)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("name", SINGULAR)
+def test_the_first_zero_diagonal_is_named(solve, A, name, lower):
+    with pytest.raises(LinAlgError, match=f"row {np.argmax(A.diagonal() == 0)} is zero"):
+        solve(A, np.ones(A.shape[0]), lower, check_triangular=False)
+
+
+@pytest.mark.parametrize("size", [1, 1e20, 1e-20])
+@pytest.mark.parametrize("name", SMALL + BEYOND_THE_EMULATOR)
+def test_scaling_makes_every_format_solve(device, A, name, size):
+    triangle = sp.tril(A, format="csr")
+    b, triangle = right_hand_side(triangle), triangle * size
+    for dtype in FORMATS:
+        x = device.planned(triangle, b, precision=dtype)
+        assert normwise_error(triangle, x, b) <= 4 * roundoff(dtype)
+
+
+@pytest.mark.parametrize("name", [*CG, "mhd1280b"])
+def test_ic0_matches_the_shifted_matrix(A, name):
+    M = trisolve.ic0(A)
+    assert M.shift == {"bcsstk13": 0.256, "bcsstk18": 0.032, "ex15": 0.256}.get(name, 0)
+    assert_factors_match(M, A + M.shift * sp.diags_array(A.diagonal()))
+
+
+@pytest.mark.parametrize("name", [*GMRES, "qc324"])
+def test_ilu0_matches_the_matrix(A, name):
+    assert_factors_match(trisolve.ilu0(A), A)
+
+
+@pytest.mark.parametrize("name", CG)
+def test_cg_takes_the_expected_iterations_in_every_format(A, name):
+    found = [iterations(cg, A, build(A)) for build in (trisolve.ssor, trisolve.ic0)]
+    assert found == [pytest.approx(count, abs=0.1 * count + 2) for count in CG[name]]
+    for dtype in FORMATS[1:]:
+        assert iterations(cg, A, trisolve.ic0(A, storage=dtype)) <= 1.1 * found[1] + 2
+        assert iterations(cg, A, trisolve.ic0(A, precision=dtype)) <= 2.2 * found[1]
+
+
+@pytest.mark.parametrize("name", GMRES)
+def test_gmres_takes_the_expected_iterations(A, name):
+    found = iterations(gmres, A, trisolve.ilu0(A), 1, restart=30, callback_type="pr_norm")
+    assert found == pytest.approx(GMRES[name], abs=0.1 * GMRES[name] + 2)
+
+
+@pytest.mark.parametrize("name", ["sherman5", "shallow_water1", "epb3", "ex15"])
+def test_narrow_lu_factors_are_refined_unless_a_is_too_ill_conditioned(A, name):
+    lu, b = splu(A.tocsc()), right_hand_side(A)
+    for precision, solves in {"float32": 4, "float16": 10, "bfloat16": 13}.items():
+        M = trisolve.from_superlu(lu, precision=precision)
+        for method in "ir", "fgmres":
+            result = trisolve.refine(A, b, M, method=method, maxiter=solves)
+            assert result.converged == (name != "ex15"), (precision, method, result.history)
+            assert result.converged == (normwise_error(A, result.x, b) <= 1e-14)
