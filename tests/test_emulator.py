@@ -8,14 +8,14 @@ from trisolve._cuda_source import COMPILE_OPTIONS, read
 pytestmark = pytest.mark.cuda_tools
 
 
-def launch(body, *arguments, blocks=1):
+def launch(body, *arguments):
     import cupy
 
     x = cupy.empty(64, np.uint64)
     x.set(np.full(64, 2**64 - 1, np.uint64))
     code = f'{read("ptx.cuh")} extern "C" __global__ void probe(u64 *x, i64 n) {{ {body} }}'
     kernel = cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("probe")
-    kernel((blocks,), (64,), (x, *arguments), shared_mem=8)
+    kernel((1,), (64,), (x, *arguments), shared_mem=8)
     return x.get()
 
 

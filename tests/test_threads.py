@@ -25,20 +25,15 @@ def results(matrix, rhs, **options):
 
 
 @pytest.mark.parametrize("lower", [True, False])
-@pytest.mark.parametrize("pattern", patterns.PATTERNS)
-def test_the_bits_do_not_depend_on_the_thread_count(pattern, lower):
-    matrix = patterns.triangle(pattern, N, lower)
-    found = results(matrix, b)
-    assert len({x.tobytes() for x in found}) == 1
-    assert_stable(matrix, found[0], b)
-
-
-@pytest.mark.parametrize("lower", [True, False])
-def test_packs_whose_columns_lie_far_apart_are_solved_alike(lower):
-    matrix, rhs = (
-        patterns.triangle("random", 10 * FAR_APART, lower),
-        patterns.numbers(10 * FAR_APART),
-    )
+@pytest.mark.parametrize(
+    ("pattern", "n"),
+    [
+        *((pattern, N) for pattern in patterns.PATTERNS),
+        pytest.param("random", 10 * FAR_APART, id="packs whose columns lie far apart"),
+    ],
+)
+def test_the_bits_do_not_depend_on_the_thread_count(pattern, n, lower):
+    matrix, rhs = patterns.triangle(pattern, n, lower), patterns.numbers(n)
     found = results(matrix, rhs)
     assert len({x.tobytes() for x in found}) == 1
     assert_stable(matrix, found[0], rhs)
