@@ -12,7 +12,7 @@ from cases import NARROW
 from scipy.sparse.linalg import splu, spsolve_triangular
 
 import trisolve
-from trisolve._threads import usable_cores
+from trisolve._backends.cpu.threads import usable_cores
 
 COLUMNS = 16
 

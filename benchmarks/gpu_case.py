@@ -12,7 +12,7 @@ import plans
 from gpu_machine import median_ms, timed, upload
 
 import trisolve
-from trisolve._cuda_schedule import TILINGS
+from trisolve._backends.cuda.schedule import TILINGS
 
 MAX_BLOCK = 2**27  # Entries of b; a wider block would spend the case's time on the host.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import cupy
 import numpy as np
 
-from trisolve._cuda_source import COMPILE_OPTIONS, HEADERS, read
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, HEADERS, read
 
 LONG_CALL_MS = 500  # Beyond this, one call is measurement enough.
 

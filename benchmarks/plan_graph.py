@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from trisolve.kernels.gpu_encode import THREADS, WARP
+from trisolve._backends.cuda.layout import THREADS, WARP
 
 
 class PlanError(Exception):

@@ -9,11 +9,11 @@ import report
 from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
-from trisolve._cuda import CudaBackend
-from trisolve._cuda_schedule import TILINGS, Schedule
-from trisolve._factor import Factor
-from trisolve._options import Options
-from trisolve._triangle import triangle_of
+from trisolve._backends.cuda.backend import CudaBackend
+from trisolve._backends.cuda.schedule import TILINGS, Schedule
+from trisolve._data.options import Options
+from trisolve._data.triangle import triangle_of
+from trisolve._solve.factor import Factor
 
 
 def planned(matrix, tiling=None):

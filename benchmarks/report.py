@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trisolve._threads import usable_cores
+from trisolve._backends.cpu.threads import usable_cores
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 # Numba's cache misses edits to the files that a kernel imports, so each state of them gets its own.
-_kernels = b"".join(path.read_bytes() for path in sorted(ROOT.glob("trisolve/kernels/*.py")))
+_kernels = b"".join(path.read_bytes() for path in sorted(ROOT.glob("trisolve/kernels/cpu/*.py")))
 _cache = f"{hashlib.sha256(_kernels).hexdigest()[:12]}-{os.environ.get('PYTEST_XDIST_WORKER', '')}"
 os.environ["NUMBA_CACHE_DIR"] = str(ROOT / "build" / "numba" / _cache)
 os.environ["CUPY_CACHE_DIR"] = str(ROOT / "build" / "cupy")

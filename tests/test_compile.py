@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from oracle import FORMATS
 
-from trisolve._cuda_source import COMPILE_OPTIONS, Unit
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, Unit
 
 pytestmark = pytest.mark.cuda_tools
 

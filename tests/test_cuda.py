@@ -13,6 +13,7 @@ from oracle import assert_stable
 from scipy.sparse.linalg import splu
 
 import trisolve
+from trisolve._backends.cuda import runtime
 
 L, A, b = patterns.triangle("grid", 200), patterns.system(), patterns.numbers(200)
 OPERATORS = {
@@ -139,7 +140,7 @@ def test_a_gpu_that_another_process_holds_counts_as_none(emulated, cupy, monkeyp
     def refuse(*_):
         raise cupy.cuda.runtime.CUDARuntimeError(46)
 
-    monkeypatch.setattr("trisolve._cuda_runtime._gpu", trisolve._cuda_runtime.Gpu)  # Not cached.
+    monkeypatch.setattr(runtime, "_gpu", runtime.Gpu)  # Not cached.
     monkeypatch.setattr(emulated.emulator, "streamIsCapturing", refuse)
     assert trisolve.TriangularSolver(L, device="auto").info["device"] == "cpu"
     with pytest.raises(RuntimeError, match="GPU 0 cannot be used"):

@@ -58,7 +58,8 @@ def example(monkeypatch, tmp_path, capsys):
 
 
 def test_the_quickstart_solves_a_million_rows(example, monkeypatch):
-    monkeypatch.setattr("trisolve._cuda.find_gpu", no_gpu)  # The emulated one would take minutes.
+    # The emulated GPU would take minutes.
+    monkeypatch.setattr("trisolve._backends.cuda.backend.find_gpu", no_gpu)
     output = example("quickstart.py")
     assert "1,000,000 rows" in output
     errors = [float(error) for error in re.findall(r"backward error (\S+)", output)]
@@ -67,7 +68,7 @@ def test_the_quickstart_solves_a_million_rows(example, monkeypatch):
 
 
 def no_gpu(ordinal):
-    raise trisolve._cuda_runtime.NoGpuError
+    raise trisolve._backends.cuda.runtime.NoGpuError
 
 
 def test_the_cg_example_draws_its_convergence(example, tmp_path):

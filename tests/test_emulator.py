@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trisolve._cuda_source import COMPILE_OPTIONS, read
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, read
 
 pytestmark = pytest.mark.cuda_tools
 

@@ -47,7 +47,8 @@ def test_without_a_gpu_auto_falls_back_and_cuda_says_what_to_install():
 def test_an_installation_where_nothing_can_be_cached_solves(tmp_path):
     package = tmp_path / "trisolve"
     shutil.copytree(Path(trisolve.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
-    (package / "kernels" / "__pycache__").touch()  # Unlike a permission, this stops root too.
+    for module in package.rglob("__init__.py"):
+        module.with_name("__pycache__").touch()  # Unlike a permission, this stops root too.
     nowhere = {"NUMBA_CACHE_DIR": "", "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull}
     program = f"{PRELUDE}{solve_on(None)}print(trisolve.__path__[0])"
     assert python("-c", program, cwd=tmp_path, **nowhere) == f"[1. 2.]\n{package}\n"

@@ -17,8 +17,10 @@ import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 
 import trisolve
-from trisolve._backend import Compressed
-from trisolve.kernels import cpu_direct, cpu_encode, gpu_encode
+from trisolve._backends.base import Compressed
+from trisolve._backends.cuda import layout as gpu_encode
+from trisolve.kernels.cpu import direct as cpu_direct
+from trisolve.kernels.cpu import encode as cpu_encode
 
 FAR = 2**31 + 64
 L, b = patterns.triangle("dense tail", 300), patterns.numbers(300)

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from scipy.sparse.linalg import splu
 
 import trisolve
-from trisolve._pickling import VERSION
+from trisolve._solve.pickling import VERSION
 
 DATA = Path(__file__).parent / "data"
 A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
@@ -50,6 +50,12 @@ def test_a_stored_fixture_opens_whole(version):
     stored = pickle.loads((DATA / f"version_{version}.pickle").read_bytes())
     for name, operator in operators().items():
         assert behaviour(name, stored[name]) == behaviour(name, operator)
+
+
+def test_a_stored_result_opens_whole_and_is_stored_under_the_same_name():
+    result = pickle.loads((DATA / "version_1_refinement.pickle").read_bytes())
+    assert (result.x.tolist(), result.converged, result.history) == ([1, 2], True, [0])
+    assert b"ctrisolve._refine\nRefinement\n" in pickle.dumps(result, 0)
 
 
 @pytest.mark.parametrize("clone", [lambda T: pickle.loads(pickle.dumps(T)), copy.deepcopy])

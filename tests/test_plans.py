@@ -10,7 +10,7 @@ import pytest
 from oracle import assert_stable
 from plan_graph import PlanError, checked_graph
 
-from trisolve._cuda_schedule import TILINGS
+from trisolve._backends.cuda.schedule import TILINGS
 
 
 @pytest.mark.parametrize("tiling", TILINGS)

@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 from oracle import FORMATS, all_ones, assert_stable, dependants, widened
 
 import trisolve
-from trisolve._threads import WORK_PER_THREAD, share, threads_for
-from trisolve.kernels.cpu_encode import FAR_APART
+from trisolve._backends.cpu.threads import WORK_PER_THREAD, share, threads_for
+from trisolve.kernels.cpu.encode import FAR_APART
 
 N = 60_000
 A, b = patterns.triangle("grid", N), patterns.numbers(N)

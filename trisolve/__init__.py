@@ -1,11 +1,11 @@
 """Sparse triangular solves on the GPU and the CPU, in float64, float32, float16 and bfloat16."""
 
-from ._backward_error import backward_error
-from ._builders import from_factors, from_superlu, ic0, ilu0, ssor
-from ._formats import is_nan_exact, sentinel
-from ._one_shot import spsolve_triangular
-from ._refine import refine
-from ._solver import TriangularSolver
+from ._data.formats import is_nan_exact, sentinel
+from ._preconditioner.builders import from_factors, from_superlu, ic0, ilu0, ssor
+from ._refine.backward_error import backward_error
+from ._refine.refine import refine
+from ._solve.one_shot import spsolve_triangular
+from ._solve.solver import TriangularSolver
 
 __all__ = [
     "TriangularSolver",

@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from trisolve._arrays import on_device
+from trisolve._data.arrays import on_device
 
 from .capsules import redirect
 from .kernels import KernelError, kernel

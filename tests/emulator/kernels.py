@@ -6,8 +6,8 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from trisolve._arrays import on_device
-from trisolve._cuda_source import read
+from trisolve._backends.cuda.source import read
+from trisolve._data.arrays import on_device
 
 from .compiler import HERE, library
 

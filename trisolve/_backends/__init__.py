@@ -1,0 +1,1 @@
+"""The devices that a solve can run on."""

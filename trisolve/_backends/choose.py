@@ -1,0 +1,24 @@
+"""Which back end a call gets."""
+
+from typing import Any
+
+from .._data.arrays import device_of
+from .._data.options import Options
+from .base import Backend
+from .cpu.backend import CpuBackend
+from .cuda.backend import CudaBackend
+from .cuda.runtime import NoGpuError
+
+
+def backend_for(options: Options, A: Any = None) -> Backend:
+    """The back end that ``device`` asks for; by default, the one where A lives."""
+    home = device_of(A)
+    if options.device == "cpu" or (options.device is None and home is None):
+        return CpuBackend(options.threads)
+    _, _, number = (options.device or "").partition(":")
+    try:
+        return CudaBackend(int(number) if number else home)
+    except NoGpuError:
+        if options.device != "auto":
+            raise
+        return CpuBackend(options.threads)

@@ -1,0 +1,162 @@
+"""Everything that touches CuPy's runtime: finding a GPU, lasting memory, compiling and launching.
+
+The CUDA back end uses allocation, transfers, memset and its own kernels, and none of CuPy's.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from ...kernels.cpu.jit import Array
+from .layout import THREADS
+from .source import COMPILE_OPTIONS, Unit
+
+_INSTALL = (
+    "install trisolve with the extra [cuda12] or [cuda13], whichever CUDA version nvidia-smi "
+    "shows, or pass device='cpu'"
+)
+
+
+class NoGpuError(RuntimeError):
+    """A GPU was asked for and none works."""
+
+
+@cache
+def _cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise NoGpuError(f"a GPU needs CuPy, which cannot be imported; {_INSTALL}") from error
+    return cupy
+
+
+@cache
+def _module(unit: Unit) -> Any:
+    return _cupy().RawModule(code=unit.source(), options=COMPILE_OPTIONS)
+
+
+class Gpu:
+    """One GPU. Call its methods inside ``active()``; they work on the current stream."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.cupy, self.ordinal = _cupy(), ordinal
+        self._kernels: dict[tuple[Unit, str | None], Any] = {}
+        self._busy: deque[tuple[Any, Any]] = deque()  # (event, stream)
+        self._lock = threading.Lock()
+        try:
+            with self.active():
+                attributes = self.cupy.cuda.Device(ordinal).attributes
+                self._check_compiler()
+        except self.cupy.cuda.runtime.CUDARuntimeError as error:
+            raise NoGpuError(
+                f"GPU {ordinal} cannot be used ({error}); free it, or choose another device"
+            ) from error
+        per_processor = attributes["MaxThreadsPerMultiProcessor"] // THREADS
+        self.resident_blocks: int = attributes["MultiProcessorCount"] * per_processor
+
+    def _check_compiler(self) -> None:
+        try:
+            self._kernel(Unit("convert"), "rescale")
+        except Exception as error:  # NVRTC's loader, NVRTC and the driver share no base class.
+            raise NoGpuError(
+                f"kernels cannot be compiled for GPU {self.ordinal} ({error}); it needs compute "
+                f"capability 7.5 or later, and NVRTC: {_INSTALL}"
+            ) from error
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self.cupy.cuda.Device(self.ordinal):
+            stream = self.cupy.cuda.get_current_stream()
+            if stream.is_capturing():
+                raise RuntimeError(
+                    "trisolve cannot run during CUDA graph capture: a replay would use memory that "
+                    "has gone back to the pool; call it outside the capture"
+                )
+            yield
+            if stream.ptr:
+                self._hold(stream)
+
+    def _hold(self, stream: Any) -> None:
+        """Keep a stream alive until the work now queued on it is done.
+
+        The pool files freed scratch memory under the stream's handle, which the driver may give to
+        a new stream while a destroyed one is still running.
+        """
+        event = self.cupy.cuda.Event(disable_timing=True)
+        event.record(stream)
+        with self._lock:
+            while self._busy and self._busy[0][0].done:
+                self._busy.popleft()
+            self._busy.append((event, stream))
+
+    def synchronize(self) -> None:
+        self.cupy.cuda.get_current_stream().synchronize()
+
+    def filled(self, shape: Any, dtype: Any, byte: int) -> Any:
+        array = self.cupy.empty(shape, dtype)
+        array.data.memset_async(byte, array.nbytes, self.cupy.cuda.get_current_stream())
+        return array
+
+    def keep(self, array: Array) -> Any:
+        """A copy that any stream may read at once, and that outlasts the kernels reading it.
+
+        The pool would hand a dropped solver's memory out again while another stream still reads
+        it. cudaFree waits for the device instead.
+        """
+        cuda = self.cupy.cuda
+        try:
+            memory = cuda.Memory(array.nbytes)
+        except cuda.runtime.CUDARuntimeError:
+            self.cupy.get_default_memory_pool().free_all_blocks()
+            try:
+                memory = cuda.Memory(array.nbytes)
+            except cuda.runtime.CUDARuntimeError as error:
+                raise MemoryError(
+                    f"GPU {self.ordinal} cannot allocate {array.nbytes} bytes ({error}); free "
+                    "memory there, or use a narrower storage or device='cpu'"
+                ) from error
+        result = self.cupy.ndarray(array.shape, array.dtype, cuda.MemoryPointer(memory, 0))
+        if array.size:
+            result.set(array)
+            self.synchronize()
+        return result
+
+    def _kernel(self, unit: Unit, name: str | None) -> Any:
+        if (unit, name) not in self._kernels:
+            self._kernels[unit, name] = _module(unit).get_function(name or unit.kernel)
+        return self._kernels[unit, name]
+
+    def blocks_for(self, threads: int) -> int:
+        """The grid of a kernel that strides over its work."""
+        return min(-(-threads // THREADS), self.resident_blocks)
+
+    def launch(
+        self, unit: Unit, blocks: int, *arguments: Any, name: str | None = None, shared: int = 0
+    ) -> None:
+        """CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double.
+
+        Pass contiguous arrays, None, int and float; a bool would go as one byte.
+        """
+        self._kernel(unit, name)((blocks,), (THREADS,), arguments, shared_mem=shared)
+
+
+_gpu = cache(Gpu)
+
+
+def find_gpu(ordinal: int | None) -> Gpu:
+    """The GPU with this number, or the current one."""
+    runtime = _cupy().cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+        ordinal = runtime.getDevice() if ordinal is None else ordinal
+    except RuntimeError as error:
+        raise NoGpuError(
+            f"CUDA finds no usable GPU ({error}); install an NVIDIA driver that supports your "
+            "CuPy's CUDA version, or pass device='cpu' or device='auto'"
+        ) from error
+    if ordinal >= count:
+        raise NoGpuError(f"there is no GPU {ordinal}; use 'cuda:0' to 'cuda:{count - 1}'")
+    return _gpu(ordinal)

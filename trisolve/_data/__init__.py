@@ -1,0 +1,1 @@
+"""Arrays, formats, options and triangles, and the validation of what users pass."""

@@ -1,0 +1,61 @@
+"""Telling CuPy data from NumPy data, and moving or packing it, without importing CuPy."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..kernels.cpu.jit import Array
+
+
+def on_device(array: Any) -> bool:
+    """Whether this is a CuPy array. Whoever has one has imported CuPy."""
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_device_sparse(matrix: Any) -> bool:
+    sparse = sys.modules.get("cupyx.scipy.sparse")
+    return sparse is not None and sparse.issparse(matrix)
+
+
+def device_of(matrix: Any) -> int | None:
+    """The GPU that holds a dense or sparse array; None for the host."""
+    array = matrix.data if is_device_sparse(matrix) else matrix
+    return int(array.device.id) if on_device(array) else None
+
+
+def to_host(array: Any) -> Any:
+    """A CuPy array as a NumPy array, by one transfer and no kernel; anything else as it is."""
+    if not on_device(array):
+        return array
+    if array.size == 0 or array.flags.forc:
+        with array.device:
+            return array.get(order="A")
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
+    with array.device:
+        stream = sys.modules["cupy"].cuda.get_current_stream()
+        (array.data - before).copy_to_host_async(span.ctypes.data, span.size, stream)
+        stream.synchronize()
+    return np.ndarray(array.shape, array.dtype, span, before, array.strides)
+
+
+def packed(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Row-major, aligned and writable: the one layout that the kernels are compiled for."""
+    return (
+        array if array.dtype == dtype and array.flags.carray else np.array(array, dtype, order="C")
+    )
+
+
+def to_current_device(array: Array) -> Any:
+    """A row-major copy on the current GPU, ordered on the current stream."""
+    result = sys.modules["cupy"].empty(array.shape, array.dtype)
+    if array.size:
+        result.set(array)
+    return result
+
+
+def to_device_of(like: Any, array: Array) -> Any:
+    with like.device:
+        return to_current_device(array)

@@ -1,0 +1,69 @@
+"""The keyword options that every solver shares, checked once."""
+
+import re
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .formats import DType, Route, as_format, own_format, route
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """A truth value. A string such as "upper" would count as true, so it is refused."""
+    if isinstance(value, Integral | np.bool_):
+        return bool(value)
+    raise TypeError(f"{name}={value!r} is not a truth value; pass True or False")
+
+
+def as_count(value: Any, name: str) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
+        return int(value)
+    raise ValueError(f"{name}={value!r} is not a count; pass a whole number from 1 up")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: DType | None
+    storage: DType | None
+    scale: bool
+    device: str | None
+    threads: int | None
+
+    @classmethod
+    def checked(
+        cls,
+        precision: DTypeLike | None,
+        storage: DTypeLike | None,
+        scale: bool,
+        device: str | None,
+        threads: int | None,
+    ) -> "Options":
+        if device is not None and not (
+            isinstance(device, str) and re.fullmatch("cpu|auto|cuda(:[0-9]+)?", device)
+        ):
+            raise ValueError(
+                f"device={device!r} is not known; use 'cpu', 'cuda', 'cuda:N', 'auto' or None"
+            )
+        return cls(
+            None if precision is None else as_format(precision, "precision"),
+            None if storage is None else as_format(storage, "storage"),
+            as_flag(scale, "scale"),
+            device,
+            None if threads is None else as_count(threads, "threads"),
+        )
+
+    def storage_for(self, matrix: DType) -> DType:
+        """The format in which a matrix of this dtype is kept."""
+        chosen = [dtype for dtype in (self.storage, self.precision) if dtype is not None]
+        if matrix.kind == "c" and any(dtype.itemsize == 2 for dtype in chosen):
+            raise ValueError(
+                "a complex matrix cannot be solved in a 16-bit format; "
+                "use 'float32' or 'float64' for precision and storage"
+            )
+        return chosen[0] if chosen else own_format(matrix)
+
+    def route(self, matrix: DType, b: DType) -> Route:
+        return route(matrix, self.storage_for(matrix), self.precision, b, self.scale)

@@ -1,0 +1,160 @@
+"""The host triangle that plans, transposes and pickles are made from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.linalg import LinAlgError
+
+from ..kernels.cpu import halves
+from ..kernels.cpu.jit import Array
+from .arrays import packed
+from .formats import DType, numeric
+from .validation import canonical
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """Sorted CSR in which each row holds a nonzero diagonal: last if ``lower``, else first."""
+
+    indptr: Array  # int64
+    indices: Array  # int32
+    data: Array
+    lower: bool
+    dtype: DType  # Of the user's matrix; it decides how results promote.
+
+    @classmethod
+    def of(cls, matrix: Any, lower: bool, dtype: DType, copy: bool) -> "Triangle":
+        """From a SciPy matrix that is already such a triangle."""
+        indptr = matrix.indptr.astype(np.int64, copy=copy)
+        indices = matrix.indices.astype(np.int32, copy=copy)
+        return cls(indptr, indices, matrix.data.copy() if copy else matrix.data, lower, dtype)
+
+    @property
+    def n(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def diagonal_places(self) -> Array:
+        return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.indptr, self.indices, self.data
+
+    def same_pattern(self, other: "Triangle") -> bool:
+        return np.array_equal(self.indptr, other.indptr) and np.array_equal(
+            self.indices, other.indices
+        )
+
+    def with_data(self, data: Array) -> "Triangle":
+        return replace(self, data=data)
+
+    def to_scipy(self, copy: bool = True) -> Any:
+        indptr = self.indptr.astype(sp.get_index_dtype(maxval=len(self.indices)))
+        return sp.csr_array((self.data, self.indices, indptr), shape=(self.n,) * 2, copy=copy)
+
+    def transposed(self) -> "Triangle":
+        return Triangle.of(
+            self.to_scipy(copy=False).tocsc(), not self.lower, self.dtype, copy=False
+        )
+
+
+def entry_at(matrix: Any, place: int) -> tuple[int, int]:
+    """The row and column of the entry matrix.data[place] of CSR."""
+    return int(np.searchsorted(matrix.indptr, place, "right")) - 1, int(matrix.indices[place])
+
+
+def rows_of(matrix: Any) -> Array:
+    """The row of each entry of CSR."""
+    return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
+
+
+def arrays_of(matrix: Any) -> tuple[Array, ...]:
+    """The arrays of CSR, ready for a kernel."""
+    return tuple(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices, matrix.data))
+
+
+def _is_bare(matrix: Any, lower: bool) -> bool:
+    """Whether every row ends, or begins, with its diagonal."""
+    if not np.diff(matrix.indptr).all():
+        return False
+    places = matrix.indptr[1:] - 1 if lower else matrix.indptr[:-1]
+    return np.array_equal(matrix.indices[places], np.arange(matrix.shape[0]))
+
+
+def half_of(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
+    """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``halves.cut``."""
+    if _is_bare(matrix, lower):
+        return Triangle.of(matrix, lower, dtype, copy=True), -1
+    n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
+    half = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
+    stray = halves.cut(arrays_of(matrix), lower, half)
+    for array in half[1:]:
+        array.resize(half[0][-1], refcheck=False)
+    return Triangle(*half, lower, dtype), stray
+
+
+def _checked_half(
+    matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str
+) -> Triangle:
+    """The triangle asked for; by default the one with nonzeros, and for a diagonal the lower."""
+    if lower is None and _is_bare(matrix, False):
+        lower = bool(
+            np.count_nonzero(matrix.data) == np.count_nonzero(matrix.data[matrix.indptr[:-1]])
+        )
+    triangle, stray = half_of(matrix, lower is not False, dtype)
+    if lower is None and stray >= 0 and (upper := half_of(matrix, False, dtype))[1] < 0:
+        triangle, stray = upper
+    if check and stray >= 0:
+        remedy = "Pass the triangle you mean (scipy.sparse.tril or triu)"
+        if name == "A":
+            remedy += ", or name it with lower= and ignore the other with check_triangular=False"
+            if half_of(matrix, not triangle.lower, dtype)[1] < 0:
+                remedy = f"It is the other triangle, which takes lower={not triangle.lower}"
+        raise LinAlgError(
+            f"{name} is not {'lower' if triangle.lower else 'upper'} triangular: entry "
+            f"{entry_at(matrix, stray)} is {matrix.data[stray]}. {remedy}"
+        )
+    return triangle
+
+
+def triangle_of(A: Any, lower: bool | None, unit: bool, check: bool, name: str = "A") -> Triangle:
+    """The triangle of a matrix from ``as_matrix``, in arrays of its own."""
+    if lower is None and not check:
+        raise ValueError(
+            "with check_triangular=False the triangle cannot be detected; "
+            "pass lower=True or lower=False"
+        )
+    triangle = _checked_half(canonical(A, name), lower, check, numeric(A.dtype, name), name)
+    if unit:
+        triangle.data[triangle.diagonal_places] = 1
+    elif (zeros := triangle.data[triangle.diagonal_places] == 0).any():
+        remedy = "pass unit_diagonal=True" if name == "A" else "add the identity"
+        raise LinAlgError(
+            f"{name} is singular: the diagonal of row {zeros.argmax()} is zero or missing. "
+            f"Give it a nonzero value, or {remedy} if the diagonal stands for ones"
+        )
+    return triangle
+
+
+def on_pattern_of(model: Triangle, triangle: Triangle) -> Triangle:
+    """The triangle's values on the model's pattern: SciPy drops zeros, so patterns do drift."""
+    if model.same_pattern(triangle):
+        return triangle
+    if triangle.n != model.n:
+        raise ValueError(
+            f"the new matrix has {triangle.n} rows and the solver {model.n}; build a new solver"
+        )
+    known, given = (rows_of(t).astype(np.int64) * t.n + t.indices for t in (model, triangle))
+    places = np.minimum(np.searchsorted(known, given), len(known) - 1)
+    inside = known[places] == given
+    if (stray := ~inside & (triangle.data != 0)).any():
+        raise ValueError(
+            f"entry {entry_at(triangle, int(stray.argmax()))} of the new matrix is outside the "
+            "pattern that was analysed; build a new solver"
+        )
+    data = np.zeros(len(known), triangle.data.dtype)
+    data[places[inside]] = triangle.data[inside]
+    return replace(model, data=data, dtype=triangle.dtype)

@@ -1,0 +1,155 @@
+"""The validation gate: whatever a user passes becomes a clean array here, or an error.
+
+SciPy's and CuPy's conversions follow index arrays without checking them, so the checks come first.
+Nothing here writes to the user's arrays or to the flags that their matrix caches.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..kernels.cpu.jit import Array
+from .arrays import is_device_sparse, on_device, to_host
+from .formats import FLOAT32, DType, numeric, own_format, promote
+
+MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
+
+
+def is_sparse(A: Any) -> bool:
+    return sp.issparse(A) or is_device_sparse(A)
+
+
+def _dense(array: Any, name: str) -> Array:
+    if np.ma.is_masked(array):
+        raise ValueError(f"{name} has masked entries; choose values for them with {name}.filled()")
+    return np.asarray(array)
+
+
+def as_matrix(A: Any, name: str = "A") -> Any:
+    """A sparse or dense square matrix of a supported dtype and size, still where it was."""
+    if not (is_sparse(A) or on_device(A)):
+        given, A = A, _dense(A, name)
+        if A.dtype == object and A.ndim == 0:
+            raise TypeError(
+                f"{name} is a {type(given).__name__}, whose entries cannot be read; "
+                "pass a sparse or dense matrix"
+            )
+    if len(A.shape) != 2 or A.shape[0] != A.shape[1]:
+        raise ValueError(f"{name} has shape {A.shape}; pass a square 2-D matrix")
+    if A.shape[0] > MAX_ROWS:
+        raise ValueError(
+            f"{name} has {A.shape[0]} rows and the limit is {MAX_ROWS}; solve it in blocks"
+        )
+    numeric(A.dtype, name)
+    return A
+
+
+def as_columns(b: Any, n: int, name: str = "b") -> Any:
+    """A dense NumPy or CuPy array of shape (n,) or (n, k), in native byte order."""
+    if type(b) is not np.ndarray and not on_device(b):
+        if is_device_sparse(b):
+            raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
+        b = _dense_from_sparse(b, name) if sp.issparse(b) else _dense(b, name)
+    dtype = numeric(b.dtype, name)
+    if not 1 <= b.ndim <= 2 or b.shape[0] != n:
+        raise ValueError(
+            f"{name} has shape {b.shape} and the matrix has {n} rows; pass shape ({n},) or ({n}, k)"
+        )
+    return b if b.dtype == dtype else b.astype(dtype)
+
+
+def _dense_from_sparse(b: Any, name: str) -> Array:
+    columns = b if b.ndim == 2 else b.reshape(-1, 1)
+    return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
+
+
+def as_permutation(order: Any, n: int, name: str) -> Array:
+    order = np.asarray(to_host(order))
+    if not np.array_equal(np.sort(order), np.arange(n)):
+        raise ValueError(f"{name} is not a permutation of 0 to {n - 1}; factorise the matrix again")
+    return order.astype(np.int32)
+
+
+def _broken(name: str, fault: str) -> ValueError:
+    return ValueError(f"{name} is not a valid sparse matrix: {fault}; rebuild it from its entries")
+
+
+def _index_array(array: Any, label: str, name: str) -> Array:
+    array = np.asarray(to_host(array))
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise _broken(name, f"{label} is {array.ndim}-D {array.dtype}, not 1-D integers")
+    return array
+
+
+def _check_range(array: Array, stop: int, label: str, name: str) -> None:
+    if array.size and (array.min() < 0 or array.max() >= stop):
+        at = np.flatnonzero((array < 0) | (array >= stop))[0]
+        raise _broken(name, f"{label}[{at}] is {array[at]}, outside 0 to {stop - 1}")
+
+
+def _check_length(array: Array, label: str, data: Array, ndim: int, name: str) -> None:
+    if data.ndim != ndim or len(data) != len(array):
+        raise _broken(name, f"{label} has {len(array)} entries and data has shape {data.shape}")
+
+
+def _from_compressed(A: Any, data: Array, name: str) -> Any:
+    indptr, indices = (_index_array(getattr(A, key), key, name) for key in ("indptr", "indices"))
+    _check_length(indices, "indices", data, 3 if A.format == "bsr" else 1, name)
+    block = data.shape[1:] or (1, 1)
+    if 0 in block or A.shape[0] % block[0] or A.shape[1] % block[1]:
+        raise _broken(name, f"blocks of shape {block} do not tile shape {A.shape}")
+    major, minor = A.shape[0] // block[0], A.shape[1] // block[1]
+    if A.format == "csc":
+        major, minor = minor, major
+    if len(indptr) != major + 1:
+        raise _broken(name, f"indptr has {len(indptr)} entries, not {major + 1}")
+    if indptr[0] != 0:
+        raise _broken(name, f"indptr starts at {indptr[0]}, not 0")
+    if (falls := indptr[1:] < indptr[:-1]).any():
+        raise _broken(name, f"indptr falls after position {falls.argmax()}")
+    if (used := int(indptr[-1])) > len(indices):
+        raise _broken(name, f"indptr ends at {used}, past the {len(indices)} stored entries")
+    _check_range(indices[:used], minor, "indices", name)
+    build = getattr(sp, f"{A.format}_array")
+    return build((data[:used], indices[:used], indptr), shape=A.shape)
+
+
+def _from_coordinates(A: Any, data: Array, name: str) -> Any:
+    coordinates = []
+    for label, stop in zip(("row", "col"), A.shape, strict=True):
+        coordinates.append(_index_array(getattr(A, label), label, name))
+        _check_length(coordinates[-1], label, data, 1, name)
+        _check_range(coordinates[-1], stop, label, name)
+    return sp.coo_array((data, tuple(coordinates)), shape=A.shape)
+
+
+def _from_diagonals(A: Any, data: Array, name: str) -> Any:
+    offsets = _index_array(A.offsets, "offsets", name)
+    _check_length(offsets, "offsets", data, 2, name)
+    return sp.dia_array((data, offsets), shape=A.shape)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """A dtype that SciPy computes in and that holds this one's values."""
+    return dtype if dtype.kind == "c" else promote(own_format(dtype), FLOAT32)
+
+
+def canonical(A: Any, name: str = "A") -> Any:
+    """A as a sorted SciPy CSR array without duplicates. It may share A's arrays: never write to it.
+
+    Integers become float64 and 16-bit values float32, before duplicates are summed.
+    """
+    dtype = working_dtype(numeric(A.dtype, name))
+    if not is_sparse(A):
+        return sp.csr_array(to_host(A).astype(dtype, copy=False))
+    if A.format == "lil" and [*map(len, A.rows)] != [*map(len, A.data)]:
+        raise _broken(name, "its lists of columns and of values differ in length")
+    if A.format in ("lil", "dok"):
+        A = A.tocsr()
+    rebuild = {"coo": _from_coordinates, "dia": _from_diagonals}.get(A.format, _from_compressed)
+    result = rebuild(A, np.asarray(to_host(A.data), dtype), name).tocsr()
+    if not result.has_canonical_format:
+        result = result.copy()
+        result.sum_duplicates()
+    return result

@@ -1,0 +1,164 @@
+"""The operator behind every preconditioner: two triangular solves between two permutations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends.base import Backend
+from .._backends.choose import backend_for
+from .._data.formats import FLOAT32, DType
+from .._data.options import Options
+from .._data.validation import as_matrix, as_permutation
+from .._solve.factor import Factor
+from .._solve.operator import Inverse
+from .._solve.pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
+from ..kernels.cpu.jit import Array
+from .factorise import Factors, factorise
+
+
+class Recipe(NamedTuple):
+    """Where the factors came from."""
+
+    method: str
+    parameter: Any = None  # The shift or omega that was asked for.
+    permutations: tuple[Array, Array] | None = None  # perm_r and perm_c, as SuperLU means them.
+
+
+class Preconditioner(Inverse):
+    """The inverse of ``L U``, as a SciPy ``LinearOperator`` to pass as ``M=``.
+
+    It is immutable, and can be pickled and shared between threads and streams.
+
+    Attributes
+    ----------
+    L, U : scipy.sparse.csr_array
+        Copies of the factors, before they are rounded to `storage`.
+    perm_r, perm_c : ndarray or None
+        The permutations of `from_superlu`.
+    shift : float or None
+        The shift that `ic0` used.
+    """
+
+    __module__ = "trisolve._preconditioner"  # The name that pickles hold.
+
+    def __init__(
+        self,
+        factors: Factors,
+        recipe: Recipe,
+        options: Options,
+        backend: Backend,
+        model: "Preconditioner | None" = None,
+    ) -> None:
+        lower, upper, _ = factors
+        super().__init__(lower.data.dtype, lower.n, backend)
+        self._recipe, self._shift = recipe, factors.shift
+        with backend.active():
+            self._lower: Factor = Factor(lower, options, backend, model and model._lower)
+            self._upper: Factor | None = None
+            if upper is None:
+                self._lower.sweep(transpose=True)  # Now, so that no application waits for it.
+            else:
+                self._upper = Factor(upper, options, backend, model and model._upper)
+            # For rows and for columns: what to take on the way in, and on the way out.
+            self._takes = [
+                (backend.keep(np.argsort(order).astype(np.int32)), backend.keep(order))
+                for order in recipe.permutations or ()
+            ]
+
+    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
+        if b.itemsize <= 2 and (dtype := self._result_dtype(b.dtype)).itemsize == 2:
+            # The vector between the two solves may lie outside the range of the result.
+            x = self._apply(self._backend.convert(b, FLOAT32), transpose, conjugate)
+            return self._backend.convert(x, dtype)
+        if self._takes:
+            dtype = self._result_dtype(b.dtype)
+            b = self._backend.convert(b, dtype, take=self._takes[transpose][0])
+        if self._upper is None:  # The transpose of L L^H is its conjugate.
+            conjugate ^= transpose
+            b = self._lower.solve(self._lower.solve(b, False, conjugate), True, not conjugate)
+        else:
+            for factor in (self._upper, self._lower) if transpose else (self._lower, self._upper):
+                b = factor.solve(b, transpose, conjugate)
+        if self._takes:
+            b = self._backend.convert(b, dtype, take=self._takes[not transpose][1])
+        return b
+
+    def _result_dtype(self, b: DType) -> DType:
+        return self._lower.result_dtype(b)
+
+    @property
+    def _factors(self) -> Factors:
+        upper = self._upper.triangle if self._upper else None
+        return Factors(self._lower.triangle, upper, self._shift)
+
+    @property
+    def L(self) -> Any:
+        return self._lower.triangle.to_scipy()
+
+    @property
+    def U(self) -> Any:
+        return self._upper.triangle.to_scipy() if self._upper else self.L.conj().T.tocsr()
+
+    @property
+    def perm_r(self) -> Array | None:
+        return self._recipe.permutations[0].copy() if self._recipe.permutations else None
+
+    @property
+    def perm_c(self) -> Array | None:
+        return self._recipe.permutations[1].copy() if self._recipe.permutations else None
+
+    @property
+    def shift(self) -> float | None:
+        return self._shift
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
+        parts = {"L": self._lower.info} | ({"U": self._upper.info} if self._upper else {})
+        permutations = sum(take.nbytes for pair in self._takes for take in pair)
+        return {
+            "method": self._recipe.method,
+            "device": self._backend.name,
+            "bytes": permutations + sum(part["bytes"] for part in parts.values()),
+            "underflows": sum(part["underflows"] for part in parts.values()),
+            **parts,
+        }
+
+    def with_values(self, A: Any) -> "Preconditioner":
+        """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
+
+        Entries that A lacks count as stored zeros, and ``shift="auto"`` searches afresh.
+
+        Raises
+        ------
+        TypeError
+            If the factors were given rather than computed from a matrix.
+        ValueError
+            If A has a nonzero outside the pattern.
+        """
+        method, parameter, _ = self._recipe
+        if method.startswith("from_"):
+            raise TypeError(
+                f"this preconditioner was not built from a matrix; call {method} with new factors"
+            )
+        factors = factorise(as_matrix(A), method, parameter, self._factors)
+        return Preconditioner(factors, self._recipe, self._lower.options, self._backend, self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        lower, upper, shift = self._factors
+        return {
+            "version": VERSION,
+            "triangles": [dump_triangle(lower), upper and dump_triangle(upper)],
+            "shift": shift,
+            "options": dump_options(self._lower),
+            **self._recipe._asdict(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = Options.checked(**checked_state(state)["options"])
+        lower, upper = (stored and load_triangle(stored) for stored in state["triangles"])
+        orders = state["permutations"]
+        orders = orders and tuple(as_permutation(order, lower.n, "order") for order in orders)
+        recipe = Recipe(state["method"], state["parameter"], orders)
+        factors = Factors(lower, upper, state["shift"])
+        Preconditioner.__init__(self, factors, recipe, options, backend_for(options))

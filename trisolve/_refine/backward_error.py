@@ -1,0 +1,83 @@
+"""The normwise backward error, the measure by which every solve is judged."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from .._data.arrays import to_host
+from .._data.formats import FLOAT64, promote
+from .._data.validation import as_columns, as_matrix, canonical
+from ..kernels.cpu.jit import Array
+
+
+def in_double(matrix: Any) -> Any:
+    return matrix.astype(promote(matrix.dtype, FLOAT64), copy=False)
+
+
+def largest_row_sum(matrix: Any) -> float:
+    return float((abs(matrix) @ np.ones(matrix.shape[1])).max(initial=0))
+
+
+def normwise(residual: float, matrix: float, x: float, b: float) -> float:
+    """The error from the four norms. In floats, an overflow of |A| |x| would make it zero."""
+    if not all(map(math.isfinite, (residual, matrix, x, b))):
+        return math.inf
+    if residual == 0:
+        return 0.0
+    return float(Fraction(residual) / (Fraction(matrix) * Fraction(x) + Fraction(b)))
+
+
+def _exponent(array: Array) -> Any:
+    """Of each column's largest part; far below every other for zeros."""
+    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+    largest = np.max([np.abs(part).max(axis=0, initial=0) for part in parts], axis=0)
+    return np.where(largest > 0, np.frexp(largest)[1], -4096)
+
+
+def _shifted(array: Array, shift: Any) -> Array:
+    if array.dtype.kind == "c":
+        return np.ldexp(array.real, shift) + 1j * np.ldexp(array.imag, shift)
+    return np.ldexp(array, shift)
+
+
+def backward_error(A: Any, x: Any, b: Any) -> float:
+    """Return ``|b - A x| / (|A| |x| + |b|)`` in the infinity norm, computed in float64.
+
+    It is the smallest relative change to A and b that makes x exact.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+        Taken as it is stored: it need not be triangular, and a unit diagonal must be present.
+    x, b : array_like, shape (n,) or (n, k)
+        CuPy data is copied to the host.
+
+    Returns
+    -------
+    float
+        The error of the worst column; Inf if anything is Inf or NaN.
+
+    Examples
+    --------
+    >>> trisolve.backward_error([[2, 0], [1, 4]], [1, 1], [2, 3])
+    0.25
+    """
+    matrix = in_double(canonical(as_matrix(A)))
+    n = matrix.shape[0]
+    x, b = (in_double(to_host(as_columns(v, n, name))) for v, name in ((x, "x"), (b, "b")))
+    if x.shape != b.shape:
+        raise ValueError(f"x has shape {x.shape} and b has {b.shape}; pass arrays of one shape")
+    if not all(np.isfinite(array).all() for array in (matrix.data, x, b)):
+        return math.inf
+    if not b.size:
+        return 0.0
+    x, b = x.reshape(n, -1), b.reshape(n, -1)
+    # Powers of two bring every term to 1 or less, so that A x can neither overflow nor vanish.
+    own = _exponent(matrix.data)
+    common = np.maximum(own + _exponent(x), _exponent(b))
+    matrix = type(matrix)((_shifted(matrix.data, -own), matrix.indices, matrix.indptr), (n, n))
+    x, b, size = _shifted(x, own - common), _shifted(b, -common), largest_row_sum(matrix)
+    columns = zip(*(np.abs(v).max(axis=0) for v in (b - matrix @ x, x, b)), strict=True)
+    return max(normwise(residual, size, *others) for residual, *others in columns)

@@ -1,0 +1,1 @@
+"""Solves with one triangle, on any back end."""

@@ -1,0 +1,95 @@
+"""A triangle with its plans: the state behind a solver and behind each half of a preconditioner."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._backends.base import Backend, Compressed, Core, Plan
+from .._data.formats import DType
+from .._data.options import Options
+from .._data.triangle import Triangle
+from .pipeline import Scaling, run
+from .rounding import Rounded, round_transpose, round_triangle
+
+
+class _Sweep(NamedTuple):
+    """What a solve in one direction needs."""
+
+    plan: Plan
+    scaling: Scaling
+    losses: dict[str, int]
+
+
+class Factor:
+    """Call everything inside ``backend.active()``."""
+
+    triangle: Triangle
+
+    def __init__(
+        self, triangle: Triangle, options: Options, backend: Backend, model: "Factor | None" = None
+    ) -> None:
+        """Plan the solve with the triangle, reusing the analyses of a model of the same pattern."""
+        known = {}
+        if model is not None and model.triangle.same_pattern(triangle):
+            triangle = replace(model.triangle, data=triangle.data, dtype=triangle.dtype)
+            known = model._sweeps.copy()
+        self.triangle, self.options, self.backend = triangle, options, backend
+        self._sweeps: dict[bool, _Sweep] = {}
+        self._rows: dict[bool, Compressed] = {}  # For blocks that the back end does not plan.
+        for transpose in {False, *known}:
+            self._sweeps[transpose] = self._build(transpose, known.get(transpose))
+
+    def _rounded(self, transpose: bool) -> Rounded:
+        return (round_transpose if transpose else round_triangle)(self.triangle, self.options)
+
+    def _build(self, transpose: bool, model: _Sweep | None) -> _Sweep:
+        rounded = self._rounded(transpose)
+        analyse = self.backend.plan if model is None else model.plan.with_values
+        scaling = Scaling.of(rounded, self.options, self.backend)
+        losses = {"underflows": rounded.underflows, "subnormals": rounded.subnormals}
+        return _Sweep(analyse(rounded.triangle), scaling, losses)
+
+    def sweep(self, transpose: bool) -> _Sweep:
+        """The transpose is planned on first use.
+
+        Threads that race here each build the same plan and one is kept. A lock would be left held
+        in a child that is forked meanwhile.
+        """
+        if transpose not in self._sweeps:
+            self._sweeps.setdefault(transpose, self._build(transpose, None))
+        return self._sweeps[transpose]
+
+    def result_dtype(self, b: DType) -> DType:
+        return self.options.route(self.triangle.dtype, b).result
+
+    def solve(self, b: Any, transpose: bool, conjugate: bool) -> Any:
+        plan, scaling, _ = self.sweep(transpose)
+        route = self.options.route(self.triangle.dtype, b.dtype)
+        if route.plain and b.ndim == 1 and scaling.rows is scaling.columns is None:
+            return plan.solve(self.backend.convert(b, route.x), route.x)
+        core: Core = plan.solve
+        if b.size << route.split > self.backend.planned_columns * len(b):
+            if transpose not in self._rows:
+                self._rows[transpose] = Compressed.of(self._rounded(transpose).triangle)
+            core = partial(self.backend.direct, self._rows[transpose])
+        return run(self.backend, core, scaling, route, b, conjugate)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        sweeps, precision = list(self._sweeps.values()), self.options.precision
+        held = [sweep.plan.info["bytes"] + sweep.scaling.nbytes for sweep in sweeps]
+        for rows in list(self._rows.values()):
+            pairs = zip(rows[:3], self.triangle.arrays, strict=True)
+            held += [array.nbytes for array, host in pairs if array is not host]
+        return {
+            "device": self.backend.name,
+            "lower": self.triangle.lower,
+            "rows": self.triangle.n,
+            "nonzeros": len(self.triangle.indices),
+            "storage": self.options.storage_for(self.triangle.dtype).name,
+            "precision": None if precision is None else precision.name,
+            "scaled": self._sweeps[False].scaling.rows is not None,
+            **{key: max(sweep.losses[key] for sweep in sweeps) for key in sweeps[0].losses},
+            **self._sweeps[False].plan.info,
+            "bytes": sum(held),
+        }

@@ -1,0 +1,118 @@
+"""``spsolve_triangular``: one solve, with no analysis."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._backends.base import Compressed, NeedsGateError
+from .._backends.choose import backend_for
+from .._data.formats import Route, component, numeric
+from .._data.options import Options, as_flag
+from .._data.triangle import triangle_of
+from .._data.validation import as_columns, as_matrix, is_sparse
+from .pipeline import Scaling, like, run
+from .rounding import round_triangle
+
+_INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
+
+
+def _usable_as_it_is(A: Any, options: Options, route: Route) -> bool:
+    """Whether a direct kernel can be given A's own arrays, with no rounding or scaling."""
+    return (
+        is_sparse(A)
+        and A.format in ("csr", "csc")
+        and A.dtype.char in "fdFD"
+        and A.dtype.isnative
+        and options.storage_for(A.dtype) == component(A.dtype)
+        and component(route.x) == component(route.arithmetic)
+        and not route.normalise
+        and A.indptr.shape == (A.shape[0] + 1,)
+        and A.indices.ndim == 1
+        and A.indices.shape == A.data.shape
+        and A.indptr.dtype in _INDEX_DTYPES
+        and A.indices.dtype in _INDEX_DTYPES
+    )
+
+
+def spsolve_triangular(
+    A: Any,
+    b: Any,
+    lower: bool = True,
+    overwrite_A: bool = False,
+    overwrite_b: bool = False,
+    unit_diagonal: bool = False,
+    *,
+    check_triangular: bool = True,
+    precision: DTypeLike | None = None,
+    storage: DTypeLike | None = None,
+    scale: bool = True,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Any:
+    """Solve ``A x = b`` for a triangular A, once.
+
+    For several solves with one matrix, `TriangularSolver` is faster.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+        From SciPy, NumPy or CuPy. Sorted CSR is solved as it is, and so is CSC on the CPU.
+    b : array_like, shape (n,) or (n, k)
+    lower : bool
+        Whether A is lower or upper triangular.
+    overwrite_A, overwrite_b : bool
+        Accepted for SciPy's sake and ignored: inputs are never changed.
+    unit_diagonal : bool
+        Take the diagonal to be ones, whatever is stored there.
+    check_triangular : bool
+        If False, ignore the other triangle instead of refusing nonzeros in it.
+    precision, storage, scale, device, threads
+        See `TriangularSolver`. Here only the columns of a wide b are shared among threads.
+
+    Returns
+    -------
+    x : ndarray
+        A new NumPy or CuPy array, of b's kind and shape.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a diagonal is zero or missing, or the other triangle holds a nonzero.
+    OverflowError
+        If an entry overflows `storage`, or a diagonal rounds to zero in it.
+    ValueError, TypeError
+        If a shape, an index array, a dtype or an option is not valid.
+
+    Examples
+    --------
+    >>> L = scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]])
+    >>> trisolve.spsolve_triangular(L, [2.0, 5.0])
+    array([1., 1.])
+    """
+    options = Options.checked(precision, storage, scale, device, threads)
+    lower, unit = as_flag(lower, "lower"), as_flag(unit_diagonal, "unit_diagonal")
+    check = as_flag(check_triangular, "check_triangular")
+    A = as_matrix(A)
+    b = as_columns(b, A.shape[0])
+    route = options.route(numeric(A.dtype, "A"), b.dtype)
+    backend = backend_for(options, A)
+    with backend.active():
+        rhs = backend.adopt(b)
+
+        def solve(matrix: Compressed, scaling: Scaling) -> Any:
+            x = run(backend, partial(backend.direct, matrix), scaling, route, rhs)
+            backend.synchronize()
+            return like(b, x)
+
+        if b.size and _usable_as_it_is(A, options, route):
+            with suppress(NeedsGateError):
+                arrays = A.indptr, A.indices, A.data
+                return solve(Compressed(*arrays, A.format == "csr", lower, unit, check), Scaling())
+
+        rounded = round_triangle(triangle_of(A, lower, unit, check), options)
+        if not b.size:
+            return like(b, np.empty(b.shape, route.result))
+        return solve(Compressed.of(rounded.triangle), Scaling.of(rounded, options, backend))

@@ -1,0 +1,136 @@
+"""The ``LinearOperator`` protocol, for NumPy and CuPy arrays alike.
+
+SciPy's public methods turn their argument into a NumPy array, so they are overridden.
+"""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from .._backends.base import Backend
+from .._data.arrays import on_device
+from .._data.formats import DType
+from .._data.validation import as_columns
+from .pipeline import like
+
+_MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
+
+
+class Inverse(LinearOperator):
+    """The inverse of a matrix, applied by triangular solves."""
+
+    def __init__(self, dtype: DType, n: int, backend: Backend) -> None:
+        super().__init__(dtype, (n, n))
+        self._n, self._backend = n, backend  # Kernels must not rely on `shape`: anyone can set it.
+
+    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
+        """Solve for an array of the back end that is not empty."""
+        raise NotImplementedError
+
+    def _result_dtype(self, b: DType) -> DType:
+        raise NotImplementedError
+
+    def solve(self, b: Any, trans: str = "N") -> Any:
+        """Solve ``A x = b``, or the same with the transpose or the adjoint of A.
+
+        Parameters
+        ----------
+        b : array_like, shape (n,) or (n, k)
+            A CuPy array is solved on the current stream, and the call does not wait for it.
+        trans : {"N", "T", "H"}
+            The first "T" or "H" analyses the transpose, on the host.
+
+        Returns
+        -------
+        x : ndarray
+            A new NumPy or CuPy array, of b's kind and shape.
+        """
+        if not isinstance(trans, str) or trans not in _MODES:
+            raise ValueError(f"trans={trans!r} is not known; use 'N', 'T' or 'H'")
+        b = as_columns(b, self._n)
+        with self._backend.active():
+            if not b.size:
+                return like(b, np.empty(b.shape, self._result_dtype(b.dtype)))
+            return like(b, self._apply(self._backend.adopt(b), *_MODES[trans]))
+
+    def _batched(self, x: Any, trans: str, axis: int) -> Any:
+        """Solve along one axis of x; SciPy 1.18 passes batches in the leading ones."""
+        if x.ndim == 1 or (x.ndim == 2 and (axis == -2 or x.shape == (self.shape[0], 1))):
+            return self.solve(x, trans)
+        moved = np.moveaxis(np.asarray(x), axis, 0)
+        solved = self.solve(moved.reshape(len(moved), int(np.prod(moved.shape[1:]))), trans)
+        return np.moveaxis(solved.reshape(moved.shape), 0, axis)
+
+    def _matvec(self, x: Any) -> Any:
+        return self._batched(x, "N", -1)
+
+    def _rmatvec(self, x: Any) -> Any:
+        return self._batched(x, "H", -1)
+
+    def _matmat(self, X: Any) -> Any:
+        return self._batched(X, "N", -2)
+
+    def _rmatmat(self, X: Any) -> Any:
+        return self._batched(X, "H", -2)
+
+    def matvec(self, x: Any) -> Any:
+        return self.solve(x) if _is_plain(x) else super().matvec(x)
+
+    def rmatvec(self, x: Any) -> Any:
+        return self.solve(x, "H") if _is_plain(x) else super().rmatvec(x)
+
+    def matmat(self, X: Any) -> Any:
+        return self.solve(X) if on_device(X) else super().matmat(X)
+
+    def rmatmat(self, X: Any) -> Any:
+        return self.solve(X, "H") if on_device(X) else super().rmatmat(X)
+
+    def dot(self, x: Any) -> Any:
+        return self.solve(x) if _is_plain(x) else super().dot(x)
+
+    def __matmul__(self, x: Any) -> Any:
+        return self.solve(x) if _is_plain(x) else super().__matmul__(x)
+
+    def __rmul__(self, x: Any) -> Any:
+        return self.solve(x.T, "T").T if _is_plain(x) else super().__rmul__(x)
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self.__rmul__(x) if _is_plain(x) else super().__rmatmul__(x)
+
+    def _flipped(self, transpose: bool, conjugate: bool) -> "Inverse":
+        return _Flipped(self, transpose, conjugate) if transpose or conjugate else self
+
+    def _transpose(self) -> "Inverse":
+        return self._flipped(True, False)
+
+    def _adjoint(self) -> "Inverse":
+        return self._flipped(True, True)
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether x can, or must, go round SciPy's own handling."""
+    return (type(x) is np.ndarray and x.ndim == 1) or on_device(x) or np.ma.is_masked(x)
+
+
+class _Flipped(Inverse):
+    """The transpose, conjugate or adjoint of an operator, sharing its plans."""
+
+    def __init__(self, base: Inverse, transpose: bool, conjugate: bool) -> None:
+        super().__init__(base.dtype, base._n, base._backend)
+        self._base, self._flags = base, (transpose, conjugate)
+
+    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
+        return self._base._apply(b, transpose ^ self._flags[0], conjugate ^ self._flags[1])
+
+    def _result_dtype(self, b: DType) -> DType:
+        return self._base._result_dtype(b)
+
+    def _flipped(self, transpose: bool, conjugate: bool) -> Inverse:
+        return self._base._flipped(transpose ^ self._flags[0], conjugate ^ self._flags[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # In public names only, so that the pickle outlives this class.
+        path = {(True, False): "T", (True, True): "H", (False, True): "T.H"}[self._flags]
+        return attrgetter(path), (self._base,)

@@ -1,0 +1,130 @@
+"""``TriangularSolver``: analyse once, solve many times."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from .._backends.choose import backend_for
+from .._data.formats import FLOAT32, DType, promote
+from .._data.options import Options, as_flag
+from .._data.triangle import on_pattern_of, triangle_of
+from .._data.validation import as_matrix
+from .factor import Factor
+from .operator import Inverse
+from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
+
+
+class TriangularSolver(Inverse):
+    """The inverse of a sparse triangular matrix, as a SciPy ``LinearOperator``.
+
+    A solver is immutable, keeps its own copy of the matrix, and can be pickled and shared between
+    threads and streams.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+        From SciPy, NumPy or CuPy.
+    lower : bool, optional
+        Which triangle A is. By default it is detected, and a diagonal matrix is lower.
+    unit_diagonal : bool
+        Take the diagonal to be ones, whatever is stored there.
+    check_triangular : bool
+        If False, ignore the other triangle instead of refusing nonzeros in it. Needs `lower`.
+    precision : dtype or str, optional
+        The format that x is rounded to: float64, float32, float16 or bfloat16. By default the
+        promotion of A, float32 and b, call by call.
+    storage : dtype or str, optional
+        The format that A's values are kept in. By default `precision` if given, else A's own.
+    scale : bool
+        Scale A and each column of b by powers of two where a format is narrower than the data.
+    device : {"cpu", "cuda", "cuda:N", "auto"}, optional
+        By default, where A lives. Only "auto" falls back to the CPU.
+    threads : int, optional
+        CPU threads. By default as many as pay. The result does not depend on it.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError, OverflowError, ValueError, TypeError
+        As for `spsolve_triangular`.
+
+    Examples
+    --------
+    >>> T = trisolve.TriangularSolver(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
+    >>> T.solve([2.0, 5.0])
+    array([1., 1.])
+    >>> T.T @ np.array([3.0, 4.0])
+    array([1., 1.])
+    """
+
+    __module__ = "trisolve"  # The name that pickles hold.
+
+    def __init__(
+        self,
+        A: Any,
+        lower: bool | None = None,
+        unit_diagonal: bool = False,
+        *,
+        check_triangular: bool = True,
+        precision: DTypeLike | None = None,
+        storage: DTypeLike | None = None,
+        scale: bool = True,
+        device: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        options = Options.checked(precision, storage, scale, device, threads)
+        side = None if lower is None else as_flag(lower, "lower")
+        unit = as_flag(unit_diagonal, "unit_diagonal")
+        check = as_flag(check_triangular, "check_triangular")
+        A = as_matrix(A)
+        backend = backend_for(options, A)
+        with backend.active():
+            self._adopt(Factor(triangle_of(A, side, unit, check), options, backend), unit, check)
+
+    def _adopt(self, factor: Factor, unit: bool, check: bool) -> None:
+        super().__init__(promote(factor.triangle.dtype, FLOAT32), factor.triangle.n, factor.backend)
+        self._factor, self._unit, self._check = factor, unit, check
+
+    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
+        return self._factor.solve(b, transpose, conjugate)
+
+    def _result_dtype(self, b: DType) -> DType:
+        return self._factor.result_dtype(b)
+
+    def with_values(self, A: Any) -> "TriangularSolver":
+        """Return a solver for a matrix of the same pattern, sharing this one's analysis.
+
+        Entries that A lacks count as stored zeros. This solver is unchanged.
+
+        Raises
+        ------
+        ValueError
+            If A has a nonzero outside the pattern.
+        """
+        old = self._factor
+        with self._backend.active():
+            triangle = triangle_of(as_matrix(A), old.triangle.lower, self._unit, self._check)
+            factor = Factor(on_pattern_of(old.triangle, triangle), old.options, old.backend, old)
+        solver = type(self).__new__(type(self))
+        solver._adopt(factor, self._unit, self._check)
+        return solver
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """A diagnostic: device, formats, bytes held, underflows. Its keys may change."""
+        return self._factor.info
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "triangle": dump_triangle(self._factor.triangle),
+            "unit_diagonal": self._unit,
+            "check_triangular": self._check,
+            "options": dump_options(self._factor),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = Options.checked(**checked_state(state)["options"])
+        backend = backend_for(options)
+        with backend.active():
+            factor = Factor(load_triangle(state["triangle"]), options, backend)
+        self._adopt(factor, state["unit_diagonal"], state["check_triangular"])

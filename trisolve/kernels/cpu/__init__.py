@@ -1,0 +1,1 @@
+"""Numba kernels: solves, factorisations and conversions."""

@@ -1,0 +1,75 @@
+"""Scaling by powers of two and rounding on the host: the counterpart of ``convert.cu``."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from .emit import Value, convert, escape, operation, round_to_odd, word
+from .jit import Array, helper, kernel
+
+NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
+
+
+@operation(lambda array, at: types.float64)
+def _read(builder: Any, array: Value, at: Value) -> Any:
+    found = builder.load(builder.gep(array.ir, [at.ir]))
+    return convert(builder, found, array.kind.dtype, types.float64)
+
+
+@operation(lambda array, at, value, sticky: types.none)
+def _write(builder: Any, array: Value, at: Value, value: Value, sticky: Value) -> None:
+    dtype = array.kind.dtype
+    narrow = convert(builder, value.ir, types.float64, dtype)
+    if dtype == types.float32:
+        narrow = builder.select(sticky.ir, round_to_odd(builder, value.ir), narrow)
+    builder.store(escape(builder, narrow, dtype), builder.gep(array.ir, [at.ir]))
+
+
+@helper
+def _shifted(value: float, shift: int) -> float:
+    """value 2^shift, in two steps because 2^shift itself may be out of range."""
+    shift = -2044 if shift < -2044 else 2044 if shift > 2044 else shift
+    half = shift >> 1
+    value *= np.int64((half + 1023) << 52).view(np.float64)
+    return value * np.int64((shift - half + 1023) << 52).view(np.float64)
+
+
+@helper
+def _exponent(value: float) -> int:
+    """floor(log2 |value|); far below NO_PEAK for zero, Inf and NaN."""
+    lift = 64 if abs(value) < 1.0 else 0  # Normalises a subnormal.
+    field = int(np.float64(value * 2.0**64 if lift else value).view(np.int64) >> 52) & 2047
+    return field - 1023 - lift if 0 < field < 2047 else 2 * NO_PEAK
+
+
+@kernel
+def rescale(source: Array, rows: Array | None, columns: Array, sticky: bool, result: Array) -> None:
+    """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``sticky``."""
+    n, k = source.shape
+    if k == 1:  # A loop of its own, so that it is vectorised along the rows.
+        common = word(columns, 0)
+        for i in range(n):
+            shift = common if rows is None else common + word(rows, i)
+            _write(result, i, _shifted(_read(source, i), shift), sticky)
+        return
+    for i in range(n):
+        common = 0 if rows is None else word(rows, i)
+        for j in range(k):
+            value = _shifted(_read(source, i * k + j), common + word(columns, j))
+            _write(result, i * k + j, value, sticky)
+
+
+@kernel
+def raise_peaks(source: Array, weights: Array, peaks: Array) -> None:
+    """peaks[j] = max(peaks[j], exponent of source[i, j] + weights[i]) over finite nonzeros."""
+    n, k = source.shape
+    if k == 1:
+        peak = word(peaks, 0)
+        for i in range(n):
+            peak = max(peak, _exponent(_read(source, i)) + word(weights, i))
+        peaks[0] = peak
+        return
+    for i in range(n):
+        for j in range(k):
+            peaks[j] = max(peaks[j], _exponent(_read(source, i * k + j)) + word(weights, i))

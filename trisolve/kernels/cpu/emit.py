@@ -1,0 +1,209 @@
+"""LLVM IR for the four formats: exact widening, one rounding, and the sentinel's escape.
+
+Every function takes a scalar or a vector. Numba has no 16-bit floats, so float16 travels as uint16
+and bfloat16 as int16. This file is the host's counterpart of ``formats.cuh``.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+FLOAT16, BFLOAT16 = types.uint16, types.int16
+
+
+def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Turn ``emit(builder, *values)`` into a function that Numba code can call.
+
+    ``returns`` maps the Numba types of the arguments to that of the result. Each value carries its
+    Numba type as ``.kind`` and its IR as ``.ir``; for an array, that is the pointer to its data.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(signature.args, values, strict=True)
+            result = emit(builder, *(Value(context, builder, *pair) for pair in pairs))
+            return context.get_dummy_value() if result is None else result
+
+        def typer(_: Any, *kinds: Any) -> Any:
+            return returns(*kinds)(*kinds), generate
+
+        typer.__name__ = typer.__qualname__ = emit.__name__
+        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+class Value:
+    """An argument of an operation. Integers arrive as int64."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self.kind, self.ir = kind, value
+        if isinstance(kind, types.Array):
+            self.ir = context.make_array(kind)(context, builder, value).data
+        elif isinstance(kind, types.Integer | types.Optional):  # Optional: `None if ... else int`.
+            self.ir = context.cast(builder, value, kind, types.int64)
+
+
+def component(dtype: Any) -> Any:
+    """The Numba type of one real part of dtype."""
+    return getattr(dtype, "underlying_float", dtype)
+
+
+def element(dtype: Any) -> Any:
+    """The IR type of one real part of dtype."""
+    part = component(dtype)
+    return {types.float32: F32, types.float64: F64}.get(part) or ir.IntType(part.bitwidth)
+
+
+def shaped(scalar: Any, like: Any) -> Any:
+    """The IR type with the shape of the value ``like`` and elements of type ``scalar``."""
+    is_vector = isinstance(like.type, ir.VectorType)
+    return ir.VectorType(scalar, like.type.count) if is_vector else scalar
+
+
+def filled(like: Any, number: float) -> Any:
+    """A constant of the type of ``like``."""
+    is_vector = isinstance(like.type, ir.VectorType)
+    return ir.Constant(like.type, [number] * like.type.count if is_vector else number)
+
+
+def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: Any) -> Any:
+    """Call an LLVM intrinsic, whose name is completed by the types it is overloaded on."""
+
+    def suffix(kind: Any) -> str:
+        if isinstance(kind, ir.VectorType):
+            return f"v{kind.count}{suffix(kind.element)}"
+        return "p0" + suffix(kind.pointee) if kind.is_pointer else kind.intrinsic_name
+
+    full_name = ".".join([name, *map(suffix, overloads)])
+    signature = ir.FunctionType(returns, [value.type for value in values])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, full_name), values
+    )
+
+
+def magnitude(builder: Any, value: Any) -> Any:
+    return call(builder, "llvm.fabs", value.type, [value.type], value)
+
+
+def target_has(feature: str) -> bool:
+    """Whether the processor that Numba compiles for has an LLVM feature."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def _converts_halves() -> bool:
+    # Elsewhere LLVM would call a runtime library that Numba does not link.
+    return target_has("f16c") or target_has("fp-armv8")
+
+
+def _half_to_float(builder: Any, bits: Any) -> Any:
+    single = shaped(F32, bits)
+    if _converts_halves():
+        return builder.fpext(builder.bitcast(bits, shaped(ir.HalfType(), bits)), single)
+    wide = builder.zext(bits, shaped(I32, bits))
+    body = builder.shl(builder.and_(wide, filled(wide, 0x7FFF)), filled(wide, 13))
+    shifted = builder.bitcast(body, single)
+    # The product moves the exponent's bias from 15 to 127 and normalises subnormals.
+    finite = builder.bitcast(builder.fmul(shifted, filled(shifted, 2.0**112)), wide.type)
+    special = builder.icmp_unsigned(">=", body, filled(wide, 0x7C00 << 13))
+    body = builder.select(special, builder.or_(body, filled(wide, 0x7F800000)), finite)
+    sign = builder.shl(builder.and_(wide, filled(wide, 0x8000)), filled(wide, 16))
+    return builder.bitcast(builder.or_(body, sign), single)
+
+
+def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
+    """bits >> count, rounded to nearest even."""
+    odd = builder.and_(builder.lshr(bits, filled(bits, count)), filled(bits, 1))
+    biased = builder.add(builder.add(bits, odd), filled(bits, (1 << (count - 1)) - 1))
+    return builder.lshr(biased, filled(bits, count))
+
+
+def _float_to_half(builder: Any, value: Any) -> Any:
+    short = shaped(I16, value)
+    if _converts_halves():
+        return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), short)
+    size = magnitude(builder, value)
+    bits = builder.bitcast(size, shaped(I32, value))
+    result = _drop_bits(builder, builder.sub(bits, filled(bits, 112 << 23)), 13)
+    # The last place of 0.5 is 2^-24, float16's smallest subnormal, so the addition rounds.
+    aligned = builder.bitcast(builder.fadd(size, filled(size, 0.5)), bits.type)
+    for applies, pattern in (
+        (builder.fcmp_ordered("<", size, filled(size, 2.0**-14)), aligned),
+        (builder.fcmp_ordered(">=", size, filled(size, 2.0**16)), filled(bits, 0x7C00)),
+        (builder.fcmp_unordered("uno", size, size), filled(bits, 0x7E00)),
+    ):
+        result = builder.select(applies, pattern, result)
+    sign = builder.xor(builder.bitcast(value, bits.type), bits)
+    return builder.trunc(builder.or_(result, builder.lshr(sign, filled(bits, 16))), short)
+
+
+def _float_to_bfloat(builder: Any, value: Any) -> Any:
+    bits = builder.bitcast(value, shaped(I32, value))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    result = builder.select(is_nan, filled(bits, 0x7FC0), _drop_bits(builder, bits, 16))
+    return builder.trunc(result, shaped(I16, value))
+
+
+def round_to_odd(builder: Any, value: Any) -> Any:
+    """float64 to float32 such that rounding on to 16 bits equals rounding there at once.
+
+    An inexact result takes the neighbour whose last bit is set, and so cannot pass for a tie.
+    What overflows or underflows float32 stays Inf or zero.
+    """
+    nearest = builder.fptrunc(value, shaped(F32, value))
+    wanted, got = magnitude(builder, value), magnitude(builder, builder.fpext(nearest, value.type))
+    bits = builder.bitcast(nearest, shaped(I32, value))
+    truncated = builder.sub(bits, builder.zext(builder.fcmp_ordered(">", got, wanted), bits.type))
+    inexact = builder.fcmp_ordered("!=", got, wanted)
+    for edge in (0.0, float("inf")):
+        inexact = builder.and_(inexact, builder.fcmp_ordered("!=", got, filled(got, edge)))
+    odd = builder.or_(truncated, filled(bits, 1))
+    return builder.bitcast(builder.select(inexact, odd, bits), nearest.type)
+
+
+def convert(builder: Any, value: Any, source: Any, target: Any) -> Any:
+    """Convert between the formats of two Numba types: exactly, or with one rounding to even."""
+    source, target = component(source), component(target)
+    if source == target:
+        return value
+    if source == FLOAT16:
+        return convert(builder, _half_to_float(builder, value), types.float32, target)
+    if source == BFLOAT16:
+        wide = builder.zext(value, shaped(I32, value))
+        single = builder.bitcast(builder.shl(wide, filled(wide, 16)), shaped(F32, value))
+        return convert(builder, single, types.float32, target)
+    if target == types.float64:
+        return builder.fpext(value, shaped(F64, value))
+    if target == types.float32:
+        return builder.fptrunc(value, shaped(F32, value))
+    single = round_to_odd(builder, value) if source == types.float64 else value
+    return (_float_to_half if target == FLOAT16 else _float_to_bfloat)(builder, single)
+
+
+def escape(builder: Any, value: Any, dtype: Any) -> Any:
+    """Replace the sentinel, all ones, by the quiet NaN that differs from it in the sign."""
+    width = component(dtype).bitwidth
+    bits = builder.bitcast(value, shaped(ir.IntType(width), value))
+    is_sentinel = builder.icmp_unsigned("==", bits, filled(bits, -1))
+    escaped = builder.select(is_sentinel, filled(bits, (1 << (width - 1)) - 1), bits)
+    return builder.bitcast(escaped, value.type)
+
+
+def read_word(builder: Any, array: Value, at: Any) -> Any:
+    extend = builder.sext if array.kind.dtype.signed else builder.zext
+    return extend(builder.load(builder.gep(array.ir, [at])), I64)
+
+
+@operation(lambda array, at: types.int64)
+def word(builder: Any, array: Value, at: Value) -> Any:
+    """array[at], for integers, without Numba's test for a negative index."""
+    return read_word(builder, array, at.ir)

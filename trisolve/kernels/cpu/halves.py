@@ -1,0 +1,54 @@
+"""The two triangles of sorted CSR without duplicates: cutting one out, and comparing them."""
+
+from .emit import word
+from .jit import Array, kernel
+
+
+@kernel
+def cut(matrix: tuple[Array, ...], lower: bool, half: tuple[Array, ...]) -> int:
+    """Write one triangle into ``half``, with a zero wherever the diagonal has no entry.
+
+    Returns the place of the first nonzero in the other triangle, or -1.
+    """
+    (indptr, indices, data), (starts, columns, values) = matrix, half
+    stray, to = -1, 0
+    for row in range(indptr.size - 1):
+        starts[row], diagonal = to, -1
+        to += not lower
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            column = word(indices, at)
+            if column == row:
+                diagonal = at
+            elif (column < row) == lower:
+                columns[to], values[to] = column, data[at]
+                to += 1
+            elif stray < 0 and data[at] != 0:
+                stray = at
+        place = to if lower else word(starts, row)
+        columns[place], values[place] = row, 0 if diagonal < 0 else data[diagonal]
+        to += lower
+    starts[indptr.size - 1] = to
+    return stray
+
+
+@kernel
+def find_asymmetry(matrix: tuple[Array, ...], allowance: Array, cursors: Array) -> tuple[int, int]:
+    """An (i, j) with |a[i, j] - conj(a[j, i])| > allowance[i] allowance[j], or (-1, -1).
+
+    Rows ask for their mirror entries in ascending order, so each row is searched by a cursor that
+    only moves on. ``cursors`` starts as a copy of ``indptr``.
+    """
+    indptr, indices, data = matrix
+    for i in range(indptr.size - 1):
+        for at in range(word(indptr, i), word(indptr, i + 1)):
+            j, gap = word(indices, at), data[at]
+            mirror, end = word(cursors, j), word(indptr, j + 1)
+            while mirror < end and word(indices, mirror) < i:
+                mirror += 1
+            if mirror < end and word(indices, mirror) == i:
+                gap -= data[mirror].conjugate()
+                mirror += 1
+            cursors[j] = mirror
+            if gap != 0 and abs(gap) > allowance[i] * allowance[j]:
+                return i, j
+    return -1, -1

@@ -1,0 +1,368 @@
+"""Short vectors for Numba: their loads, stores and arithmetic, in every format.
+
+A ``Lanes`` value holds a few numbers; complex ones are interleaved. LLVM maps the vectors
+to whatever the processor has, so the order of operations is the same everywhere. Loads widen to the
+dtype of the array ``like`` and stores round to the array's own. Indices count elements of the
+flattened array and are not checked. ``team`` is None in a solve on one thread; otherwise each
+access to x is a relaxed atomic.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from .emit import (
+    I32,
+    I64,
+    Value,
+    call,
+    component,
+    convert,
+    element,
+    escape,
+    filled,
+    magnitude,
+    operation,
+    read_word,
+    shaped,
+)
+
+WIDTH = 8  # Lanes over rows, or over the entries of a row.
+COLUMNS = 16  # Lanes across right-hand sides.
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, _vector(kind.dtype, kind.count))
+
+
+def _parts(dtype: Any) -> int:
+    return 2 if isinstance(dtype, types.Complex) else 1
+
+
+def _vector(dtype: Any, count: int) -> Any:
+    return ir.VectorType(element(dtype), count * _parts(dtype))
+
+
+def _integers(numbers: Any, kind: Any = I32) -> Any:
+    numbers = list(numbers)
+    return ir.Constant(ir.VectorType(kind, len(numbers)), numbers)
+
+
+def _pick(builder: Any, vector: Any, places: Any) -> Any:
+    return builder.shuffle_vector(vector, vector, _integers(places))
+
+
+def _splat(builder: Any, scalar: Any, count: int) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
+    return _pick(builder, one, [0] * count)
+
+
+def _repeated(builder: Any, vector: Any, like: Any) -> Any:
+    """One number, real or complex, in every lane of ``like``."""
+    return _pick(builder, vector, (i % vector.type.count for i in range(like.type.count)))
+
+
+def _any(builder: Any, flags: Any) -> Any:
+    word = builder.bitcast(flags, ir.IntType(flags.type.count))
+    return builder.icmp_unsigned("!=", word, filled(word, 0))
+
+
+def _size(array: Value) -> int:
+    return component(array.kind.dtype).bitwidth // 8
+
+
+def _address(builder: Any, array: Value, at: Any, pointee: Any) -> Any:
+    return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
+
+
+def _part_addresses(builder: Any, array: Value, places: list[Any]) -> list[Any]:
+    dtype = array.kind.dtype
+    starts = (_address(builder, array, at, element(dtype)) for at in places)
+    return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
+
+
+def _read_each(builder: Any, array: Value, places: list[Any], team: Value) -> Any:
+    result = ir.Constant(_vector(array.kind.dtype, len(places)), None)
+    for lane, address in enumerate(_part_addresses(builder, array, places)):
+        if team.kind == types.none:
+            part = builder.load(address)
+        else:
+            part = builder.load_atomic(address, "monotonic", _size(array))
+        result = builder.insert_element(result, part, I32(lane))
+    return result
+
+
+def _write_each(builder: Any, array: Value, places: list[Any], vector: Any, team: Value) -> None:
+    for lane, address in enumerate(_part_addresses(builder, array, places)):
+        part = builder.extract_element(vector, I32(lane))
+        if team.kind == types.none:
+            builder.store(part, address)
+        else:
+            builder.store_atomic(part, address, "monotonic", _size(array))
+
+
+def _read(builder: Any, array: Value, at: Any, count: int) -> Any:
+    address = _address(builder, array, at, _vector(array.kind.dtype, count))
+    return builder.load(address, align=_size(array))
+
+
+def _widened(builder: Any, vector: Any, array: Value, like: Value) -> Any:
+    return convert(builder, vector, array.kind.dtype, like.kind.dtype)
+
+
+def _rarely(builder: Any, condition: Any, usual: Any, mend: Callable[[], Any]) -> Any:
+    """``mend()`` if the condition holds. Unlike a select, a branch is off the critical path."""
+    before = builder.block
+    with builder.if_then(condition, likely=False):
+        mended, rare = mend(), builder.block
+    result = builder.phi(usual.type)
+    result.add_incoming(usual, before)
+    result.add_incoming(mended, rare)
+    return result
+
+
+def _is_nan(builder: Any, vector: Any) -> Any:
+    return _any(builder, builder.fcmp_unordered("uno", vector, vector))
+
+
+def _publishable(builder: Any, value: Value, array: Value) -> Any:
+    narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
+    is_nan = _is_nan(builder, value.ir)
+    return _rarely(builder, is_nan, narrow, lambda: escape(builder, narrow, array.kind.dtype))
+
+
+def _as_read(builder: Any, value: Value, array: Value) -> Any:
+    narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
+    return _widened(builder, narrow, array, value)
+
+
+def _places(builder: Any, base: Value, code: Value, at: Value) -> list[Any]:
+    words = (read_word(builder, code, builder.add(at.ir, I64(lane))) for lane in range(WIDTH))
+    return [builder.add(base.ir, word) for word in words]
+
+
+def _first(builder: Any, live: Value, dtype: Any) -> Any:
+    """The mask of the first ``live`` lanes."""
+    lanes = _integers((i // _parts(dtype) for i in range(COLUMNS * _parts(dtype))), I64)
+    return builder.icmp_signed("<", lanes, _splat(builder, live.ir, lanes.type.count))
+
+
+@operation(lambda array, at, like, count: Lanes(like.dtype, count.literal_value))
+def load(builder: Any, array: Value, at: Value, like: Value, count: Value) -> Any:
+    """array[at : at + count]."""
+    return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
+
+
+@operation(lambda x, at, like, count, team: Lanes(like.dtype, count.literal_value))
+def peek(builder: Any, x: Value, at: Value, like: Value, count: Value, team: Value) -> Any:
+    """x[at : at + count], which another thread may be writing."""
+    lanes = count.kind.literal_value
+    if team.kind == types.none:
+        return _widened(builder, _read(builder, x, at.ir, lanes), x, like)
+    places = [builder.add(at.ir, I64(lane)) for lane in range(lanes)]
+    return _widened(builder, _read_each(builder, x, places, team), x, like)
+
+
+@operation(lambda array, base, code, at, like, team: Lanes(like.dtype, WIDTH))
+def gather(
+    builder: Any, array: Value, base: Value, code: Value, at: Value, like: Value, team: Value
+) -> Any:
+    """array[base + code[at : at + WIDTH]]."""
+    found = _read_each(builder, array, _places(builder, base, code, at), team)
+    return _widened(builder, found, array, like)
+
+
+@operation(lambda value, code, at, rows: value)
+def unless_padding(builder: Any, value: Value, code: Value, at: Value, rows: Value) -> Any:
+    """Zero the lanes whose column, code[at + lane], is their own row, code[rows + lane]."""
+    columns, own = (_read(builder, code, start.ir, WIDTH) for start in (at, rows))
+    parts = _parts(value.kind.dtype)
+    real = builder.icmp_unsigned("!=", columns, own)
+    real = _pick(builder, real, (i // parts for i in range(WIDTH * parts)))
+    return builder.select(real, value.ir, filled(value.ir, 0.0))
+
+
+@operation(lambda array, at, like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
+def load_columns(builder: Any, array: Value, at: Value, like: Value, live: Value) -> Any:
+    """array[at : at + min(live, COLUMNS)], then zeros; one number if ``live`` is None."""
+    if live.kind == types.none:
+        return _widened(builder, _read(builder, array, at.ir, 1), array, like)
+    kind = _vector(array.kind.dtype, COLUMNS)
+    address = _address(builder, array, at.ir, kind)
+    found = cgutils.alloca_once(builder, kind)
+    with builder.if_else(_is_whole(builder, live)) as (whole, part):
+        with whole:
+            builder.store(builder.load(address, align=_size(array)), found)
+        with part:
+            rest = I32(_size(array)), _first(builder, live, array.kind.dtype), kind(None)
+            some = call(builder, "llvm.masked.load", kind, [kind, address.type], address, *rest)
+            builder.store(some, found)
+    return _widened(builder, builder.load(found), array, like)
+
+
+def _is_whole(builder: Any, live: Value) -> Any:
+    # A masked access is slow even when its mask is full.
+    return builder.icmp_signed(">=", live.ir, I64(COLUMNS))
+
+
+def _write_columns(builder: Any, x: Value, at: Value, vector: Any, live: Value) -> None:
+    address = _address(builder, x, at.ir, vector.type)
+    if live.kind == types.none:
+        builder.store(vector, address, align=_size(x))
+        return
+    with builder.if_else(_is_whole(builder, live)) as (whole, part):
+        with whole:
+            builder.store(vector, address, align=_size(x))
+        with part:
+            rest = address, I32(_size(x)), _first(builder, live, x.kind.dtype)
+            overloads = [vector.type, address.type]
+            call(builder, "llvm.masked.store", ir.VoidType(), overloads, vector, *rest)
+
+
+@operation(lambda x, at, value, live: types.none)
+def store_columns(builder: Any, x: Value, at: Value, value: Value, live: Value) -> None:
+    """The inverse of ``load_columns``, for a partial sum in x's own dtype."""
+    _write_columns(builder, x, at, value.ir, live)
+
+
+@operation(lambda x, at, value, live: value)
+def publish_columns(builder: Any, x: Value, at: Value, value: Value, live: Value) -> Any:
+    """``store_columns`` for a result. Returns the value as a reader would see it."""
+    _write_columns(builder, x, at, _publishable(builder, value, x), live)
+    return _as_read(builder, value, x)
+
+
+@operation(lambda x, at, value, team: value)
+def publish(builder: Any, x: Value, at: Value, value: Value, team: Value) -> Any:
+    """x[at] = value. Returns the value as a reader would see it."""
+    _write_each(builder, x, [at.ir], _publishable(builder, value, x), team)
+    return _as_read(builder, value, x)
+
+
+@operation(lambda x, base, code, at, value, team: types.none)
+def scatter(
+    builder: Any, x: Value, base: Value, code: Value, at: Value, value: Value, team: Value
+) -> None:
+    """x[base + code[at : at + WIDTH]] = value."""
+    places = _places(builder, base, code, at)
+    _write_each(builder, x, places, _publishable(builder, value, x), team)
+
+
+@operation(lambda array, at: types.none)
+def prefetch(builder: Any, array: Value, at: Value) -> None:
+    """Ask for the cache line of array[at], which may lie outside the array."""
+    address = _address(builder, array, at.ir, ir.IntType(8))
+    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
+
+
+@operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
+def constant(builder: Any, like: Value, number: Value, count: Value) -> Any:
+    """A real whole number in every lane."""
+    lane = [float(number.kind.literal_value), 0.0][: _parts(like.kind.dtype)]
+    lanes = count.kind.literal_value
+    return ir.Constant(_vector(like.kind.dtype, lanes), lane * lanes)
+
+
+@operation(lambda value: types.boolean)
+def has_nan(builder: Any, value: Value) -> Any:
+    return _is_nan(builder, value.ir)
+
+
+@operation(lambda value: types.boolean)
+def is_nonzero(builder: Any, value: Value) -> Any:
+    return _any(builder, builder.fcmp_unordered("!=", value.ir, filled(value.ir, 0.0)))
+
+
+def _multiply_add(builder: Any, a: Any, x: Any, addend: Any, dtype: Any) -> Any:
+    def fused(*operands: Any) -> Any:
+        return call(builder, "llvm.fmuladd", x.type, [x.type], *operands)
+
+    if _parts(dtype) == 1:
+        return fused(a, x, addend)
+    places = range(x.type.count)
+    real, imaginary = (_pick(builder, a, (i & ~1 | part for i in places)) for part in (0, 1))
+    signs = ir.Constant(x.type, [-1.0, 1.0] * (x.type.count // 2))
+    swapped = _pick(builder, x, (i ^ 1 for i in places))
+    return fused(builder.fmul(imaginary, signs), swapped, fused(real, x, addend))
+
+
+@operation(lambda total, a, x: total)
+def minus_product(builder: Any, total: Value, a: Value, x: Value) -> Any:
+    """total - a x, fused where the processor can. A single a serves every lane."""
+    factor = builder.fneg(_repeated(builder, a.ir, x.ir))
+    return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
+
+
+@operation(lambda total, partial: total)
+def plus_lanes(builder: Any, total: Value, partial: Value) -> Any:
+    """One number plus the pairwise sum of the lanes of ``partial``."""
+    vector = partial.ir
+    while (half := vector.type.count // 2) >= total.ir.type.count:
+        low, high = (_pick(builder, vector, range(start, start + half)) for start in (0, half))
+        vector = builder.fadd(low, high)
+    return builder.fadd(total.ir, vector)
+
+
+def _divide_real(builder: Any, total: Any, diagonal: Any, limit: float) -> Any:
+    size = magnitude(builder, diagonal)
+    extreme = builder.or_(
+        builder.fcmp_ordered("<", size, filled(size, 1 / limit)),
+        builder.fcmp_ordered(">", size, filled(size, limit)),
+    )
+    reciprocal = builder.fdiv(filled(diagonal, 1.0), diagonal)
+    product = builder.fmul(total, _repeated(builder, reciprocal, total))
+
+    def mend() -> Any:
+        quotient = builder.fdiv(total, _repeated(builder, diagonal, total))
+        return quotient if extreme.type.count == 1 else builder.select(extreme, quotient, product)
+
+    return _rarely(builder, _any(builder, extreme), product, mend)
+
+
+def _divide_complex(builder: Any, total: Any, diagonal: Any, dtype: Any) -> Any:
+    width = component(dtype).bitwidth
+    unit, top = (1 << 52, 2046) if width == 64 else (1 << 23, 254)
+    swap = [i ^ 1 for i in range(diagonal.type.count)]
+    bits = builder.bitcast(diagonal, shaped(ir.IntType(width), diagonal))
+    exponent = builder.and_(bits, filled(bits, (top + 1) * unit))
+    exponent = call(
+        builder, "llvm.umax", bits.type, [bits.type], exponent, _pick(builder, exponent, swap)
+    )
+    exponent = call(
+        builder, "llvm.umin", bits.type, [bits.type], exponent, filled(bits, (top - 1) * unit)
+    )
+    # A power of two brings the diagonal near 1, so that its squared modulus is in range.
+    scale = builder.bitcast(builder.sub(filled(bits, top * unit), exponent), diagonal.type)
+    near_one = builder.fmul(diagonal, scale)
+    squares = builder.fmul(near_one, near_one)
+    signs = ir.Constant(diagonal.type, [1.0, -1.0] * (diagonal.type.count // 2))
+    modulus = builder.fadd(squares, _pick(builder, squares, swap))
+    reciprocal = _repeated(builder, builder.fdiv(builder.fmul(near_one, signs), modulus), total)
+    scaled = builder.fmul(total, _repeated(builder, scale, total))
+    return _multiply_add(builder, reciprocal, scaled, filled(total, -0.0), dtype)
+
+
+@operation(lambda total, diagonal: total)
+def divided(builder: Any, total: Value, diagonal: Value) -> Any:
+    """total / diagonal. A single diagonal serves every lane.
+
+    The reciprocal does not wait for ``total``, which takes the division off the critical path. It
+    is used only where both it and the diagonal are normal numbers.
+    """
+    dtype = total.kind.dtype
+    if _parts(dtype) == 2:
+        return _divide_complex(builder, total.ir, diagonal.ir, dtype)
+    limit = 2.0**1022 if dtype == types.float64 else 2.0**126
+    return _divide_real(builder, total.ir, diagonal.ir, limit)

@@ -1,0 +1,46 @@
+"""What both planners start from: levels, and a stable sort in linear time.
+
+Here and in the planners a triangle is sorted CSR whose every row holds its diagonal: last if
+``lower``, else first.
+"""
+
+import numpy as np
+
+from .emit import word
+from .jit import Array, helper, kernel
+
+
+@helper
+def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:
+    """Where a row's entries other than the diagonal begin and end."""
+    return word(indptr, row) + 1 - lower, word(indptr, row + 1) - lower
+
+
+@kernel
+def _place(items: Array, keys: Array, starts: Array, result: Array) -> None:
+    for at in range(items.size):
+        item = word(items, at)
+        key = np.uint32(word(keys, item))
+        result[np.uint64(starts[key])] = item
+        starts[key] += 1
+
+
+def sorted_by(items: Array, keys: Array) -> Array:
+    """A permutation ``items`` of range(n), stably sorted by the small integers keys[item]."""
+    counts = np.bincount(keys)
+    result = np.empty_like(items)
+    _place(items, keys, np.cumsum(counts) - counts, result)
+    return result
+
+
+def dependency_order(n: int, lower: bool) -> Array:
+    """The rows as substitution meets them."""
+    return np.arange(*((0, n, 1) if lower else (n - 1, -1, -1)), dtype=np.int32)
+
+
+def shortness(indptr: Array) -> Array:
+    """A key that sorts rows longest first; past 255 entries the difference does not matter."""
+    key = np.empty(len(indptr) - 1, np.int32)
+    np.subtract(indptr[:-1], indptr[1:], out=key, casting="unsafe")
+    key += 255
+    return np.maximum(key, 0, out=key)
