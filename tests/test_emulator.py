@@ -1,5 +1,7 @@
 """The emulated device refuses what a real one would get wrong in silence."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,13 @@ def test_cupys_own_kernels_are_refused(emulated):
 
     with pytest.raises(KernelError, match="CuPy's own"):
         cupy.empty(4) + 1
+
+
+def test_threads_can_build_the_same_library_on_a_cold_cache(tmp_path, monkeypatch):
+    from emulator import compiler
+
+    monkeypatch.setattr(compiler, "CACHE", tmp_path)
+    sources = ['extern "C" int seven() { return 7; }'] * 8
+    with ThreadPoolExecutor(8) as pool:
+        assert [built.seven() for built in pool.map(compiler.library, sources)] == [7] * 8
+    assert len(list(tmp_path.iterdir())) == 1

@@ -2,11 +2,12 @@
 
 import ctypes
 import hashlib
-import os
 import subprocess
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"
@@ -22,12 +23,25 @@ def library(source, *flags):
     path = CACHE / f"{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        command = ["g++", *FLAGS, *FIBER_FLAGS, f"-I{HERE}", "-o", partial, "-xc++", "-", "-xnone"]
-        done = subprocess.run([*command, *flags], input=source, text=True, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(f"g++ failed:\n{done.stderr}")
-        partial.replace(path)
+        # Threads and processes may build the same library at once, so each has its own folder.
+        with TemporaryDirectory(dir=CACHE) as folder:
+            built = Path(folder, path.name)
+            command = [
+                "g++",
+                *FLAGS,
+                *FIBER_FLAGS,
+                f"-I{HERE}",
+                "-o",
+                built,
+                "-xc++",
+                "-",
+                "-xnone",
+            ]
+            done = subprocess.run([*command, *flags], input=source, text=True, capture_output=True)
+            if done.returncode:
+                raise RuntimeError(f"g++ failed:\n{done.stderr}")
+            with suppress(FileExistsError):  # The first one stays: it may be loaded already.
+                path.hardlink_to(built)
     return ctypes.PyDLL(str(path))
 
 
