@@ -108,9 +108,13 @@ def triangle(name, folder, toy=False, min_rows=0):
     return None if matrix is None else tidy(sp.tril(matrix))
 
 
+def names(folder):
+    return [*generated(), *matrix_files(folder)]
+
+
 def triangles(folder, toy=False, min_rows=0, without=()):
     """(name, triangle) for every case."""
-    for name in [*generated(), *matrix_files(folder)]:
+    for name in names(folder):
         if name not in without and (found := triangle(name, folder, toy, min_rows)) is not None:
             yield name, found
 

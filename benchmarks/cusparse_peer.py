@@ -46,7 +46,12 @@ def _handle():
 
 
 class Solver:
-    """For CuPy CSR of float64 with 32-bit indices and one b; the output is allocated once."""
+    """For CuPy CSR of float64 with 32-bit indices and one b; the output is allocated once.
+
+    Some versions need it zeroed before each solve, which ``zeroing`` turns on.
+    """
+
+    zeroing = False
 
     def __init__(self, matrix, lower, b):
         import cupy
@@ -69,5 +74,7 @@ class Solver:
         _call(f"{self._kind}_analysis", *self._arguments, _pointer(self._buffer))
 
     def __call__(self):
+        if self.zeroing:
+            self._x.data.memset_async(0, self._x.nbytes)
         _call(f"{self._kind}_solve", *self._arguments)
         return self._x

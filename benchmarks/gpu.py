@@ -14,8 +14,10 @@ import cases
 import report
 from isolation import isolated
 
+FAULT, PEER_FAULT, TIME_OUT = "Faults of trisolve", "Faults of a peer", "Time-outs"
 
-def work(emit, args, name, machine):
+
+def work(emit, args, name):
     """In a child: measure one case, or the machine if ``name`` is None."""
     if args.emulate:
         sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -30,48 +32,67 @@ def work(emit, args, name, machine):
     if name is None:
         emit(gpu_machine.describe(args.toy))
     elif (matrix := cases.triangle(name, args.matrices, args.toy)) is not None:
-        gpu_case.Case(matrix, emit, args.toy).run(machine)
+        gpu_case.Case(matrix, emit, args.toy).run()
 
 
-def ratios(case):
+def ratios(case, machine):
     def over(own, *peers):
         times = [time for peer in peers if (time := case.get(f"{peer}_ms"))]
         return min(times) / case[f"{own}_ms"] if times and case.get(f"{own}_ms") else None
 
     blocks = {k: (f"trisolve_{k}", f"cusparse_{k}C", f"cusparse_{k}F") for k in cases.GPU_COLUMNS}
+    streamed = case.get("bytes", 0) + 2 * 8 * case.get("rows", 0)  # The plan, b and x.
     return {
         "case": case["name"],
         "ms": case["trisolve_ms"],
-        "floor ms": case.get("floor_ms"),
+        "streaming ms": streamed / machine["copy_gb_s"] / 1e6 or None,
         "SpSV": over("trisolve", "cusparse"),
         **{f"SpSM, {k}": over(*keys) for k, keys in blocks.items()},
+        "SpSV, back to back": over("trisolve_back_to_back", "cusparse_back_to_back"),
         "one-shot / cupyx": over("direct", "cupyx"),
         "analysis": over("analysis", "cusparse_analysis"),
-        **{name: over(name, "trisolve") for name in ("levels", "bands", *cases.NARROW)},
+        **{name: over(name, "trisolve") for name in cases.NARROW},
     }
 
 
-def own_faults(case):
-    """trisolve's measurements that failed, or were under way when the case was stopped."""
-    keys = [key for key in case if key.endswith("_error")] + [case.get("running")]
-    return [key for key in keys if key and not key.startswith(("cusparse", "cupyx"))]
+def mishaps(case):
+    """(kind, description) for all that went wrong. A crash is ours unless a peer was running."""
+
+    def blame(key):
+        return PEER_FAULT if key.startswith(("cusparse", "cupyx")) else FAULT
+
+    running = case.get("running") or "set-up"
+    for key, why in case.items():
+        if key.endswith("_error"):
+            yield blame(key), f"{case['name']}, {key.removesuffix('_error')}: {why}"
+        elif key in ("crashed", "timed_out"):
+            kind = blame(running) if key == "crashed" else TIME_OUT
+            yield kind, f"{case['name']}, {running}: {key.replace('_', ' ')} {why}"
 
 
 def summarise(results, folder, stem):
-    rows = [ratios(case) for case in results["cases"]]
-    faults = [
-        f"- {case['name']}, {key}: {value}\n"
+    rows = [ratios(case, results) for case in results["cases"]]
+    candidates = [
+        {"case": case["name"], **figures, "over predicted": figures["ms"] / figures["predicted ms"]}
         for case in results["cases"]
-        for key, value in case.items()
-        if key.endswith(("_error", "stopped")) or (key == "running" and value)
+        for key, figures in case.items()
+        if key.startswith("candidate ")
     ]
     text = (
         f"`python benchmarks/gpu.py` on {results['device']}. Ratios above 1 favour trisolve; the "
-        "last five are against its default.\n\n"
-        f"{report.table(report.with_means(rows, list(rows[0])[3:]))}\n{''.join(faults)}"
+        "last three are against float64.\n\n"
+        f"{report.table(report.with_means(rows, list(rows[0])[3:]))}"
     )
-    report.save(folder, f"{stem}.md", text)
+    for kind in FAULT, PEER_FAULT, TIME_OUT:
+        lines = [
+            f"- {line}\n" for case in results["cases"] for k, line in mishaps(case) if k == kind
+        ]
+        text += f"\n{kind}: {len(lines)}\n{''.join(lines)}"
     print(text)
+    if candidates:
+        text += "\nEach plan's time on the GPU alone, beside the model's.\n\n"
+        text += report.table(candidates)
+    report.save(folder, f"{stem}.md", text)
     if find_spec("matplotlib"):
         title = f"Speed over cuSPARSE\n{results['device']}"
         report.plot_ratios(folder / f"{stem}.png", rows, list(rows[0])[3:6], title)
@@ -82,7 +103,7 @@ def main(arguments=None):
     parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--case-seconds", type=float, default=90)
-    parser.add_argument("--total-seconds", type=float, default=450)
+    parser.add_argument("--total-seconds", type=float, default=420)
     parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
     parser.add_argument("--emulate", action="store_true", help="the same, without a GPU")
     parser.add_argument("--out", type=Path, default=report.RESULTS)
@@ -90,18 +111,18 @@ def main(arguments=None):
     args.toy |= args.emulate
     stem, deadline = "toy" if args.toy else "gpu", time.monotonic() + args.total_seconds
 
-    machine = next(isolated("spawn", args.total_seconds, work, args, None, None))
+    machine = next(isolated("spawn", args.total_seconds, work, args, None))
     if "device" not in machine:
-        sys.exit(f"No GPU could be measured: the attempt stopped {machine['stopped']}.")
+        sys.exit(f"No GPU could be measured: {machine}.")
     print(machine, flush=True)
     results = {**machine, "cases": []}
-    for name in [*cases.generated(), *cases.matrix_files(args.matrices)]:
+    for name in sorted(cases.names(args.matrices), key=lambda name: name == cases.LARGEST):
         if args.only not in name:
             continue
         case = {"name": name, "trisolve_ms": None, "cusparse_ms": None}
         seconds = min(args.case_seconds, deadline - time.monotonic())
-        reports = isolated("spawn", seconds, work, args, name, machine)
-        skipped = [{"stopped": "before it began: the total time was spent"}]
+        reports = isolated("spawn", seconds, work, args, name)
+        skipped = [{"timed_out": "before it began: the total time was spent"}]
         for figures in reports if seconds > 0 else skipped:
             if case not in results["cases"]:
                 results["cases"].append(case)
@@ -111,8 +132,8 @@ def main(arguments=None):
     if not results["cases"]:
         sys.exit(f"No case has {args.only!r} in its name and a full diagonal.")
     summarise(results, args.out, stem)
-    if failed := [case["name"] for case in results["cases"] if own_faults(case)]:
-        sys.exit(f"trisolve failed or did not finish in: {', '.join(failed)}.")
+    if failed := [case["name"] for case in results["cases"] if FAULT in dict(mishaps(case))]:
+        sys.exit(f"trisolve failed in: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,25 @@
 """The measurements of one triangle on a GPU, the most telling first."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import cases
 import cupyx.scipy.sparse
 import cusparse_peer
 import numpy as np
-import plan_graph
 import plans
-from gpu_machine import median_ms, timed, upload
+from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, timed, upload
+from isolation import watched
 
 import trisolve
-from trisolve._backends.cuda.schedule import TILINGS
+from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS
 
 MAX_BLOCK = 2**27  # Entries of b; a wider block would spend the case's time on the host.
+HANG_SECONDS = 30  # No solve of ours that is planned and compiled can take this long.
+
+
+class WrongResultError(Exception):
+    pass
 
 
 def device_csr(matrix):
@@ -28,9 +33,8 @@ class Case:
 
     def __init__(self, matrix, emit, toy):
         self.matrix, self.emit, self.lower = matrix, emit, cases.is_lower(matrix)
-        self.repeats, self.races = (1, 1) if toy else (50, 10)
+        self.repeats, self.races, self.delay = (2, 1, 2) if toy else (50, 10, MOST_HOPS)
         self.b = cases.right_hand_side(matrix)
-        self.device_b = upload(self.b)
         self.device_matrix = device_csr(matrix)
 
     @contextmanager
@@ -42,69 +46,102 @@ class Case:
             self.emit({f"{key}_error": f"{type(error).__name__}: {error}"})
         self.emit({"running": None})
 
-    def measure(self, key, call, b, dtype="float64", races=0):
-        """Check the result, see that repeats give the same bits, and then time the call."""
-        x = call().get(order="A")
-        bound = cases.error_bound(self.matrix, dtype)
+    def check(self, x, b, dtype="float64"):
         # A random sum of the columns shows a fault in any of them.
         weights = np.random.default_rng(2).uniform(1, 2, b.size // len(b))
-        mixed = (v.reshape(len(v), -1) @ weights for v in (x, b))
-        if not (error := trisolve.backward_error(self.matrix, *mixed)) <= len(weights) * bound:
-            raise RuntimeError(f"wrong result: its backward error is {error:g}")
-        if not all(np.array_equal(call().get(order="A"), x) for _ in range(races)):
-            raise RuntimeError("a race: two solves gave different bits")
-        self.emit({f"{key}_ms": median_ms(call, self.repeats)})
+        error = trisolve.backward_error(
+            self.matrix, *(v.reshape(len(v), -1) @ weights for v in (x, b))
+        )
+        if not error <= len(weights) * cases.error_bound(self.matrix, dtype):
+            raise WrongResultError(f"its backward error is {error:g}")
 
-    def own(self, key, build, dtype="float64"):
+    def measure(self, key, call, b, rhs, dtype="float64", own=True):
+        """Time a call that solves for ``rhs``, the GPU's copy of b, between two checks.
+
+        The second has another b, so that a result that was left in a reused buffer does not pass.
+        """
+        watch = partial(watched, HANG_SECONDS) if own else nullcontext
+
+        def result():
+            with watch():
+                return call().get(order="A")
+
+        self.check(x := result(), b, dtype)
+        races = own * (self.races if b.ndim == 1 else 1)
+        if not all(np.array_equal(result(), x) for _ in range(races)):
+            raise WrongResultError("a race: two solves gave different bits")
+        with watch():
+            times = {f"{key}_ms": (single := median_ms(call, self.repeats))}
+            times[f"{key}_back_to_back_ms"] = back_to_back_ms(call, self.repeats, single)
+        rhs.set(np.asarray(-b, order="C" if rhs.flags.c_contiguous else "F"))
+        self.check(result(), -b, dtype)
+        self.emit(times)
+
+    def own(self, key, build, b, dtype="float64"):
         with self.attempt(key):
-            call = partial(build().solve, self.device_b)
-            self.measure(key, call, self.b, dtype, self.races)
+            call = partial(build().solve, rhs := upload(b))
+            call()  # It may plan and compile, which a slow host can take long over.
+            self.measure(key, call, b, rhs, dtype)
 
     def peer(self, key, b, order="C"):
         with self.attempt(key):
-            build = partial(cusparse_peer.Solver, self.device_matrix, self.lower, upload(b, order))
-            analysis, solver = timed(build)
-            self.measure(key, solver, b)
-            self.emit({f"{key}_analysis_ms": analysis})
+            rhs = upload(b, order)
+            analysis, solver = timed(
+                partial(cusparse_peer.Solver, self.device_matrix, self.lower, rhs)
+            )
+            try:
+                self.measure(key, solver, b, rhs, own=False)
+            except WrongResultError:
+                solver.zeroing = True
+                rhs.set(np.asarray(b, order=order))
+                self.measure(key, solver, b, rhs, own=False)
+            self.emit({f"{key}_analysis_ms": analysis, f"{key}_zeroing": solver.zeroing})
 
-    def one_shot(self, key, solve, races):
+    def one_shot(self, key, solve, own):
         with self.attempt(key):
-            call = partial(solve, self.device_matrix, self.device_b, self.lower)
-            self.measure(key, call, self.b, races=races)
+            call = partial(solve, self.device_matrix, rhs := upload(self.b), self.lower)
+            self.measure(key, call, self.b, rhs, own=own)
 
-    def floor_ms(self, machine):
-        """The time to stream plan and vectors, or that of the critical path's hops if longer."""
-        graph = plan_graph.checked_graph(*plans.planned(self.matrix)[:2])
-        streamed = plan_graph.streamed_bytes(graph)[1] + 2 * self.b.nbytes
-        hops = plan_graph.latency(graph, machine["shared_hop_ns"], machine["global_hop_ns"])
-        return max(streamed / machine["copy_gb_s"], hops) / 1e6
+    def candidates(self, b):
+        """Each plan's time on the GPU alone, which is what the cost model predicts."""
+        k, rhs = b.size // len(b), upload(b)
+        for columns in sorted({1, min(k, BLOCK_COLUMNS)}):
+            for candidate in plans.candidates(self.matrix, columns):
+                with self.attempt(key := f"{candidate.tiling} x{columns} for {k}"):
+                    call = partial(plans.solver_with(self.matrix, candidate).solve, rhs)
+                    with watched(HANG_SECONDS):
+                        x = call().get()
+                        ms = median_ms(call, self.repeats, partial(hop, self.delay))
+                    self.check(x, b)
+                    figures = {"tiling": candidate.tiling, "columns at a time": columns, "k": k}
+                    figures |= {"predicted ms": candidate.estimate.time(k) / 1e6, "ms": ms}
+                    self.emit({f"candidate {key}": figures})
 
-    def run(self, machine):
+    def run(self):
         build = partial(trisolve.TriangularSolver, self.matrix, device="cuda")
-        tiny = cases.bidiagonal(9)  # Loads the planner and cuSPARSE outside the timed analyses.
+        tiny = cases.grid(9, 3)  # Loads the planner and cuSPARSE outside the timed analyses.
         trisolve.TriangularSolver(tiny, device="cuda")
+        trisolve.TriangularSolver(cases.bidiagonal(9), device="cuda")
         with self.attempt("cusparse"):
-            for b in np.ones(9), np.ones((9, 8)):
+            for b in np.ones(9**3), np.ones((9**3, 8)):
                 cusparse_peer.Solver(device_csr(tiny), True, upload(b))().get()
         analysis, solver = timed(build)
         self.emit({"rows": len(self.b), "nonzeros": self.matrix.nnz, "analysis_ms": analysis})
-        self.emit({key: solver.info[key] for key in ("levels", "tiling")})
-        self.own("trisolve", lambda: solver)
+        self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
+        self.own("trisolve", lambda: solver, self.b)
         self.peer("cusparse", self.b)
-        for tiling in TILINGS:
-            self.own(tiling, partial(plans.tiled_solver, self.matrix, tiling))
-        self.one_shot("direct", trisolve.spsolve_triangular, self.races)
-        self.one_shot("cupyx", cupyx_solve, 0)
-        self.emit({"floor_ms": self.floor_ms(machine)})
-        for dtype in cases.NARROW:
-            self.own(dtype, partial(build, precision=dtype), dtype)
-        self.own("storage_float16", partial(build, storage="float16"), "float16")
+        self.candidates(self.b)
         for k in (k for k in cases.GPU_COLUMNS if k * len(self.b) <= MAX_BLOCK):
             B = cases.right_hand_side(self.matrix, k)
-            with self.attempt(f"trisolve_{k}"):
-                self.measure(f"trisolve_{k}", partial(solver.solve, upload(B)), B, races=1)
+            self.own(f"trisolve_{k}", lambda: solver, B)
             for order in "CF":
                 self.peer(f"cusparse_{k}{order}", B, order)
+        self.one_shot("direct", trisolve.spsolve_triangular, own=True)
+        self.one_shot("cupyx", cupyx_solve, own=False)
+        for dtype in cases.NARROW:
+            self.own(dtype, partial(build, precision=dtype), self.b, dtype)
+        self.own("storage_float16", partial(build, storage="float16"), self.b, "float16")
+        self.candidates(cases.right_hand_side(self.matrix, BLOCK_COLUMNS))
 
 
 def cupyx_solve(*arguments):

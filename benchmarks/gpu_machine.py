@@ -1,14 +1,15 @@
 """Timing with CUDA events, and what a GPU can do at best: its bandwidth and its sentinel hops."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import cupy
 import numpy as np
 
-from trisolve._backends.cuda.source import COMPILE_OPTIONS, HEADERS, read
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, prelude
 
-LONG_CALL_MS = 500  # Beyond this, one call is measurement enough.
+LONG_CALL_MS = 250  # Beyond this, one call is measurement enough.
+MOST_HOPS = 4096  # As in hops.cu.
 
 
 def upload(array, order="C"):
@@ -17,10 +18,15 @@ def upload(array, order="C"):
     return result
 
 
-def timed(call):
-    """Milliseconds between two events around a call, and its result."""
+def timed(call, before=None):
+    """Milliseconds between two events around a call, and its result.
+
+    ``before`` queues other work, during which the host gets ahead, so that its time is left out.
+    """
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     cupy.cuda.get_current_stream().synchronize()
+    if before:
+        before()
     start.record()
     result = call()
     end.record()
@@ -28,39 +34,61 @@ def timed(call):
     return cupy.cuda.get_elapsed_time(start, end), result
 
 
-def median_ms(call, most):
-    """Of up to ``most`` calls, after at least one that was not timed."""
-    first, _ = timed(call)
-    repeats = int(min(most, LONG_CALL_MS // max(first, 1e-3)))
-    return float(np.median([timed(call)[0] for _ in range(repeats)] or first))
+def _repeats(first_ms, most):
+    return int(min(most, LONG_CALL_MS // max(first_ms, 1e-3)))
 
 
-def _hop_ns(kernel, hops, through_global, repeats):
-    def run(count):
-        far = cupy.empty(hops, np.float64) if through_global else None
-        if through_global:
-            far.data.memset_async(0xFF, far.nbytes)
-        grid, block = ((2,), (32,)) if through_global else ((1,), (64,))
-        kernel(grid, block, (far, count, hops), shared_mem=8 * hops)
+def median_ms(call, most, before=None):
+    """Of up to ``most`` calls, one at a time, after at least one that was not timed."""
+    first, _ = timed(call, before)
+    return float(np.median([timed(call, before)[0] for _ in range(_repeats(first, most))] or first))
 
-    run(hops)
+
+def back_to_back_ms(call, most, single_ms):
+    """For each of up to ``most`` calls that do not wait for each other, as in an iteration."""
+    if (repeats := _repeats(single_ms, most)) < 2:
+        return single_ms
+
+    def run():
+        for _ in range(repeats):
+            call()
+
+    return timed(run)[0] / repeats
+
+
+@cache
+def _ping_pong():
+    code = f"{prelude()}\n{Path(__file__).with_name('hops.cu').read_text()}"
+    return cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("ping_pong").kernel
+
+
+def hop(count, through_global=True):
+    """Queue so many hops. They keep a GPU busy and leave its caches as they are."""
+    far = cupy.empty(MOST_HOPS, np.float64) if through_global else None
+    if through_global:
+        far.data.memset_async(0xFF, far.nbytes)
+    grid, block = ((2,), (32,)) if through_global else ((1,), (64,))
+    _ping_pong()(grid, block, (far, count))
+
+
+def _hop_ns(hops, through_global, repeats):
     # The difference leaves out the launch and the fill.
-    long, short = (median_ms(partial(run, count), repeats) for count in (hops, 0))
+    long, short = (median_ms(partial(hop, count, through_global), repeats) for count in (hops, 0))
     return 1e6 * (long - short) / hops
 
 
 def describe(toy):
-    size, hops, repeats = (2**16, 512, 3) if toy else (2**30, 4096, 50)
+    size, hops, repeats = (2**16, 512, 3) if toy else (2**30, MOST_HOPS, 50)
     source, target = (cupy.empty(size, np.uint8) for _ in range(2))
     copy = partial(target.data.copy_from_device_async, source.data, size)
     copy()
-    code = "\n".join([*map(read, HEADERS), Path(__file__).with_name("hops.cu").read_text()])
-    kernel = cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("ping_pong")
+    hop(hops)
     return {
         "device": cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode(),
         "cupy": cupy.__version__,
         "cuda": cupy.cuda.runtime.runtimeGetVersion(),
+        "processors": cupy.cuda.Device().attributes["MultiProcessorCount"],
         "copy_gb_s": 2 * size / median_ms(copy, repeats) / 1e6,
-        "shared_hop_ns": _hop_ns(kernel, hops, False, repeats),
-        "global_hop_ns": _hop_ns(kernel, hops, True, repeats),
+        "shared_hop_ns": _hop_ns(hops, False, repeats),
+        "global_hop_ns": _hop_ns(hops, True, repeats),
     }

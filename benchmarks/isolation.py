@@ -1,7 +1,10 @@
 """Running a measurement in a process of its own, so that a hang or a crash costs only itself."""
 
+import faulthandler
 import multiprocessing
+import sys
 import time
+from contextlib import contextmanager
 
 
 def _child(pipe, work, arguments):
@@ -9,7 +12,7 @@ def _child(pipe, work, arguments):
 
 
 def isolated(start_method, seconds, work, *arguments):
-    """Yield what ``work(emit, *arguments)`` emits in time; then {"stopped": why} if it failed."""
+    """Yield what ``work(emit, *arguments)`` emits; then a "timed_out" or "crashed", if it did."""
     context = multiprocessing.get_context(start_method)
     reader, writer = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(writer, work, arguments))
@@ -19,11 +22,21 @@ def isolated(start_method, seconds, work, *arguments):
     try:
         while reader.poll(max(deadline - time.monotonic(), 0)):
             yield reader.recv()
-        yield {"stopped": f"at the limit of {seconds:.3g} s"}
+        yield {"timed_out": f"at the limit of {seconds:.3g} s"}
     except EOFError:
         child.join(10)
         if child.exitcode:
-            yield {"stopped": f"with exit code {child.exitcode}"}
+            yield {"crashed": f"with exit code {child.exitcode}"}
     finally:
         child.kill()
         child.join(10)
+
+
+@contextmanager
+def watched(seconds):
+    """Crash with a traceback if this takes longer: a hang is a fault, and a slow host is none."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

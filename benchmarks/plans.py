@@ -1,6 +1,8 @@
 """What a GPU plan promises, read from the plan alone. It needs no GPU and measures none."""
 
 import argparse
+import json
+from functools import cache, partial
 from pathlib import Path
 
 import cases
@@ -10,44 +12,62 @@ from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
 from trisolve._backends.cuda.backend import CudaBackend
-from trisolve._backends.cuda.schedule import TILINGS, Schedule
+from trisolve._backends.cuda.planner import choose
+from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
 from trisolve._solve.factor import Factor
 
-
-def planned(matrix, tiling=None):
-    """All the host's work for a solver on a GPU."""
-    triangle = triangle_of(matrix, None, unit=False, check=True)
-    schedule = Schedule.of(triangle, tiling)
-    return schedule, schedule.places(triangle), schedule.values(triangle)
+# What goes into plans.json. The model's time is no measurement, so the table leaves it out.
+COUNTS = "levels", "global_hops", "waits", "serial_loads", "serial_loads_8", "model_us"
 
 
-def tiled_solver(matrix, tiling):
-    """A solver on the current GPU, with the planner's choice overruled."""
-    options = Options.checked(None, None, True, "cuda", None)
-    backend, solver = CudaBackend(None, tiling), TriangularSolver.__new__(TriangularSolver)
+def _triangle(matrix):
+    return triangle_of(matrix, None, unit=False, check=True)
+
+
+def candidates(matrix, columns=1):
+    """Every plan that the planner could choose for so many columns at a time."""
+    return choose.candidates(_triangle(matrix), columns)
+
+
+def planned(matrix, candidate=None):
+    """All the host's work for a solver on a GPU: the candidate, its arrays and its values."""
+    triangle = _triangle(matrix)
+    candidate = candidate or choose.choose(triangle, 1)
+    arrays, sources = lay_out(candidate.graph, candidate.cut)
+    return candidate, arrays, sources.values(triangle)
+
+
+def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
+    """A solver on the current GPU that uses this candidate for any b, and has no transpose."""
+    options = Options.checked(precision, storage, scale, "cuda", None)
+    backend = CudaBackend(None, lambda *_: candidate)
+    solver = TriangularSolver.__new__(TriangularSolver)
     with backend.active():
-        triangle = triangle_of(matrix, None, unit=False, check=True)
-        solver._adopt(Factor(triangle, options, backend), unit=False, check=True)
+        factor = Factor(_triangle(matrix), options, backend)
+    solver._adopt(factor, unit=False, check=True)
     return solver
 
 
-def figures(matrix, tiling=None):
-    schedule, places, values = planned(matrix, tiling)
-    graph = plan_graph.checked_graph(schedule, places)
-    path, total = plan_graph.streamed_bytes(graph)
-    padded = sum(array.size for array in values)
-    pattern = sum(a.nbytes for a in (schedule.tiles, schedule.slices, schedule.rows, places))
+def counts(candidate, arrays):
+    return plan_graph.counts(plan_graph.checked_graph(arrays, candidate.estimate.columns))
+
+
+def figures(matrix):
+    plan_for = cache(partial(choose.choose, _triangle(matrix)))
+    candidate, arrays, values = planned(matrix, plan_for(1))
+    block = choose.for_columns(plan_for, 8)
+    pattern, held = sum(array.nbytes for array in arrays), sum(array.size for array in values)
     return {
-        "tiling": schedule.tiling,
-        "levels": schedule.levels,
-        "global hops": plan_graph.global_hops(graph),
-        "MB on a path": path / 1e6,
-        "MB in all": total / 1e6,
-        "padded / nonzeros": padded / matrix.nnz,
-        "bytes / CSR, float64": (pattern + 8 * padded) / cases.csr_bytes(matrix),
-        "float16": (pattern + 2 * padded) / cases.csr_bytes(matrix, 2),
+        "tiling": candidate.tiling,
+        "levels": candidate.levels,
+        **counts(candidate, arrays),
+        "tiling_8": "the same" if block is candidate else block.tiling,
+        "serial_loads_8": counts(*planned(matrix, block)[:2])["serial_loads"],
+        "model_us": candidate.time / 1000,
+        "bytes / CSR, float64": (pattern + 8 * held) / cases.csr_bytes(matrix),
+        "float16": (pattern + 2 * held) / cases.csr_bytes(matrix, 2),
     }
 
 
@@ -58,20 +78,30 @@ def planning_cost(matrix):
     return times["plan"] / times["scipy"]
 
 
+def _heading(key):
+    return key.replace("_8", ", 8 columns").replace("_", " ")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
-    parser.add_argument("--tiling", choices=TILINGS, help="overrule the planner")
+    parser.add_argument("--only", default="", help="take the cases whose name contains this")
     parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
-    rows = []
-    for name, matrix in cases.triangles(args.matrices, args.toy):
-        row = figures(matrix, args.tiling)
-        rows.append({"case": name, **row, "planning / SciPy call": planning_cost(matrix)})
+    rows, records = [], []
+    others = [name for name in cases.names(args.matrices) if args.only not in name]
+    for name, matrix in cases.triangles(args.matrices, args.toy, without=others):
+        found = figures(matrix)
+        records.append({"name": name, **{key: found[key] for key in COUNTS}})
+        shown = {_heading(key): value for key, value in found.items() if key != "model_us"}
+        rows.append({"case": name, **shown, "planning / SciPy call": planning_cost(matrix)})
+    if not rows:
+        parser.error(f"no case has {args.only!r} in its name and a full diagonal")
     command = f"python benchmarks/plans.py{report.option(args)}"
     text = f"`{command}`; planning was timed on {report.machine()}.\n\n"
     report.save(args.out, "plans.md", text + report.table(rows))
+    report.save(args.out, "plans.json", json.dumps(records, indent=1) + "\n")
     print(report.table(rows))
 
 

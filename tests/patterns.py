@@ -21,6 +21,19 @@ def _grid(n, rng):
     return rows, np.where((rows - columns == 1) & (rows % side == 0), -1, columns)
 
 
+def _cube(n, rng):
+    side = int(np.cbrt(n)) + 1
+    rows, columns = _offsets(n, 1, side, side**2)
+    return rows, np.where(rows // (rows - columns) % side == 0, -1, columns)
+
+
+def _nodes(n, rng):
+    """A grid with five unknowns to a node, all of which are coupled."""
+    nodes = np.hstack([_grid(-(-n // 5), rng), _offsets(-(-n // 5), 0)])
+    rows, columns = (5 * nodes[:, :, None] + np.indices((5, 5)).reshape(2, 1, -1)).reshape(2, -1)
+    return rows[rows < n], columns[rows < n]
+
+
 def _dense_tail(n, rng):
     size = min(n, 90)
     rows, columns = np.tril_indices(size)
@@ -32,6 +45,8 @@ PATTERNS = {
     "chain": lambda n, rng: _offsets(n, 1),
     "band": lambda n, rng: _offsets(n, *range(1, 20)),
     "grid": _grid,
+    "cube": _cube,
+    "nodes": _nodes,
     "arrow": lambda n, rng: (np.r_[:n, [n - 1] * n], np.r_[[0] * n, :n]),
     "random": lambda n, rng: _scattered(rng, np.full(n, 4)),
     "ragged": lambda n, rng: _scattered(rng, np.minimum(rng.zipf(1.7, n), 300) - 1),

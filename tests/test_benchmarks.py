@@ -4,17 +4,21 @@ import json
 import os
 import signal
 import time
+from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
+from itertools import cycle
 
 import cases
+import cusparse_peer
 import gpu
-import numpy as np
+import launch
 import patterns
 import plans
 import pytest
 import scaling
 import scipy.io
-from isolation import isolated
+from isolation import isolated, watched
 
 
 @pytest.mark.cuda_tools
@@ -25,41 +29,123 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     (case,) = results["cases"]
     assert results["device"] == "emulated device"
     assert {"copy_gb_s", "shared_hop_ns", "global_hop_ns"} <= set(results)
-    assert [key for key in case if key.endswith(("error", "stopped"))] == ["cupyx_error"]
-    assert [name for name, ratio in gpu.ratios(case).items() if not ratio] == ["one-shot / cupyx"]
-    assert (tmp_path / "toy.png").exists()
+    assert [kind for kind, _ in gpu.mishaps(case)] == [gpu.PEER_FAULT]
+    missing = [name for name, ratio in gpu.ratios(case, results).items() if not ratio]
+    assert missing == ["one-shot / cupyx"]
+    timed = {key for key, value in case.items() if key.startswith("candidate") and value["ms"]}
+    matrix = cases.triangle(case["name"], None, toy=True)
+    assert timed == {
+        f"candidate {candidate.tiling} x{columns} for {k}"
+        for columns, k in [(1, 1), (1, 8), (8, 8)]
+        for candidate in plans.candidates(matrix, columns)
+    }
+    assert (tmp_path / "toy.png").exists() == bool(find_spec("matplotlib"))
     assert not list(tmp_path.glob("gpu.*"))
 
 
-def test_the_gpu_benchmark_does_not_time_a_wrong_or_unsteady_result(cuda):
+@pytest.mark.parametrize(
+    ("factors", "message"),
+    [([1.001], "backward error"), ([1, 1 + 2**-52], "race"), ([1], "backward error")],
+    ids=["wrong", "unsteady", "stale after timing"],
+)
+def test_the_gpu_benchmark_gives_no_time_for_a_bad_result(cuda, factors, message):
     from gpu_case import Case
 
-    figures, A = {}, cases.grid(5, 2)
+    figures, A = {"name": "grid"}, cases.grid(5, 2)
     case = Case(A, figures.update, toy=True)
-    x = cuda.planned(A, case.b)
-    answers = {"wrong": iter([x * 1.001]), "race": iter([x, np.nextafter(x, 9)])}
-    for key, sequence in answers.items():
-        with case.attempt(key):
-            case.measure(key, partial(next, map(cuda.array, sequence)), case.b, races=1)
-    assert list(figures) == ["running", "wrong_error", "race_error"]
-    assert gpu.own_faults(figures) == ["wrong_error", "race_error"]
-    assert gpu.own_faults({"running": "direct", "cupyx_error": ""}) == ["direct"]
-    assert all(key in figures[f"{key}_error"] for key in answers)
+    answers = cycle([cuda.array(factor * cuda.planned(A, case.b)) for factor in factors])
+    with case.attempt("own"):
+        case.measure("own", partial(next, answers), case.b, cuda.array(case.b))
+    assert list(figures) == ["name", "running", "own_error"]
+    assert message in dict(gpu.mishaps(figures))[gpu.FAULT]
+
+
+@pytest.mark.cuda_tools
+def test_a_peer_that_needs_its_output_zeroed_gets_that(emulated, monkeypatch):
+    import cupy
+    import emulator
+    from gpu_case import Case
+
+    def accumulating(name, *arguments):
+        if not name.endswith("_solve"):
+            return call(name, *arguments)
+        before = outputs[0].get()
+        call(name, *arguments)
+        return outputs[0].set(before + outputs[0].get())
+
+    figures, call, outputs = {}, cusparse_peer._call, [cupy.empty(25)]
+    monkeypatch.setattr(cusparse_peer, "library", emulator.cusparse)
+    monkeypatch.setattr(cusparse_peer, "_call", accumulating)
+    monkeypatch.setattr(cupy, "empty_like", lambda b: outputs[0])
+    case = Case(cases.grid(5, 2), figures.update, toy=True)
+    case.peer("cusparse", case.b)
+    assert figures["cusparse_zeroing"]
+    assert "cusparse_ms" in figures
+
+
+@pytest.mark.parametrize(
+    ("reports", "line", "fails"),
+    [
+        ([{"crashed": "so"}], "Faults of trisolve: 1", True),
+        ([{"running": "direct"}, {"crashed": "so"}], "Faults of trisolve: 1", True),
+        ([{"running": "cusparse"}, {"crashed": "so"}], "Faults of a peer: 1", False),
+        ([{"running": "direct"}, {"timed_out": "so"}], "Time-outs: 1", False),
+    ],
+)
+def test_a_crash_fails_the_gpu_benchmark_and_a_time_out_is_counted_apart(
+    reports, line, fails, monkeypatch, tmp_path
+):
+    children = iter([iter([{"device": "a GPU", "copy_gb_s": 1}]), reports])
+    monkeypatch.setattr(gpu, "isolated", lambda *_: next(children))
+    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match="failed in: U of") if fails else nullcontext():
+        gpu.main(["--only=U of", f"--out={tmp_path}"])
+    assert line in (tmp_path / "gpu.md").read_text()
+
+
+def slow_host(emit):
+    emit({"ms": 1})
+    time.sleep(600)
+
+
+def killed(emit):
+    emit({"ms": 1})
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hanging(emit):
+    with watched(0.5):
+        slow_host(emit)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("mishap", "why"),
-    [(lambda: time.sleep(600), "limit"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "code -9")],
+    ("arguments", "verdict"),
+    [
+        (("fork", 3, slow_host), "timed_out"),
+        (("fork", 60, killed), "crashed"),
+        (("spawn", 60, hanging), "crashed"),
+    ],
 )
-def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(mishap, why):
-    first, last = isolated("fork", 3, lambda emit: (emit({"ms": 1}), mishap()))
-    assert first == {"ms": 1}
-    assert why in last["stopped"]
+def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict):
+    first, last = isolated(*arguments)
+    assert (first, list(last)) == ({"ms": 1}, [verdict])
 
 
-@pytest.mark.parametrize(("script", "rows"), [(plans, 9), (scaling, 4)])
-def test_a_benchmark_without_a_peer_writes_its_table(script, rows, tmp_path):
+@pytest.mark.parametrize(
+    ("script", "rows"),
+    [(plans, 9), (scaling, 4), pytest.param(launch, 4, marks=pytest.mark.cuda_tools)],
+)
+def test_a_benchmark_on_the_host_writes_its_table(script, rows, tmp_path):
     script.main(["--toy", f"--out={tmp_path}"])
-    (table,) = tmp_path.iterdir()
+    (table,) = tmp_path.glob("*.md")
     assert table.read_text().count("\n| ") == rows + 2
+
+
+def test_the_counts_of_a_plan_are_written_as_json(tmp_path):
+    plans.main(["--toy", "--only=bidiagonal", f"--out={tmp_path}"])
+    (record,) = json.loads((tmp_path / "plans.json").read_text())
+    assert record.pop("model_us") > 0
+    # 600 rows are 19 chains of two steps each, and 16 chains fill a tile.
+    counts = {"levels": 600, "global_hops": 1, "waits": 37, "serial_loads": 1, "serial_loads_8": 1}
+    assert record == {"name": "bidiagonal 10^6", **counts}

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from oracle import FORMATS
 
-from trisolve._backends.cuda.source import COMPILE_OPTIONS, Unit
+from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS, THREADS
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, Unit, read
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -17,7 +18,34 @@ ARCHITECTURES = 75, 80, 90, 100, 120
 COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
 UNITS = [Unit(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
+UNITS += [Unit("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
 UNITS += [Unit("convert"), Unit("vectors"), Unit("vectors", COMPLEX[0], COMPLEX[0])]
+
+# A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.
+PRIMITIVES = {
+    "float a, double r: r = float_to_double(a)": "cvt.f64.f32 r, a",
+    "double a, float r: r = double_to_float(a)": "cvt.rn.f32.f64 r, a",
+    "u16 a, float r: r = half_to_float(a)": "cvt.f32.f16 r, a",
+    "float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a",
+    "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
+    "char *a, int r: prefetch(a)": "prefetch.global.L2 [a]",
+}
+for real, kind in ("float", "f32"), ("double", "f64"):
+    for call, instruction in {
+        "sum(a, b)": f"add.rn.{kind} r, a, b",
+        "product(a, b)": f"mul.rn.{kind} r, a, b",
+        "quotient(a, b)": f"div.rn.{kind} r, a, b",
+        "negated(a)": f"neg.{kind} r, a",
+        "fused(a, b, c)": f"fma.rn.{kind} r, a, b, c",
+    }.items():
+        PRIMITIVES[f"{real} a, {real} b, {real} c, {real} r: r = {call}"] = instruction
+for word, (address, scope) in product(
+    ("u16", "u32", "u64"), [("char *a", "gpu"), ("u32 a", "cta.shared")]
+):
+    access = f"relaxed.{scope}.{word}"
+    PRIMITIVES[f"{address}, {word} r: load_relaxed(a, r)"] = f"ld.{access} r, [a]"
+    PRIMITIVES[f"{address}, {word} b, int r: store_relaxed(a, b)"] = f"st.{access} [a], b"
+INSTRUCTIONS = {"nanosleep.u32", *(instruction.split()[0] for instruction in PRIMITIVES.values())}
 
 
 def compiled(source, architecture):
@@ -41,6 +69,12 @@ def disassembled(cubin, folder):
     return subprocess.check_output([tool.locate(), "-c", folder / "kernel.cubin"], text=True)
 
 
+def launch_bounds(ptx):
+    """The most threads that a block of each kernel may have."""
+    heads = re.findall(r"\.entry [^{]*", ptx)
+    return {int(found[1]) if (found := re.search(r"maxntid (\d+)", h)) else None for h in heads}
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.kernel)
 def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
@@ -48,6 +82,8 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
 ):
     ptx, cubin = compiled(unit.source(), architecture)
     sass = disassembled(cubin, tmp_path)
+    assert launch_bounds(ptx) == {THREADS}
+    assert set(re.findall(r"begin inline asm\s+([a-z]\S+)", ptx)) <= INSTRUCTIONS
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
     assert not re.search(r"\b(FFMA|FMUL|F2F|HADD2)\S*\.FTZ", sass)
     if unit.stored.kind != "c":
@@ -59,6 +95,7 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert "NANOSLEEP" in sass
+        assert unit.file == "direct" or "ld.relaxed.cta.shared" in ptx
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
 
@@ -67,3 +104,53 @@ def test_float32_arithmetic_outside_the_primitives_would_be_seen(tmp_path):
     ptx, cubin = compiled(source.replace("product(total, operand)", "total * operand"), 90)
     assert "mul.ftz.f32" in ptx
     assert "FMUL.FTZ" in disassembled(cubin, tmp_path)
+
+
+def test_launch_bounds_below_the_block_size_would_be_seen():
+    source = Unit("convert").source().replace("bounds__(THREADS)", "bounds__(THREADS / 2)", 1)
+    assert launch_bounds(compiled(source, 90)[0]) == {THREADS // 2, THREADS}
+
+
+def inline_ptx(header, use):
+    """The instruction that a use becomes, with each register named by what it holds."""
+    declarations, statement = use.split(": ")
+    *inputs, result = declarations.split(", ")
+    parameters = ", ".join([*inputs, result.replace(" r", " *out")])
+    body = f"{result} = 0; {statement}; *out = r;"
+    ptx, _ = compiled(f'{header} extern "C" __global__ void f({parameters}) {{ {body} }}', 90)
+    loaded = re.findall(r"ld\.param\S*\s+(%\w+), \[f_param_(\d)\]", ptx)
+    names = {register: "abcd"[int(number)] for register, number in loaded}
+    names |= dict.fromkeys(re.findall(r"st\.global\S*\s+\[%\w+\], (%\w+)", ptx), "r")
+    (instruction,) = re.findall(r"begin inline asm\s+(.*);", ptx)
+    return re.sub(r"%\w+", lambda register: names[register[0]], instruction)
+
+
+@pytest.mark.parametrize("use", PRIMITIVES)
+def test_a_primitive_is_the_instruction_that_the_emulator_takes_it_for(use):
+    assert inline_ptx(read("ptx.cuh"), use) == PRIMITIVES[use]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("%0, %1, %2, %3", "%0, %1, %3, %2"), ("(b), constraint(c)", "(c), constraint(b)")],
+)
+def test_swapped_operands_would_be_seen(right, wrong):
+    use = "float a, float b, float c, float r: r = fused(a, b, c)"
+    assert inline_ptx(read("ptx.cuh").replace(right, wrong), use) == "fma.rn.f32 r, a, c, b"
+
+
+@pytest.mark.parametrize("architecture", [90, 100, 120])
+def test_little_lies_between_a_poll_and_its_publish(architecture, tmp_path):
+    """In float64, with one column and one lane a row: the path with a product and no shuffle."""
+    sass = disassembled(compiled(Unit("planned").source(), architecture)[1], tmp_path)
+    lines = re.findall(r"^(\.L_x_\d+):|\*/\s+(.*?) ?;", sass, re.M)
+    code = "\n".join(label or instruction for label, instruction in lines)
+    plain = r"(?:(?!.*(?:LDS|STS|SHFL|NANOSLEEP|CALL)).*\n)*?"
+    loop = rf"^(\.L_x_\d+)\n({plain}(?:.*LDS.*\n{plain}){{3}})(.*LDS.*\n{plain}.*BRA `\(\1\)\n)"
+    paths = re.findall(rf"{loop}({plain}.*DMUL.*\n{plain}.*STS.*\n)", code, re.M)
+    ((head, poll, tail),) = (
+        [sum(not line.startswith(".") for line in part.splitlines()) for part in path[1:]]
+        for path in paths
+    )
+    assert head + poll <= 20
+    assert poll + tail <= 25

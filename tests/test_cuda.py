@@ -69,6 +69,42 @@ def test_an_application_stays_on_the_current_stream_and_never_waits(
     assert not {"synchronize", "upload", "download"} & set(done)
 
 
+@pytest.mark.parametrize(("name", "solves"), [("solver", 1), ("ic0", 2)])
+@pytest.mark.parametrize(
+    ("precision", "launches"), [(None, ["planned"]), ("float16", ["raise", "planned"])]
+)
+def test_a_solve_is_one_memset_and_one_launch_or_two(emulated, name, solves, precision, launches):
+    operator = OPERATORS[name](device="cuda", precision=precision)
+    rhs = emulated.array(np.c_[b, b].astype("float32")[:, 0])
+    emulated.emulator.reset()
+    operator.solve(rhs)
+    done = [what.partition("_")[0] for what, _ in emulated.emulator.log]
+    assert done == ["memset", *launches] * solves
+
+
+@pytest.mark.parametrize("occupancy", [1, 2])
+def test_the_grid_follows_the_kernels_occupancy(emulated, monkeypatch, occupancy):
+    monkeypatch.setattr(runtime, "_gpu", runtime.Gpu)  # Not cached.
+    monkeypatch.setattr(emulated.emulator, "occupancy", occupancy)
+    wide, rhs = patterns.triangle("diagonal", 8000), patterns.numbers(8000)
+    for solve in emulated.planned, emulated.direct:
+        assert_stable(wide, solve(wide, rhs), rhs)
+        assert emulated.emulator.grid == 2 * occupancy  # It has two processors.
+
+
+def test_a_wide_block_gets_a_plan_of_its_own_which_new_values_share(cuda):
+    wide, B = patterns.triangle("arrow", 40), patterns.numbers((40, 800))
+    solver = cuda.solver(wide)
+    alone = solver.info["bytes"]
+    assert_stable(wide, cuda.apply(solver, B[:, :8]), B[:, :8])
+    assert solver.info["bytes"] == alone
+    assert_stable(wide, cuda.apply(solver, B), B)
+    assert solver.info["bytes"] > alone
+    doubled = solver.with_values(2 * wide)
+    assert doubled.info["bytes"] == solver.info["bytes"]
+    assert_array_equal(2 * cuda.apply(doubled, B), cuda.apply(solver, B))
+
+
 def test_construction_ends_with_the_plan_on_the_device(emulated):
     solver = emulated.solver(L)
     assert emulated.emulator.log[-1][0] == "synchronize"
@@ -228,6 +264,7 @@ def test_cupys_solvers_can_wrap_an_operator(cuda, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("method", ["cg", "cgs", "gmres", "minres"])
 def test_cupys_solvers_converge(cupy, method):
     import cupyx.scipy.sparse.linalg

@@ -10,14 +10,15 @@ from trisolve._backends.cuda.source import COMPILE_OPTIONS, read
 pytestmark = pytest.mark.cuda_tools
 
 
-def launch(body, *arguments):
+def launch(body, *arguments, bounds=64):
     import cupy
 
     x = cupy.empty(64, np.uint64)
     x.set(np.full(64, 2**64 - 1, np.uint64))
-    code = f'{read("ptx.cuh")} extern "C" __global__ void probe(u64 *x, i64 n) {{ {body} }}'
-    kernel = cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("probe")
-    kernel((1,), (64,), (x, *arguments), shared_mem=8)
+    head = f'extern "C" __global__ void __launch_bounds__({bounds}) probe(u64 *x, i64 n)'
+    code = f"{read('ptx.cuh')} {head} {{ {body} }}"
+    kernel = cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("probe").kernel
+    kernel((1,), (64,), (x, *arguments))
     return x.get()
 
 
@@ -30,11 +31,12 @@ def test_a_sound_kernel_runs(emulated):
     ("body", "message"),
     [
         ("x[threadIdx.x + n] = 0;", "out of bounds"),
-        ("x[0] = ((u64 *)shared_memory())[n];", "out of bounds"),
+        ("x[0] = (&shared_memory<u64>())[n];", "out of bounds"),
         ("*(u32 *)((char *)x + n) = 0;", "misaligned"),
-        ("while (load_relaxed(x) == ~0ull) {}", "deadlock"),
+        ("for (u64 word = ~0ull; word == ~0ull;) load_relaxed(x, word);", "deadlock"),
         ("if (threadIdx.x) __syncthreads();", "barrier"),
         ("if (threadIdx.x) x[0] = __shfl_xor_sync(~0u, 1, 1);", "warp"),
+        ("x[0] = __shfl_sync(~0u, 1, n + 31);", "leaves the warp"),
         ("x[0] = __ballot_sync(1, 1);", "whole warp"),
     ],
 )
@@ -43,6 +45,13 @@ def test_a_broken_kernel_is_stopped(emulated, body, message):
 
     with pytest.raises(KernelError, match=message):
         launch(body, 1)
+
+
+def test_a_block_may_not_pass_the_launch_bounds(emulated):
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match="launch bounds"):
+        launch("x[0] = n;", 1, bounds=32)
 
 
 @pytest.mark.parametrize("arguments", [(), (np.int32(1),), (1.0,), (True,), (1, 2)])

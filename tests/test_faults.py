@@ -1,12 +1,14 @@
 """The emulator can fail: each fault, planted in a copy of the shipped source, is caught."""
 
 import re
+from itertools import product
 
 import numpy as np
 import patterns
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_array_equal
-from oracle import all_ones, assert_stable, widened
+from oracle import all_ones, assert_stable
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -18,21 +20,40 @@ def many_tiles(solve):
     assert_stable(A, solve(A, b), b)
 
 
-def chain_in(dtype):
+def grid_in(dtype):
     def check(solve):
-        x = solve(patterns.counting(200), np.ones(200, dtype), precision=dtype)
-        assert_array_equal(widened(x), np.arange(1, 201))
+        A = patterns.triangle("grid", 400, formats=[dtype])
+        b = patterns.numbers(400, formats=[dtype])
+        assert_stable(A, solve(A, b, precision=dtype, scale=False), b, dtype)
 
     return check
 
 
 def sentinel_in_b(solve):
-    assert np.isnan(solve(patterns.counting(9), all_ones("float64", (9,)))).all()
+    for A in patterns.counting(9), patterns.triangle("grid", 9):
+        assert np.isnan(solve(A, all_ones("float64", (9,)))).all()
 
 
-def complex_chain(solve):
-    A, b = patterns.triangle("chain", 200, is_complex=True), patterns.numbers(200)
+def complex_grid(solve):
+    A, b = patterns.triangle("grid", 400, is_complex=True), patterns.numbers(400)
     assert_stable(A, solve(A, b), b)
+
+
+def chains(solve):
+    A, b = patterns.triangle("nodes", 2000), patterns.numbers(2000)
+    assert_stable(A, solve(A, b), b)
+
+
+def rounding_chain(solve):
+    """Each sum is a tie that rounds back down."""
+    b = np.r_[2048, np.ones(20)].astype("float16")
+    assert_array_equal(solve(patterns.counting(21), b, precision="float16"), 2048)
+
+
+def nan_beside_a_chain(solve):
+    A = sp.block_diag([patterns.counting(9), patterns.counting(20)], "csr")
+    b = np.where(np.arange(29) == 12, np.nan, 1)
+    assert_array_equal(np.isnan(solve(A, b)), np.arange(29) >= 12)
 
 
 def without(comment):
@@ -43,20 +64,49 @@ WIDENED = r"bits_of\(value\) == Word<T>\(~0ull\)", "bits_of(converted<float>(val
 FAULTS = {
     "work by blockIdx": (
         (r"atomicAdd\(ticket, 1ull\) \+ 1", "blockIdx.x + gridDim.x * turns"),
-        (r"X \*near, int count\)", "X *near, int count, u64 turns)"),
+        (r"X \(&near\)\[N\]\)", "X (&near)[N], u64 turns)"),
         (
-            r"for \(;;\) \{\s*(const Claim work = [^;]*)\);",
+            r"for \(;;\) \{\s*(const Claim work =[^;]*)\);",
             r"for (u64 turns = 0;; ++turns) {\1, turns);",
         ),
         many_tiles,
     ),
-    "float16 tested after widening": (WIDENED, chain_in("float16")),
-    "bfloat16 tested after widening": (WIDENED, chain_in("bfloat16")),
+    "float16 tested after widening": (WIDENED, grid_in("float16")),
+    "bfloat16 tested after widening": (WIDENED, grid_in("bfloat16")),
     "the sentinel stored as it is": ((r"escaped\((converted<X>\(value\))\)", r"\1"), sentinel_in_b),
     "no barrier before the refill": (without("No warp is still at work"), many_tiles),
     "no barrier after the refill": (without("No warp can see a value"), many_tiles),
-    "no refill": ((r"unsolve\(near \+ at\);", ";"), many_tiles),
-    "only the real half tested": ((r" \|\| is_nan_exact\(value.im\)", ""), complex_chain),
+    "no refill": ((r"in_shared\(near \+ at \+ threadIdx.x\).unsolve\(\)", ""), many_tiles),
+    "only the real half tested": ((r" \| is_nan_exact\(value.im\)", ""), complex_grid),
+    "launch bounds below the block": ((r"bounds__\(THREADS,", "bounds__(THREADS / 2,"), many_tiles),
+}
+PLANNED_FAULTS = {
+    "no barrier after staging": (without("The tile is staged"), many_tiles),
+    "no wait for near entries": ((r"wait\(near, is_near, found\);", ""), many_tiles),
+    "no wait for far entries": ((r"wait\(far, is_far, found\);", ""), many_tiles),
+    "a chain does not wait for its sums": (
+        (r"wait\(\{(in_shared\([^;]*\))\}, \{active\}, sum\)", r"sum[0] = \1.peek()"),
+        chains,
+    ),
+    "no refill of the sums": (
+        (r"in_shared\(staged.sums\(\) \+ threadIdx.x\).unsolve\(\)", ""),
+        chains,
+    ),
+    "a sum stored as the sentinel": ((r"escaped\(total\)", "total"), sentinel_in_b),
+    "a chain stops a round early": ((r"round < rounds", "round < rounds - 1"), chains),
+    "a shuffle from the wrong lane": ((r"\(link.head \+ round\)", "(round)"), chains),
+    "x shuffled before it is rounded": (
+        (r"const Solved own = converted<Solved>", "Number own = "),
+        rounding_chain,
+    ),
+    "a row of a chain takes what it does not need": (
+        (r"if \(needed\) total =", "total ="),
+        nan_beside_a_chain,
+    ),
+    "a shuffle by some lanes": (
+        (r"(const Number found =) (from_lane[^;]*)", r"\1 needed ? \2 : total"),
+        chains,
+    ),
 }
 
 
@@ -86,21 +136,18 @@ def failures(device, check, solve):
     return []
 
 
-@pytest.mark.parametrize("path", ["planned", "direct"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("fault", "path"),
+    [*product(FAULTS, ["planned", "direct"]), *product(PLANNED_FAULTS, ["planned"])],
+)
 def test_a_planted_fault_is_caught(emulated, fault, path):
-    *edits, check = FAULTS[fault]
+    *edits, check = (FAULTS | PLANNED_FAULTS)[fault]
     solve = getattr(emulated, path)
     check(solve)
     with emulated.emulator.planted(planting(edits)):
         assert failures(emulated, check, solve)
 
 
-def test_a_missing_barrier_after_staging_is_caught(emulated):
-    with emulated.emulator.planted(planting([without("The tile's rows and slices are staged")])):
-        assert failures(emulated, many_tiles, emulated.planned)
-
-
-@pytest.mark.parametrize("check", [many_tiles, sentinel_in_b, complex_chain])
+@pytest.mark.parametrize("check", [many_tiles, sentinel_in_b, complex_grid, chains])
 def test_the_shipped_source_passes_under_every_seed(emulated, check):
     assert not failures(emulated, check, emulated.planned)

@@ -12,13 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 import patterns
+import plans
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 
 import trisolve
 from trisolve._backends.base import Compressed
-from trisolve._backends.cuda import layout as gpu_encode
+from trisolve._backends.cuda.planner import layout
 from trisolve.kernels.cpu import direct as cpu_direct
 from trisolve.kernels.cpu import encode as cpu_encode
 
@@ -91,12 +92,17 @@ def test_a_plan_may_lie_past_2_31(device):
         result[FAR:].set(array.get())
         return result
 
-    (tiles, slices, rows, places), (values, diagonal) = plan.pattern, plan.values
-    tiles = tiles.get()
-    tiles[:, gpu_encode.ENTRY] += FAR
-    pattern = device.array(tiles), slices, rows, moved(places)
-    plan = replace(plan, pattern=pattern, values=(moved(values), diagonal))
-    assert_array_equal(plan.solve(device.array(b), b.dtype).get(), expected)
+    schedule = plan.schedules[1]
+    pattern, (values, diagonal), tiles = (
+        schedule.pattern,
+        schedule.values,
+        schedule.pattern.tiles.get(),
+    )
+    tiles[:, [layout.ENTRY, layout.VALUE]] += FAR
+    pattern = pattern._replace(tiles=device.array(tiles), places=moved(pattern.places))
+    plan.schedules[1] = schedule._replace(pattern=pattern, values=(moved(values), diagonal))
+    assert_array_equal(device.apply(solver, b), expected)
+    plan.schedules.clear()
     cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -112,27 +118,43 @@ def test_the_cpu_reaches_rows_times_columns_past_2_31(form):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize("path", ["planned", "direct"])
-def test_the_gpu_reaches_rows_times_columns_past_2_31(emulated, path, monkeypatch):
+def test_the_direct_kernel_reaches_rows_times_columns_past_2_31(emulated, monkeypatch):
     """Only the first group of columns is filled and solved."""
-    import cupy
 
     def fill_the_first_columns(target, byte, size, stream):
         for at in [*range(0, size, 2 * k), size - 16]:
             ctypes.memset(target + at, byte, min(16, size - at))
 
     def one_group(source):
-        return source.replace("groups = ((k - 1) >> log_columns) + 1", "groups = 1")
+        return source.replace("((k - 1) >> log_columns) + 1", "1")
 
     k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._factor
-    rhs = cupy.empty((3, k), np.float32)
-    for row in rhs:
-        row[:8].set(np.ones(8, np.float32))
     monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_first_columns)
-    matrix, half = Compressed.of(factor._rounded(False).triangle), np.dtype(np.float16)
+    matrix = Compressed.of(factor._rounded(False).triangle)
     with emulated.emulator.planted(one_group):
-        if path == "planned":
-            x = factor.sweep(False).plan.solve(rhs, half)
-        else:
-            x = factor.backend.direct(matrix, rhs, half)
+        x = factor.backend.direct(matrix, ones_in(slice(8), k, np.float32), np.dtype(np.float16))
     assert [row[:8].get()[7] for row in x] == [1, 2, 3]
+
+
+@pytest.mark.huge
+def test_the_planned_kernel_reaches_rows_times_columns_past_2_31(emulated, monkeypatch):
+    """Only the last group of columns is filled and solved."""
+
+    def fill_the_last_group(target, byte, size, stream):
+        ctypes.memset(target + size - 256, byte, 256)
+        ctypes.c_uint64.from_address(target + 4 * k).value = k // 8 - 2  # The last ticket taken.
+
+    k, A = FAR // 2, patterns.counting(3)
+    solver = plans.solver_with(A, next(plans.candidates(A, 8)), precision="float16")
+    monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_last_group)
+    x = solver.solve(ones_in(slice(-8, None), k, np.float16))
+    assert [row[-8:].get()[7] for row in x] == [1, 2, 3]
+
+
+def ones_in(columns, k, dtype):
+    import cupy
+
+    rhs = cupy.empty((3, k), dtype)
+    for row in rhs:
+        row[columns].set(np.ones(8, dtype))
+    return rhs

@@ -1,64 +1,150 @@
-"""GPU plans are proved free of deadlock, and keep the figures that make them fast."""
+"""GPU plans are proved free of deadlock, and keep the counts that make them fast."""
 
-from dataclasses import replace
+from functools import partial, reduce
+from itertools import pairwise
 
 import cases
 import numpy as np
 import patterns
 import plans
 import pytest
-from oracle import assert_stable
-from plan_graph import PlanError, checked_graph
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+from plan_graph import PlanError, checked_graph, counts
 
-from trisolve._backends.cuda.schedule import TILINGS
+from trisolve._backends.cuda.planner.layout import CHAIN, SOLVE, SUM, Arrays
 
 
-@pytest.mark.parametrize("tiling", TILINGS)
-def test_a_random_triangle_has_a_sound_and_tight_plan(seed, tiling):
+def rebuilt(arrays, values, diagonal):
+    """The matrix that a plan holds, by the description of the layout."""
+    entries = [(row, row, value) for row, value in zip(arrays.rows, diagonal, strict=True)]
+    for (place, _, entry, value), (end, _, last_entry, _) in pairwise(arrays.tiles):
+        link, begin = value + last_entry - entry, 0
+        for at in range(place, end):
+            row, needs = arrays.rows[at], int(arrays.links[at]) if len(arrays.links) else 0
+            for nth in range(begin, begin := arrays.ends[at]):
+                entries.append((row, arrays.rows[arrays.places[entry + nth]], values[value + nth]))
+            for bit in (bit for bit in range(32) if needs >> bit & 1):
+                entries.append((row, arrays.rows[at - needs.bit_length() + bit], values[link]))
+                link += 1
+    rows, columns, data = zip(*entries, strict=True)
+    return sp.csr_array((data, (rows, columns)))
+
+
+@pytest.mark.parametrize("columns", [1, 8])
+def test_every_candidate_is_sound_and_holds_the_matrix(seed, columns):
     rng = np.random.default_rng(seed)
-    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 15))
+    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 13))
     A = patterns.triangle(pattern, n, bool(rng.integers(2)), seed=seed)
-    schedule, places, (values, diagonal) = plans.planned(A, tiling)
-    checked_graph(schedule, places)
-    assert np.count_nonzero(places >= 0) == np.count_nonzero(values) == A.nnz - n
-    assert len(values) + len(diagonal) <= 1.3 * A.nnz
+    for candidate in plans.candidates(A, columns):
+        _, arrays, values = plans.planned(A, candidate)
+        checked_graph(arrays, columns)
+        assert sum(map(len, values)) == A.nnz
+        assert (rebuilt(arrays, *values) != A).nnz == 0
 
 
-@pytest.mark.parametrize("columns", [1, 3, 9])
-@pytest.mark.parametrize("pattern", ["grid", "ragged", "dense tail"])
-@pytest.mark.parametrize("tiling", TILINGS)
-def test_one_kernel_solves_under_either_tiling(cuda, tiling, pattern, columns):
-    A, b = patterns.triangle(pattern, 1500), patterns.numbers((1500, columns))
-    solver = plans.tiled_solver(A, tiling)
-    assert solver.info["tiling"] == tiling
-    assert_stable(A, cuda.apply(solver, b), b)
+def step(first, rows, kind=SOLVE, link=0):
+    return first | (rows - 1) << 10 | kind << 18 | link << 20
 
 
-def test_the_checker_refuses_plans_that_could_hang():
-    schedule, places, _ = plans.planned(patterns.triangle("grid", 2000))
-    for place in len(schedule.rows) - 1, 1:  # A later tile, and the entry's own slice.
-        with pytest.raises(PlanError, match="waits only for earlier"):
-            checked_graph(schedule, np.r_[place, places[1:]])
-    with pytest.raises(PlanError, match="one place"):
-        checked_graph(replace(schedule, rows=np.r_[1, schedule.rows[1:]]), places)
+def by_hand(**changes):
+    """Rows 0 and 1 in a tile each. In a third, the chain 2, 3, 4, whose rows 2 and 4 need row 1."""
+    fields = {
+        "tiles": [[0, 0, 0, 0], [1, 1, 0, 0], [2, 2, 1, 1], [5, 4, 3, 5]],
+        "steps": [step(0, 1), step(0, 1), step(0, 3, SUM), step(0, 3, CHAIN)],
+        "rows": range(5),
+        "ends": [0, 1, 1, 1, 2],
+        "links": [0, 0, 0, 0b1, 0b10],
+        "places": [0, 1, 1],
+    }
+    return Arrays(**{name: np.array(value) for name, value in (fields | changes).items()})
+
+
+def test_the_counts_of_a_plan_that_is_written_by_hand():
+    assert counts(checked_graph(by_hand())) == {"global_hops": 2, "waits": 3, "serial_loads": 0}
+
+
+@pytest.mark.parametrize(("rows", "loads"), [(16, 0), (17, 1), (33, 2)])
+def test_a_warps_second_step_is_a_serial_load(rows, loads):
+    tiles, steps = [[0] * 4, [rows, rows, rows - 1, rows - 1]], [step(r, 1) for r in range(rows)]
+    every = np.arange(rows)
+    line = by_hand(tiles=tiles, steps=steps, rows=every, ends=every, links=[], places=every[:-1])
+    assert_array_equal(list(counts(checked_graph(line)).values()), [0, rows - 1, loads])
 
 
 @pytest.mark.parametrize(
-    ("build", "levels_per_hop"),
+    ("changes", "claim"),
     [
-        (lambda: cases.grid(300, 2), 4),
-        (lambda: cases.lu_factor(100, "L"), 4),
-        (lambda: cases.lu_factor(100, "U"), 4),
-        (lambda: cases.bidiagonal(100_000), 256),
+        ({"places": [4, 1, 1]}, "waits only for earlier"),
+        ({"places": [1, 1, 1]}, "waits only for earlier"),
+        ({"places": [0, 1, 2]}, "waits only for earlier"),
+        ({"rows": [0, 1, 2, 3, 3]}, "one place"),
+        ({"links": [0, 0, 0b1, 0, 0b1]}, "links stay in their step"),
+        ({"links": [0, 0, 0, 0, 0b11]}, "follow each other"),
+        ({"links": [0, 0, 0, 0b1, 0b11]}, "each link has one value"),
+        ({"steps": [step(0, 1), step(0, 1), step(0, 2, SUM), step(0, 3, CHAIN)]}, "one sum"),
+        ({"steps": [step(0, 1), step(0, 1), step(0, 3, CHAIN), step(0, 3, SUM)]}, "follows its"),
+        ({"steps": [step(0, 1), step(0, 1), step(0, 3, SUM), step(0, 3, CHAIN, 1)]}, "its links"),
     ],
 )
-def test_a_deep_factor_keeps_its_critical_path_in_shared_memory(build, levels_per_hop):
+def test_the_checker_refuses_a_plan_that_could_hang_or_go_wrong(changes, claim):
+    with pytest.raises(PlanError, match=claim):
+        checked_graph(by_hand(**changes))
+
+
+def test_the_checker_refuses_chains_in_a_plan_for_blocks():
+    with pytest.raises(PlanError, match="each kind of step"):
+        checked_graph(by_hand(), columns=8)
+
+
+def brick(sides, box):
+    """The lower triangle of a 7-point or 27-point stencil."""
+    lines = [sp.diags_array([1.0, 3, 1], offsets=[-1, 0, 1], shape=(s, s)) for s in sides]
+    whole = reduce(partial(sp.kron if box else sp.kronsum, format="csr"), lines)
+    whole.eliminate_zeros()
+    return sp.tril(whole, format="csr")
+
+
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize(
+    ("sides", "box", "hops"),
+    [((60, 60, 60), False, 0.4), ((150, 23, 71), False, 0.4), ((31, 70, 45), True, 0.3)],
+)
+def test_a_3d_grid_keeps_its_critical_path_in_shared_memory(sides, box, hops, upper):
+    A = brick(sides, box)
+    figures = plans.figures(cases.tidy(A.T if upper else A))
+    assert figures["tiling"].startswith("boxes")
+    assert figures["global_hops"] <= hops * figures["levels"]
+    assert figures["serial_loads"] <= 0.35 * figures["levels"]
+    assert figures["serial_loads_8"] <= figures["levels"]
+
+
+@pytest.mark.parametrize(
+    ("build", "hops", "waits"),
+    [
+        (lambda: cases.grid(300, 2), 1 / 4, 1),
+        (lambda: cases.lu_factor(100, "L"), 1 / 4, 0.15),
+        (lambda: cases.lu_factor(100, "U"), 1 / 4, 0.15),
+        (lambda: cases.bidiagonal(100_000), 1 / 256, 0.15),
+        (lambda: patterns.triangle("nodes", 50_000), 1 / 4, 0.5),
+    ],
+)
+def test_a_deep_factor_has_few_hops_and_waits(build, hops, waits):
     figures = plans.figures(build())
-    assert 0 < figures["global hops"] <= figures["levels"] / levels_per_hop
+    assert 0 < figures["global_hops"] <= hops * figures["levels"]
+    assert figures["waits"] <= waits * figures["levels"]
     assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5
 
 
 def test_a_wide_factor_keeps_its_parallelism():
-    figures = plans.figures(cases.red_black(300))
-    assert (figures["tiling"], figures["global hops"]) == ("levels", 1)
-    assert figures["MB on a path"] < figures["MB in all"] / 50
+    candidate, arrays, _ = plans.planned(cases.red_black(300))
+    assert plans.counts(candidate, arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
+    assert candidate.estimate.blocks >= len(arrays.tiles) - 1
+
+
+@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+def test_the_choice_is_near_the_best_candidate_and_small(pattern):
+    A = patterns.triangle(pattern, 30_000)
+    figures = plans.figures(A)
+    assert 1000 * figures["model_us"] <= 1.05 * min(found.time for found in plans.candidates(A))
+    assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from .capsules import redirect
 from .kernels import KernelError, kernel
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-ATTRIBUTES = {16: 2, 39: 2048, 75: 9, 76: 0}  # Processors, threads on each, compute capability.
+ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # Processors, and the compute capability.
 
 
 class HostDevice:
@@ -30,6 +31,8 @@ class HostDevice:
         self.log = deque(maxlen=256)  # (what, stream)
         self.capturing = set()
         self.capacity = 2**62
+        self.occupancy = 3  # Blocks on a processor.
+        self.grid = None  # Of the last launch.
         self.reset()
 
     def reset(self, seed=0, canonical_nans=None):
@@ -46,6 +49,16 @@ class HostDevice:
         finally:
             self._fault = None
 
+    @contextmanager
+    def stubbed(self):
+        """Launches and memsets do nothing, so that the host's part of a solve can be timed."""
+        self.launchKernel = self.memsetAsync = self._ignore
+        try:
+            yield
+        finally:
+            del self.launchKernel, self.memsetAsync
+            vars(self._thread).pop("launch", None)
+
     @property
     def allocated(self):
         return sum(buffer.nbytes for buffer in list(self._buffers.values()))
@@ -59,13 +72,14 @@ class HostDevice:
                 self._code, self._real = code, raw_module(code=code, options=options)
 
             def get_function(self, name):
-                real = self._real.get_function(name)
+                real = self._real.get_function(name).kernel
 
-                def launch(grid, block, arguments, shared_mem=0):
+                def launch(grid, block, arguments):
                     thread.launch = self._code, name, arguments
-                    real(grid, block, arguments, shared_mem=shared_mem)
+                    real(grid, block, arguments)
 
-                return launch
+                launch.ptr = real.ptr
+                return SimpleNamespace(kernel=launch)
 
         return Module
 
@@ -77,10 +91,14 @@ class HostDevice:
         if homes - {self.getDevice()} or (gy, gz, ty, tz) != (1, 1, 1, 1):
             raise KernelError(f"{name} is launched on the wrong device, or in several dimensions")
         self.log.append((name, stream))
+        self.grid = grid
         seed = next(self._seeds) % 2**32
         canonical = seed.bit_count() % 2 if self._canonical is None else self._canonical
         source = self._fault(source) if self._fault else source
-        kernel(source, name).run(arguments, packed, grid, threads, shared, seed, canonical)
+        kernel(source, name).run(arguments, packed, grid, threads, seed, canonical)
+
+    def occupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared):
+        return self.occupancy
 
     def malloc(self, size):
         if self.capacity < 2**62 and self.allocated + size > self.capacity:

@@ -1,6 +1,7 @@
 """A CUDA kernel on the emulated machine, with its arguments checked against its signature."""
 
 import ctypes
+import re
 from functools import cache
 from itertools import count, takewhile
 
@@ -27,7 +28,7 @@ class KernelError(Exception):
 def _machine():
     machine = library((HERE / "machine.cpp").read_text(), "-O2", "-fno-optimize-sibling-calls")
     pointer, number = ctypes.c_void_p, ctypes.c_uint
-    machine.run.argtypes = [pointer] * 2 + [number] * 3 + [pointer] + [number] * 2 + [ctypes.c_bool]
+    machine.run.argtypes = [pointer] * 2 + [number] * 2 + [pointer] + [number] * 2 + [ctypes.c_bool]
     machine.run.restype = ctypes.c_char_p
     return machine
 
@@ -56,7 +57,9 @@ class Kernel:
             raise KernelError(f"{name} does not start from ptx.cuh")
         source = source.replace(read("ptx.cuh"), (HERE / "ptx.h").read_text())
         self.name = name
-        self._library = library(f"{source}\nEXPORT({name})\n", "-O1", *CHECKED, _machine()._name)
+        bounds = re.search(rf"__launch_bounds__\(([^,)]+)[^)]*\)\s*({name}|KERNEL)\(", source)
+        source += f"\nEXPORT({name}, {bounds[1] if bounds else 1024})\n"
+        self._library = library(source, "-O1", *CHECKED, _machine()._name)
         self._library.signature.restype = ctypes.POINTER(ctypes.c_int)
         words = self._library.signature()
         self._signature = [
@@ -70,13 +73,15 @@ class Kernel:
             if not _fits(argument, *parameter):
                 raise KernelError(f"argument {at} of {self.name} does not fit {parameter}")
 
-    def run(self, arguments, packed, grid, threads, shared, seed, canonical):
+    def run(self, arguments, packed, grid, threads, seed, canonical):
         """The kernel reads ``packed``, CuPy's array of pointers; ``arguments`` gives its bounds."""
         self.check(arguments)
+        if threads > self._library.most_threads():
+            raise KernelError(f"{self.name} is launched with more threads than its launch bounds")
         ranges = np.array([_extent(a) for a in arguments if on_device(a)], np.uint64)
         entry = ctypes.cast(self._library.entry, ctypes.c_void_p)
         failure = _machine().run(
-            entry, packed, grid, threads, shared, ranges.ctypes.data, len(ranges), seed, canonical
+            entry, packed, grid, threads, ranges.ctypes.data, len(ranges), seed, canonical
         )
         if failure:
             raise KernelError(f"{self.name}: {failure.decode()}, with seed {seed}")

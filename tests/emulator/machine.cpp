@@ -19,7 +19,7 @@ namespace {
 
 constexpr unsigned LANES = 32, MAX_THREADS = 1024, MAX_RESIDENT = 3, MAX_SHARED = 48 * 1024;
 constexpr size_t STACK = 32 * 1024 + 192;  // Staggered, so that stacks share no cache sets.
-constexpr int QUIET_ROUNDS = 400;          // With no store for this long, everyone waits for ever.
+constexpr int QUIET_ROUNDS = 400;  // With no progress for this long, everyone waits for ever.
 
 struct Range {
     uintptr_t begin, end;
@@ -32,7 +32,7 @@ struct Fiber {
     Block *block;
     unsigned thread;
     uint64_t value;
-    int distance;
+    int operand;
 };
 
 struct Warp {
@@ -106,7 +106,7 @@ void start(Block &block, unsigned index) {
     block.index = index;
     block.alive = launch.threads;
     block.at_barrier = 0;
-    memset(block.shared, 0x3C, launch.shared_bytes);  // A finite number in every format.
+    memset(block.shared, 0x3C, MAX_SHARED);  // A finite number in every format.
     for (unsigned warp = 0; warp < launch.threads / LANES; ++warp) block.warps[warp] = {~0u};
     for (unsigned thread = 0; thread < launch.threads; ++thread) {
         Fiber &fiber = block.fibers[thread];
@@ -135,14 +135,15 @@ void run_round(Block &block, std::minstd_rand &random) {
     }
 }
 
-inline void check(const void *pointer, size_t bytes, size_t alignment) {
+// Whether the access is to one of the kernel's arguments.
+inline bool check(const void *pointer, size_t bytes, size_t alignment) {
     const uintptr_t address = uintptr_t(pointer);
-    if (address - uintptr_t(current->stack) < STACK) return;
+    if (address - uintptr_t(current->stack) < STACK) return false;
     if (address % alignment) fail("misaligned access");
     const uintptr_t shared = uintptr_t(current->block->shared);
-    if (address >= shared && address + bytes <= shared + launch.shared_bytes) return;
+    if (address >= shared && address + bytes <= shared + launch.shared_bytes) return false;
     for (const Range &range : launch.ranges)
-        if (address >= range.begin && address + bytes <= range.end) return;
+        if (address >= range.begin && address + bytes <= range.end) return true;
     fail("access out of bounds");
 }
 
@@ -154,7 +155,12 @@ Index thread_index() { return {current->thread}; }
 Index block_index() { return {current->block->index}; }
 Index block_size() { return {launch.threads}; }
 Index grid_size() { return {launch.grid}; }
-void *shared_memory() { return current->block->shared; }
+char *shared_memory() { return current->block->shared; }
+void use_shared(unsigned bytes) {
+    if (bytes > MAX_SHARED) fail("too much shared memory");
+    launch.shared_bytes = bytes;
+}
+void touch(const void *address) { check(address, 1, 1); }
 bool canonical_nans() { return launch.canonical; }
 void pause() { give_way(); }
 
@@ -189,26 +195,28 @@ void sync_block() {
 }
 
 unsigned long long collective(Collective kind, unsigned mask, unsigned long long value,
-                              int distance) {
+                              int operand) {
     Warp &warp = own_warp();
     if (mask != ~0u || warp.exited) fail("a warp operation without the whole warp");
     if (warp.arrived && warp.kind != kind) fail("lanes of a warp meet in different operations");
-    if (unsigned(distance) >= LANES) fail("a shuffle leaves the warp");
+    if (unsigned(operand) >= LANES) fail("a shuffle leaves the warp");
     warp.kind = kind;
     warp.runnable &= ~own_bit();
     current->value = value;
-    current->distance = distance;
+    current->operand = operand;
     if ((warp.arrived |= own_bit()) == ~0u) {
         Fiber *const lanes = current - current->thread % LANES;
         uint64_t values[LANES], votes = 0;
         for (unsigned lane = 0; lane < LANES; ++lane) {
-            if (lanes[lane].distance != distance)
+            if (kind == EXCHANGE && lanes[lane].operand != operand)
                 fail("lanes of a warp meet in different shuffles");
             values[lane] = lanes[lane].value;
             votes |= uint64_t(values[lane] != 0) << lane;
         }
-        for (unsigned lane = 0; lane < LANES; ++lane)
-            lanes[lane].value = kind == SHUFFLE ? values[lane ^ distance] : votes;
+        for (unsigned lane = 0; lane < LANES; ++lane) {
+            const unsigned source = kind == EXCHANGE ? lane ^ operand : lanes[lane].operand;
+            lanes[lane].value = kind == BALLOT ? votes : values[source];
+        }
         warp.arrived = 0;
         warp.runnable = ~0u;
     }
@@ -218,8 +226,12 @@ unsigned long long collective(Collective kind, unsigned mask, unsigned long long
 
 }  // namespace machine
 
+// A plain load from an argument counts as progress: no wait has one, and a long row has little
+// else.
 #define CHECKS(bytes)                                                                              \
-    void __asan_load##bytes##_noabort(void *at) { check(at, bytes, bytes < 8 ? bytes : 8); }       \
+    void __asan_load##bytes##_noabort(void *at) {                                                  \
+        progress |= check(at, bytes, bytes < 8 ? bytes : 8);                                       \
+    }                                                                                              \
     void __asan_store##bytes##_noabort(void *at) { check(at, bytes, bytes < 8 ? bytes : 8); }
 
 extern "C" {
@@ -232,12 +244,9 @@ void __asan_storeN_noabort(void *at, size_t bytes) { check(at, bytes, 1); }
 
 // Run a kernel to its end. Returns what went wrong, or an empty string.
 const char *run(void (*kernel)(void **), void **parameters, unsigned grid, unsigned threads,
-                unsigned shared_bytes, const Range *ranges, unsigned range_count, unsigned seed,
-                bool canonical) {
-    if (threads % LANES || threads > MAX_THREADS || shared_bytes > MAX_SHARED)
-        return "invalid launch configuration";
-    launch = {
-        kernel, parameters, grid, threads, shared_bytes, canonical, {ranges, ranges + range_count}};
+                const Range *ranges, unsigned range_count, unsigned seed, bool canonical) {
+    if (threads % LANES || threads > MAX_THREADS) return "invalid launch configuration";
+    launch = {kernel, parameters, grid, threads, 0, canonical, {ranges, ranges + range_count}};
     *failure = 0;
     std::minstd_rand random(std::mt19937{seed}());
     const unsigned resident = 2 + random() % (MAX_RESIDENT - 1);

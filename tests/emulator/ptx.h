@@ -15,19 +15,28 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
-using machine::shared_memory;
+
+template <class T> T &shared_memory() {
+    machine::use_shared(sizeof(T));
+    return *reinterpret_cast<T *>(machine::shared_memory());
+}
+inline u32 shared_offset(const void *pointer) {
+    return static_cast<const char *>(pointer) - machine::shared_memory();
+}
+template <class T> T pinned(T value) { return value; }
+inline void prefetch(const void *address) { machine::touch(address); }
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
 
-template <class Word> Word load_relaxed(const Word *address) {
-    Word word;
-    machine::load(&word, address, sizeof word);
-    return word;
+inline void *located(const void *pointer) { return const_cast<void *>(pointer); }
+inline void *located(u32 offset) { return machine::shared_memory() + offset; }
+template <class Address, class Word> void load_relaxed(Address address, Word &word) {
+    machine::load(&word, located(address), sizeof word);
 }
-inline void store_relaxed(u16 *address, u16 word) { machine::store(address, &word, 2); }
-inline void store_relaxed(u32 *address, u32 word) { machine::store(address, &word, 4); }
-inline void store_relaxed(u64 *address, u64 word) { machine::store(address, &word, 8); }
+template <class Address, class Word> void store_relaxed(Address address, Word word) {
+    machine::store(located(address), &word, sizeof word);
+}
 
 inline u64 atomicAdd(u64 *address, u64 value) {
     machine::begin_atomic(address, 8);
@@ -40,17 +49,24 @@ inline void atomicMax(int *address, int value) {
 
 inline void __nanosleep(u32) { machine::pause(); }
 inline void __syncthreads() { machine::sync_block(); }
-inline void __syncwarp() { machine::collective(machine::SYNC, ~0u, 0, 0); }
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline int __clz(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
 inline u32 __ballot_sync(u32 mask, int vote) {
     return machine::collective(machine::BALLOT, mask, vote != 0, 0);
 }
 inline int __any_sync(u32 mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-template <class T> T __shfl_xor_sync(u32 mask, T value, int distance) {
+template <class T> T shuffled(machine::Collective kind, u32 mask, T value, int operand) {
     u64 word = 0;
     memcpy(&word, &value, sizeof value);
-    word = machine::collective(machine::SHUFFLE, mask, word, distance);
+    word = machine::collective(kind, mask, word, operand);
     memcpy(&value, &word, sizeof value);
     return value;
+}
+template <class T> T __shfl_xor_sync(u32 mask, T value, int distance) {
+    return shuffled(machine::EXCHANGE, mask, value, distance);
+}
+template <class T> T __shfl_sync(u32 mask, T value, int lane) {
+    return shuffled(machine::SHUFFLE, mask, value, lane);
 }
 
 // The host's arithmetic keeps a NaN's payload; the other model replaces it, as NVIDIA's float32
@@ -104,6 +120,7 @@ template <class... T> void enter(void (*kernel)(T...), void **arguments) {
     enter(kernel, arguments, Sequence<__integer_pack(sizeof...(T))...>());
 }
 
-#define EXPORT(kernel)                                                                             \
+#define EXPORT(kernel, threads)                                                                    \
+    extern "C" int most_threads() { return threads; }                                              \
     extern "C" const int *signature() { return describe(kernel); }                                 \
     extern "C" void entry(void **arguments) { enter(kernel, arguments); }

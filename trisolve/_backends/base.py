@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from .._data.formats import DType
+from .._data.formats import DType, Route
 from .._data.triangle import Triangle
 from ..kernels.cpu.jit import Array
 
@@ -31,6 +31,18 @@ class Compressed(NamedTuple):
         return cls(*triangle.arrays, by_rows=True, lower=triangle.lower, unit=False, check=False)
 
 
+class Scaling(NamedTuple):
+    """The exponents of a rounded triangle, as arrays of the back end."""
+
+    rows: Any = None
+    columns: Any = None
+    weights: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self if array is not None)
+
+
 class NeedsGateError(Exception):
     """A direct kernel met input that only the validation gate can repair or explain."""
 
@@ -38,8 +50,6 @@ class NeedsGateError(Exception):
 class Plan(Protocol):
     @property
     def info(self) -> dict[str, Any]: ...
-
-    def solve(self, b: Any, dtype: DType) -> Any: ...
 
     def with_values(self, triangle: Triangle) -> "Plan":
         """A plan for a triangle of the same pattern, sharing the analysis."""
@@ -84,6 +94,9 @@ class Backend(Protocol):
         """
 
     def plan(self, triangle: Triangle) -> Plan: ...
+
+    def solve(self, plan: Any, scaling: Scaling, route: Route, b: Any, conjugate: bool) -> Any:
+        """What ``pipeline.run`` does, with one of this back end's plans as the kernel."""
 
     def direct(self, matrix: Compressed, b: Any, dtype: DType) -> Any:
         """Solve without a plan, or raise ``NeedsGateError``. The matrix may be on the host."""

@@ -59,3 +59,10 @@ def to_current_device(array: Array) -> Any:
 def to_device_of(like: Any, array: Array) -> Any:
     with like.device:
         return to_current_device(array)
+
+
+def like(b: Any, x: Any) -> Any:
+    """x as an array of b's kind."""
+    if not on_device(b):
+        return to_host(x)
+    return x if on_device(x) else to_device_of(b, x)

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._data.arrays import device_of
+from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
 from .._data.options import as_count
 from .._data.validation import as_columns, as_matrix, canonical
-from .._solve.pipeline import like
 from .backward_error import in_double, largest_row_sum, normwise
 from .iterations import RESTART, flexible_gmres, refinement
 from .vectors import DeviceVectors, HostVectors, Vectors

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.cuda.backend import CudaBackend, log_lanes_for
-from .._backends.cuda.layout import THREADS, WARP
+from .._backends.cuda.planner.layout import THREADS, WARP
 from .._backends.cuda.source import Unit
 from .._data.arrays import to_host
 from .._data.formats import FLOAT64, DType
@@ -53,7 +53,7 @@ class DeviceVectors:
         self._gpu, self.active = self._backend.gpu, self._backend.active
         self._n, self._dtype, self._unit = matrix.shape[0], dtype, Unit("vectors", dtype, dtype)
         self._log_lanes = log_lanes_for(matrix.nnz, self._n)
-        self._blocks = self._gpu.blocks_for(self._n)
+        self._blocks = -(-self._n // THREADS)
         arrays = matrix.indptr, matrix.indices, matrix.data
         with self.active():
             self._matrix = [
@@ -63,11 +63,12 @@ class DeviceVectors:
 
     def _call(self, name: str, size: int, dtype: DType, *arguments: Any) -> Any:
         result = self._gpu.cupy.empty(size, dtype)
-        self._gpu.launch(self._unit, self._blocks, *arguments, result, name=name)
+        self._gpu.kernel(self._unit, name).launch(self._blocks, *arguments, result)
         return result
 
     def _reduce(self, name: str, dtype: DType, *vectors: Any) -> Any:
-        return to_host(self._call(name, self._blocks * THREADS // WARP, dtype, *vectors, self._n))
+        blocks = min(self._blocks, self._gpu.kernel(self._unit, name).resident_blocks)
+        return to_host(self._call(name, blocks * THREADS // WARP, dtype, *vectors, self._n))
 
     def copied(self, x: Any) -> Any:
         x = self._backend.adopt(x)
@@ -95,7 +96,7 @@ class DeviceVectors:
         result = self._gpu.cupy.empty((self._n, len(columns)), self._dtype)
         for j, column in enumerate(columns):
             arguments = column, self._n, len(columns), result.reshape(-1)[j:]
-            self._gpu.launch(self._unit, self._blocks, *arguments, name="place_column")
+            self._gpu.kernel(self._unit, "place_column").launch(self._blocks, *arguments)
         return result
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._backends.base import Backend, Compressed, Core, Plan
-from .._data.formats import DType
+from .._backends.base import Backend, Compressed, Plan, Scaling
+from .._backends.pipeline import run
+from .._data.formats import DType, Route
 from .._data.options import Options
 from .._data.triangle import Triangle
-from .pipeline import Scaling, run
 from .rounding import Rounded, round_transpose, round_triangle
 
 
@@ -36,6 +36,7 @@ class Factor:
         self.triangle, self.options, self.backend = triangle, options, backend
         self._sweeps: dict[bool, _Sweep] = {}
         self._rows: dict[bool, Compressed] = {}  # For blocks that the back end does not plan.
+        self._routes: dict[DType, Route] = {}  # By b's dtype.
         for transpose in {False, *known}:
             self._sweeps[transpose] = self._build(transpose, known.get(transpose))
 
@@ -45,7 +46,7 @@ class Factor:
     def _build(self, transpose: bool, model: _Sweep | None) -> _Sweep:
         rounded = self._rounded(transpose)
         analyse = self.backend.plan if model is None else model.plan.with_values
-        scaling = Scaling.of(rounded, self.options, self.backend)
+        scaling = rounded.scaling(self.options, self.backend)
         losses = {"underflows": rounded.underflows, "subnormals": rounded.subnormals}
         return _Sweep(analyse(rounded.triangle), scaling, losses)
 
@@ -64,14 +65,13 @@ class Factor:
 
     def solve(self, b: Any, transpose: bool, conjugate: bool) -> Any:
         plan, scaling, _ = self.sweep(transpose)
-        route = self.options.route(self.triangle.dtype, b.dtype)
-        if route.plain and b.ndim == 1 and scaling.rows is scaling.columns is None:
-            return plan.solve(self.backend.convert(b, route.x), route.x)
-        core: Core = plan.solve
-        if b.size << route.split > self.backend.planned_columns * len(b):
-            if transpose not in self._rows:
-                self._rows[transpose] = Compressed.of(self._rounded(transpose).triangle)
-            core = partial(self.backend.direct, self._rows[transpose])
+        if (route := self._routes.get(b.dtype)) is None:
+            route = self._routes[b.dtype] = self.options.route(self.triangle.dtype, b.dtype)
+        if b.size << route.split <= self.backend.planned_columns * self.triangle.n:
+            return self.backend.solve(plan, scaling, route, b, conjugate)
+        if transpose not in self._rows:
+            self._rows[transpose] = Compressed.of(self._rounded(transpose).triangle)
+        core = partial(self.backend.direct, self._rows[transpose])
         return run(self.backend, core, scaling, route, b, conjugate)
 
     @property

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._backends.base import Compressed, NeedsGateError
+from .._backends.base import Compressed, NeedsGateError, Scaling
 from .._backends.choose import backend_for
+from .._backends.pipeline import run
+from .._data.arrays import like
 from .._data.formats import Route, component, numeric
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_columns, as_matrix, is_sparse
-from .pipeline import Scaling, like, run
 from .rounding import round_triangle
 
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
@@ -115,4 +116,4 @@ def spsolve_triangular(
         rounded = round_triangle(triangle_of(A, lower, unit, check), options)
         if not b.size:
             return like(b, np.empty(b.shape, route.result))
-        return solve(Compressed.of(rounded.triangle), Scaling.of(rounded, options, backend))
+        return solve(Compressed.of(rounded.triangle), rounded.scaling(options, backend))

@@ -10,10 +10,9 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
-from .._data.arrays import on_device
+from .._data.arrays import like, on_device
 from .._data.formats import DType
 from .._data.validation import as_columns
-from .pipeline import like
 
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._backends.base import Backend, Scaling
 from .._backends.cpu.backend import convert
 from .._data.formats import FLOAT16, FLOAT64, DType, complex_if, holds, limits, own_format
 from .._data.options import Options
@@ -39,6 +40,11 @@ class Rounded:
         weights = -_exponents(sizes)
         weights[sizes == 0] = _WEIGHTLESS  # An Inf or a NaN must not set the other rows' scale.
         return weights if self.rows is None else weights + self.rows
+
+    def scaling(self, options: Options, backend: Backend) -> Scaling:
+        may_normalise = options.scale and options.precision not in (None, FLOAT64)
+        arrays = self.rows, self.columns, self.weights() if may_normalise else None
+        return Scaling(*(None if array is None else backend.keep(array) for array in arrays))
 
 
 def _sizes(values: Array) -> Array:

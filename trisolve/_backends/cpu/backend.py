@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..._data.arrays import packed, to_host
-from ..._data.formats import DType, carrier, complex_if, component, holds, own_format
+from ..._data.formats import DType, Route, carrier, complex_if, component, holds, own_format
 from ..._data.triangle import Triangle
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
 from ...kernels.cpu.jit import Array
 from ...kernels.cpu.lanes import COLUMNS
-from ..base import PEAK_EXPONENT, Compressed, NeedsGateError
+from ..base import PEAK_EXPONENT, Compressed, NeedsGateError, Scaling
+from ..pipeline import run
 from .plan import CpuPlan
 from .threads import share, threads_for
 
@@ -92,6 +93,13 @@ class CpuBackend:
 
     def plan(self, triangle: Triangle) -> CpuPlan:
         return CpuPlan.build(triangle, self._threads)
+
+    def solve(
+        self, plan: CpuPlan, scaling: Scaling, route: Route, b: Array, conjugate: bool
+    ) -> Array:
+        if route.plain and b.ndim == 1 and scaling.rows is scaling.columns is None:
+            return plan.solve(convert(b, route.x), route.x)
+        return run(self, plan.solve, scaling, route, b, conjugate)
 
     def direct(self, matrix: Compressed, b: Array, dtype: DType) -> Array:
         indptr, indices, data = (np.ascontiguousarray(to_host(array)) for array in matrix[:3])

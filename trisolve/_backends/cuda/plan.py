@@ -1,69 +1,108 @@
-"""A schedule on a GPU, and the launch of the planned kernel."""
+"""A triangle's plans on a GPU, and the launch of the planned kernel."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.formats import DType
+from ..._data.formats import Route
 from ..._data.triangle import Triangle
-from .layout import THREADS
+from ..base import Scaling
+from .planner.choose import Candidate, for_columns
+from .planner.cost import Estimate
+from .planner.encode import Sources, lay_out
+from .planner.layout import CACHE_LINE, Arrays
 from .runtime import Gpu
-from .schedule import Schedule
+from .scaling import format_of, raise_peaks, strided
 from .source import Unit
 
-CLAIM_BYTES = 16  # sizeof(Claim) in sentinel.cuh.
-_STAGED_BYTES = CLAIM_BYTES + 12 * THREADS  # sizeof(Staged) in planned.cu.
+Planner = Callable[[Triangle, int], Candidate]  # For so many columns at a time.
+_INT32 = np.dtype(np.int32)
 
 
-def column_groups(b: Any, dtype: DType) -> tuple[int, int, int]:
-    """b's columns, log2 of how many a block takes at a time, and the number of such groups.
+class Schedule(NamedTuple):
+    """One candidate on the GPU. All but ``values`` depends on the pattern alone."""
 
-    A block takes up to 8, which keeps a tile's x within 32 KiB of shared memory; 4 of complex128.
-    """
-    k = b.size // len(b)
-    log_columns = min((k - 1).bit_length(), 3 if dtype.itemsize <= 8 else 2)
-    return k, log_columns, -(-k >> log_columns)
-
-
-@dataclass(frozen=True)
-class CudaPlan:
-    gpu: Gpu
-    schedule: Schedule
-    pattern: tuple[Any, ...]  # Tiles, slices, rows and places.
-    values: tuple[Any, ...] = ()  # The entries and the diagonal.
+    tiling: str
+    levels: int
+    estimate: Estimate
+    sources: Sources
+    pattern: Arrays
+    values: tuple[Any, ...] = ()
 
     @classmethod
-    def build(cls, gpu: Gpu, triangle: Triangle, tiling: str | None) -> "CudaPlan":
-        schedule = Schedule.of(triangle, tiling)
-        arrays = schedule.tiles, schedule.slices, schedule.rows, schedule.places(triangle)
-        return cls(gpu, schedule, tuple(map(gpu.keep, arrays))).with_values(triangle)
+    def of(cls, gpu: Gpu, triangle: Triangle, candidate: Candidate) -> "Schedule":
+        arrays, sources = lay_out(candidate.graph, candidate.cut)
+        facts = candidate.tiling, candidate.levels, candidate.estimate
+        return cls(*facts, sources, Arrays(*map(gpu.keep, arrays))).with_values(gpu, triangle)
+
+    def with_values(self, gpu: Gpu, triangle: Triangle) -> "Schedule":
+        return self._replace(values=tuple(map(gpu.keep, self.sources.values(triangle))))
+
+
+class CudaPlan:
+    """The schedule for one column, and from the first block that needs it, that for blocks."""
+
+    def __init__(
+        self, gpu: Gpu, triangle: Triangle, planner: Planner, schedules: dict[int, Schedule]
+    ) -> None:
+        self._gpu, self._triangle, self._planner = gpu, triangle, planner
+        self.schedules = schedules  # By the columns that the planner was asked for.
+        self._planned(1)
+
+    def _planned(self, columns: int) -> Schedule:
+        """Threads that race here each build the same schedule, and one is kept."""
+        if columns not in self.schedules:
+            candidate = self._planner(self._triangle, columns)
+            self.schedules.setdefault(columns, Schedule.of(self._gpu, self._triangle, candidate))
+        return self.schedules[columns]
 
     def with_values(self, triangle: Triangle) -> "CudaPlan":
-        return replace(self, values=tuple(map(self.gpu.keep, self.schedule.values(triangle))))
+        known = self.schedules.copy().items()
+        schedules = {columns: old.with_values(self._gpu, triangle) for columns, old in known}
+        return CudaPlan(self._gpu, triangle, self._planner, schedules)
 
     @property
     def info(self) -> dict[str, Any]:
+        first, every = self.schedules[1], self.schedules.copy().values()
         return {
-            "tiling": self.schedule.tiling,
-            "levels": self.schedule.levels,
-            "tiles": len(self.schedule.tiles) - 1,
-            "padded_entries": sum(array.size for array in self.values),
-            "value_bytes": sum(array.nbytes for array in self.values),
-            "bytes": sum(array.nbytes for array in self.pattern + self.values),
+            "tiling": first.tiling,
+            "levels": first.levels,
+            "tiles": len(first.pattern.tiles) - 1,
+            "padded_entries": sum(array.size for array in first.values),
+            "value_bytes": sum(array.nbytes for array in first.values),
+            "bytes": sum(array.nbytes for one in every for array in one.pattern + one.values),
         }
 
-    def solve(self, b: Any, dtype: DType) -> Any:
-        k, log_columns, groups = column_groups(b, dtype)
-        tiles = len(self.schedule.tiles) - 1
-        x = self.gpu.cupy.empty(b.shape, dtype)
-        # The polled x and then the ticket, so that one memset prepares both.
-        polled = self.gpu.filled(-(-x.nbytes // 8) + 1, np.uint64, 0xFF)
-        self.gpu.launch(
-            Unit("planned", self.values[0].dtype, dtype),
-            min(min(self.schedule.blocks, tiles) * groups, self.gpu.resident_blocks),
-            *(*self.pattern, *self.values, tiles),
-            *(b, x, polled, polled.size - 1, k, log_columns),
-            shared=_STAGED_BYTES + (THREADS * dtype.itemsize << log_columns),
+    def solve(self, scaling: Scaling, route: Route, b: Any, conjugate: bool) -> Any:
+        """One memset and one launch; and one more launch where b's columns are normalised."""
+        gpu, source = self._gpu, strided(b)
+        n, k = source[-2], source[-1] << route.split
+        schedule = self.schedules[1] if k == 1 else for_columns(self._planned, k)
+        columns = schedule.estimate.columns
+        groups, tiles = -(-k // columns), len(schedule.pattern.tiles) - 1
+
+        # The peaks, the ticket and the x that is polled, each from the start of a cache line.
+        ticket = -(-4 * k // CACHE_LINE) * CACHE_LINE
+        size = ticket + CACHE_LINE + groups * columns * n * route.x.itemsize
+        scratch = gpu.filled(-(-size // 4), _INT32, 0xFF)
+        x = gpu.cupy.ndarray(b.shape, route.result)
+        if route.normalise:
+            raise_peaks(gpu, source, scaling.weights, scratch)
+        gpu.kernel(Unit("planned", self._triangle.data.dtype, route.x, columns)).launch(
+            min(schedule.estimate.blocks, tiles) * groups,
+            *schedule.pattern,
+            *schedule.values,
+            tiles,
+            *source[:-1],
+            k,
+            scaling.rows,
+            scaling.columns,
+            scratch if route.normalise else None,
+            int(conjugate),
+            x,
+            format_of(route.result),
+            scratch,
+            ticket,
         )
         return x

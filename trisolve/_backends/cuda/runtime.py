@@ -5,13 +5,11 @@ The CUDA back end uses allocation, transfers, memset and its own kernels, and no
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from ...kernels.cpu.jit import Array
-from .layout import THREADS
+from .planner.layout import THREADS
 from .source import COMPILE_OPTIONS, Unit
 
 _INSTALL = (
@@ -38,48 +36,87 @@ def _module(unit: Unit) -> Any:
     return _cupy().RawModule(code=unit.source(), options=COMPILE_OPTIONS)
 
 
+class Kernel:
+    """A compiled kernel on the current GPU."""
+
+    def __init__(self, unit: Unit, name: str | None, processors: int) -> None:
+        self._function = _module(unit).get_function(name or unit.kernel).kernel
+        occupancy = _cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+        self.resident_blocks: int = processors * occupancy(self._function.ptr, THREADS, 0)
+
+    def launch(self, blocks: int, *arguments: Any) -> None:
+        """Start that many blocks, or as many as the GPU can hold at once: they share the work.
+
+        CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double. Pass
+        contiguous arrays, None, int and float; a bool would go as one byte.
+        """
+        self._function((min(blocks, self.resident_blocks),), (THREADS,), arguments)
+
+
+class _Activation:
+    """Makes a GPU current. It is entered on every solve, so it asks the runtime little."""
+
+    __slots__ = "_gpu", "_previous", "_stream"
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+
+    def __enter__(self) -> None:
+        cuda, ordinal = self._gpu.cupy.cuda, self._gpu.ordinal
+        self._previous = cuda.runtime.getDevice()
+        try:
+            if self._previous != ordinal:
+                cuda.runtime.setDevice(ordinal)
+            self._stream = cuda.get_current_stream(ordinal)
+            if self._stream.is_capturing():
+                raise RuntimeError(
+                    "trisolve cannot run during CUDA graph capture: a replay would use memory that "
+                    "has gone back to the pool; call it outside the capture"
+                )
+        except BaseException:
+            cuda.runtime.setDevice(self._previous)
+            raise
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error is None and self._stream.ptr:
+                self._gpu.hold(self._stream)
+        finally:
+            if self._previous != self._gpu.ordinal:
+                self._gpu.cupy.cuda.runtime.setDevice(self._previous)
+
+
 class Gpu:
     """One GPU. Call its methods inside ``active()``; they work on the current stream."""
 
     def __init__(self, ordinal: int) -> None:
         self.cupy, self.ordinal = _cupy(), ordinal
-        self._kernels: dict[tuple[Unit, str | None], Any] = {}
+        self._kernels: dict[tuple[Unit, str | None], Kernel] = {}
         self._busy: deque[tuple[Any, Any]] = deque()  # (event, stream)
         self._lock = threading.Lock()
         try:
             with self.active():
-                attributes = self.cupy.cuda.Device(ordinal).attributes
+                self._processors = self.cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
+                self._uploads = self.cupy.cuda.Stream(non_blocking=True)
                 self._check_compiler()
         except self.cupy.cuda.runtime.CUDARuntimeError as error:
             raise NoGpuError(
                 f"GPU {ordinal} cannot be used ({error}); free it, or choose another device"
             ) from error
-        per_processor = attributes["MaxThreadsPerMultiProcessor"] // THREADS
-        self.resident_blocks: int = attributes["MultiProcessorCount"] * per_processor
 
     def _check_compiler(self) -> None:
         try:
-            self._kernel(Unit("convert"), "rescale")
+            self.kernel(Unit("convert"), "rescale")
         except Exception as error:  # NVRTC's loader, NVRTC and the driver share no base class.
             raise NoGpuError(
                 f"kernels cannot be compiled for GPU {self.ordinal} ({error}); it needs compute "
                 f"capability 7.5 or later, and NVRTC: {_INSTALL}"
             ) from error
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with self.cupy.cuda.Device(self.ordinal):
-            stream = self.cupy.cuda.get_current_stream()
-            if stream.is_capturing():
-                raise RuntimeError(
-                    "trisolve cannot run during CUDA graph capture: a replay would use memory that "
-                    "has gone back to the pool; call it outside the capture"
-                )
-            yield
-            if stream.ptr:
-                self._hold(stream)
+    def active(self) -> _Activation:
+        return _Activation(self)
 
-    def _hold(self, stream: Any) -> None:
+    def hold(self, stream: Any) -> None:
         """Keep a stream alive until the work now queued on it is done.
 
         The pool files freed scratch memory under the stream's handle, which the driver may give to
@@ -96,15 +133,16 @@ class Gpu:
         self.cupy.cuda.get_current_stream().synchronize()
 
     def filled(self, shape: Any, dtype: Any, byte: int) -> Any:
-        array = self.cupy.empty(shape, dtype)
-        array.data.memset_async(byte, array.nbytes, self.cupy.cuda.get_current_stream())
+        array = self.cupy.ndarray(shape, dtype)
+        array.data.memset_async(byte, array.nbytes, self.cupy.cuda.get_current_stream(self.ordinal))
         return array
 
     def keep(self, array: Array) -> Any:
         """A copy that any stream may read at once, and that outlasts the kernels reading it.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
-        it. cudaFree waits for the device instead.
+        it. cudaFree waits for the device instead. The upload has a stream of its own, so that it
+        does not wait for the caller's work.
         """
         cuda = self.cupy.cuda
         try:
@@ -120,27 +158,14 @@ class Gpu:
                 ) from error
         result = self.cupy.ndarray(array.shape, array.dtype, cuda.MemoryPointer(memory, 0))
         if array.size:
-            result.set(array)
-            self.synchronize()
+            result.set(array, self._uploads)
+            self._uploads.synchronize()
         return result
 
-    def _kernel(self, unit: Unit, name: str | None) -> Any:
-        if (unit, name) not in self._kernels:
-            self._kernels[unit, name] = _module(unit).get_function(name or unit.kernel)
-        return self._kernels[unit, name]
-
-    def blocks_for(self, threads: int) -> int:
-        """The grid of a kernel that strides over its work."""
-        return min(-(-threads // THREADS), self.resident_blocks)
-
-    def launch(
-        self, unit: Unit, blocks: int, *arguments: Any, name: str | None = None, shared: int = 0
-    ) -> None:
-        """CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double.
-
-        Pass contiguous arrays, None, int and float; a bool would go as one byte.
-        """
-        self._kernel(unit, name)((blocks,), (THREADS,), arguments, shared_mem=shared)
+    def kernel(self, unit: Unit, name: str | None = None) -> Kernel:
+        if (found := self._kernels.get((unit, name))) is None:
+            found = self._kernels[unit, name] = Kernel(unit, name, self._processors)
+        return found
 
 
 _gpu = cache(Gpu)

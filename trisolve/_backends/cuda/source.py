@@ -4,15 +4,37 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from ..._data.formats import FLOAT32, FLOAT64, DType, complex_if, component
-from .layout import BATCH, THREADS
+from ..base import PEAK_EXPONENT
+from .planner import layout
 
-HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "sentinel.cuh"
+_HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
+_OWN_HEADERS = {"convert": ["scaling.cuh"], "planned": ["scaling.cuh", "steps.cuh"]}
+_CONSTANTS = (
+    "THREADS",
+    "BATCH",
+    "CACHE_LINE",
+    "TILE_VALUES",
+    "TILE_STEPS",
+    "TILE_LINKS",
+    "SOLVE",
+    "SUM",
+)
 COMPILE_OPTIONS = ("--std=c++17",)
 _TYPES = {"float64": "double", "float32": "float", "float16": "Half", "bfloat16": "BFloat"}
 
 
 def read(name: str) -> str:
     return files("trisolve.kernels").joinpath("cuda", name).read_text("ascii")
+
+
+def prelude() -> str:
+    """What every kernel starts from: constants that the host shares with it, and the protocol."""
+    constants = {name: getattr(layout, name) for name in _CONSTANTS}
+    constants["PEAK_EXPONENT"] = PEAK_EXPONENT
+    lines = [
+        f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in constants.items()
+    ]
+    return "\n".join([*lines, *map(read, _HEADERS)])
 
 
 def _c_type(dtype: DType) -> str:
@@ -26,11 +48,13 @@ class Unit(NamedTuple):
     file: str
     stored: DType = FLOAT64
     solved: DType = FLOAT64
+    columns: int = 1  # That a block of the planned kernel takes at a time.
 
     @property
     def kernel(self) -> str:
         """The name of a solve kernel, as a profiler shows it."""
-        return f"{self.file}_{self.stored.name}_{self.solved.name}"
+        width = f"_x{self.columns}" if self.columns > 1 else ""
+        return f"{self.file}_{self.stored.name}_{self.solved.name}{width}"
 
     def source(self) -> str:
         is_complex = self.stored.kind == "c"
@@ -40,8 +64,8 @@ class Unit(NamedTuple):
             typedef {_c_type(self.stored)} Stored;
             typedef {_c_type(self.solved)} Solved;
             typedef {_c_type(complex_if(is_complex, FLOAT64 if wide else FLOAT32))} Number;
-            #define THREADS {THREADS}
-            #define BATCH {BATCH}
+            #define COLUMNS {self.columns}
             #define MIN_BLOCKS {1 if is_complex else 2}
         """
-        return "\n".join([*map(read, HEADERS), instance, read(f"{self.file}.cu")])
+        own = *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
+        return "\n".join([prelude(), instance, *map(read, own)])

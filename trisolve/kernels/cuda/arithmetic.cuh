@@ -1,8 +1,5 @@
 // The arithmetic of a row, real or complex. It follows lanes.py operation for operation.
 
-constexpr int WARP = 32;
-constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
-
 template <class R> INLINE Complex<R> sum(Complex<R> a, Complex<R> b) {
     return {sum(a.re, b.re), sum(a.im, b.im)};
 }
@@ -24,21 +21,6 @@ template <class R> INLINE bool is_zero(Complex<R> value) {
     return is_zero(value.re) && is_zero(value.im);
 }
 
-template <class R> INLINE R exchanged(R value, int distance) {
-    return __shfl_xor_sync(WHOLE_WARP, value, distance);
-}
-template <class R> INLINE Complex<R> exchanged(Complex<R> value, int distance) {
-    return {exchanged(value.re, distance), exchanged(value.im, distance)};
-}
-
-// The sum over each group of `lanes` lanes that lie `stride` apart, in a fixed order. The whole
-// warp calls this, with the same powers of two.
-template <class N> INLINE N sum_over_lanes(N value, int lanes, int stride) {
-    for (int distance = stride; distance < lanes * stride; distance *= 2)
-        value = sum(value, exchanged(value, distance));
-    return value;
-}
-
 // An exponent field's last place, and the field of the largest finite numbers.
 template <class R> constexpr Word<R> EXPONENT_ONE = Word<R>(1) << (sizeof(R) == 8 ? 52 : 23);
 template <class R> constexpr Word<R> EXPONENT_TOP = (sizeof(R) == 8 ? 2046 : 254) * EXPONENT_ONE<R>;
@@ -55,13 +37,15 @@ template <class R> struct Divisor {
         operand = extreme ? diagonal : quotient(R(1), diagonal);
     }
 
-    INLINE R divide(R total) const {
-        return extreme ? quotient(total, operand) : product(total, operand);
+    // `ORDINARY` leaves out the test, for a caller that has made it.
+    template <bool ORDINARY = false> INLINE R divide(R total) const {
+        return !ORDINARY && extreme ? quotient(total, operand) : product(total, operand);
     }
 };
 
 // A power of two brings a complex diagonal near 1, so that its squared modulus is in range.
 template <class R> struct Divisor<Complex<R>> {
+    static constexpr bool extreme = false;
     R scale;
     Complex<R> reciprocal;
 
@@ -75,7 +59,7 @@ template <class R> struct Divisor<Complex<R>> {
         reciprocal = {quotient(re, modulus), quotient(negated(im), modulus)};
     }
 
-    INLINE Complex<R> divide(Complex<R> total) const {
+    template <bool = false> INLINE Complex<R> divide(Complex<R> total) const {
         const Complex<R> scaled = {product(total.re, scale), product(total.im, scale)};
         return fused(reciprocal, scaled, minus_zero<Complex<R>>());
     }

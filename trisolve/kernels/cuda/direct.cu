@@ -19,12 +19,17 @@ template <class R> INLINE void set_real(Complex<R> &number, double value) {
     number = {converted<R>(value), R{}};
 }
 
+// Shared memory: x for the tile's rows, with a row's columns side by side.
+struct Staged {
+    Claim notice;
+    Solved x[THREADS];
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     KERNEL(const void *indptr_array, i64 wide_indptr, const void *indices_array, i64 wide_indices,
            const Stored *data, i64 n, i64 stored, i64 lower, i64 unit, i64 check, const Number *b,
            Solved *x, u64 *state, i64 k, i64 log_columns, i64 log_lanes) {
-    Claim *const notice = static_cast<Claim *>(shared_memory());
-    Solved *const near = reinterpret_cast<Solved *>(notice + 1);
+    Staged &staged = shared_memory<Staged>();
     const Indices indptr = {indptr_array, wide_indptr != 0},
                   indices = {indices_array, wide_indices != 0};
     const int columns = 1 << log_columns, lanes = 1 << log_lanes, team = lanes * columns;
@@ -36,11 +41,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     const auto turn_of = [&](u64 index) { return lower ? index : u64(n) - 1 - index; };
 
     for (;;) {
-        const Claim work = claim(state, k, log_columns, notice, near, height * columns);
-        const i64 start = work.tile * height, j = work.column + offset;
+        const Claim work = claim(state, ((k - 1) >> log_columns) + 1, staged.notice, staged.x);
+        const i64 start = work.tile * height, j = (work.group << log_columns) + offset;
         if (start >= n) return;
         const int first = lower ? start : n - start - height;
-        const Column<Solved> column = {near + offset, x + j, columns, k, first, u32(height)};
+        const auto is_near = [&](int index) { return u32(index) - u32(first) < u32(height); };
+        const auto near = [&](int index) {
+            return staged.x + (u32(index) - u32(first)) * columns + offset;
+        };
+        const auto far = [&](int index) { return x + index * k + j; };
         const u64 turn = start + (threadIdx.x >> (log_columns + log_lanes));
         const bool active = turn < u64(n) && j < k;
         const int row = turn_of(turn);
@@ -70,11 +79,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
         bad = __ballot_sync(WHOLE_WARP, active && (bad || is_zero(pivot))) & teammates;
         Number total = active && share == 0 ? b[row * k + j] : minus_zero<Number>();
         if (bad) {
-            store_relaxed(state + 1, 0);
+            store_relaxed(state + 1, 0ull);
             set_real(total, reinterpreted<double>(0x7FF8000000000000ull));
             left = 0;
         }
         const Divisor<Number> divisor(pivot);
+        const Outlet<Solved> outlet = {in_shared(near(row)), anywhere(far(row))};
 
         // Rows of one warp may depend on each other, so all its lanes go round one loop.
         bool published = !active;
@@ -84,7 +94,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
         while (__any_sync(WHOLE_WARP, !published)) {
             bool moved = false;
             while (left) {  // Not a spin: it ends at the first entry that is unsolved.
-                const Solved found = peek(column.address(need));
+                // One load serves both memories, so that the lanes stay together.
+                const Solved found = anywhere(is_near(need) ? near(need) : far(need)).peek();
                 if (is_nan_exact(found)) break;
                 total = fused(negated(converted<Number>(factor)), converted<Number>(found), total);
                 moved = true;
@@ -97,12 +108,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
             const bool ready = !(__ballot_sync(WHOLE_WARP, left) & teammates) && !published;
             if (__any_sync(WHOLE_WARP, ready || moved)) {
                 const Number whole = sum_over_lanes(total, lanes, columns);
-                if (ready && share == 0) column.publish(row, unit ? whole : divisor.divide(whole));
+                if (ready && share == 0) outlet.publish(unit ? whole : divisor.divide(whole));
                 published |= ready;
                 backoff = Backoff();
-            } else if (__any_sync(WHOLE_WARP, left && !column.is_near(need))) {
+            } else if (__any_sync(WHOLE_WARP, left && !is_near(need))) {
                 backoff.pause();
             }
         }
+        finish_tile();
     }
 }

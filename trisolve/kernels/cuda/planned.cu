@@ -1,110 +1,127 @@
 // The planned solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x and scratch.
 //
-// gpu_encode.py describes the plan. `scratch` arrives as all ones; it holds x in plan order, which
-// is what gets polled, and the ticket. b and both copies of x are row-major with k columns, of
-// which a block takes 2^log_columns at a time. Stored, Solved and Number are the types of the
+// planner/layout.py describes the plan. A block takes a tile for COLUMNS right-hand sides: it
+// scales and rounds their b into shared memory, its warps take the steps in turn, and it scales
+// their x back into the result, which is row-major. Stored, Solved and Number are the types of the
 // values, of x and of the arithmetic.
+//
+// `scratch` arrives as all ones. From `ticket_offset` it holds the ticket, and a cache line later
+// the x that gets polled: for each group of columns, all rows in plan order.
 
-constexpr int WARPS = THREADS / WARP;
-
-// Where the tile's rows, slices and entries begin.
-struct Tile {
-    i64 place, slice, entry;
+// Where a tile begins in each array of the plan.
+struct Origin {
+    i64 place, step, entry, value;
 };
 
-struct Slice {
-    u32 end, shape;
+// b and the result, with the powers of two that lie between them and the solve. A real matrix takes
+// the parts of a complex b as columns, so `k` counts those.
+struct Vectors {
+    Strided b;
+    void *x;
+    Format x_format;
+    i64 k;
+    const short *b_shifts, *x_shifts;
+    const int *peaks;
+    bool conjugate;
+
+    template <class R> INLINE void read(i64 i, i64 j, R &number) const {
+        const int split = b.format.is_complex();
+        const int shift = row_shift(b_shifts, i) + column_shift(peaks, j >> split);
+        const double value = shifted(b.part(i, j >> split, j & split), shift);
+        // On the way to 16 bits, float32 is rounded to odd.
+        if constexpr (sizeof(R) == 4 && sizeof(Solved) == 2) number = round_to_odd(value);
+        else number = converted<R>(value);
+    }
+    template <class R> INLINE void read(i64 i, i64 j, Complex<R> &number) const {
+        const int shift = row_shift(b_shifts, i) + column_shift(peaks, j);
+        number = converted<Complex<R>>(shifted(b.number(i, j), shift, conjugate));
+    }
+
+    template <class R> INLINE void write(i64 i, i64 j, R number) const {
+        const int shift = row_shift(x_shifts, i) - column_shift(peaks, j >> b.format.is_complex());
+        put_part(x, x_format.component(), i * k + j, shifted(converted<double>(number), shift));
+    }
+    template <class R> INLINE void write(i64 i, i64 j, Complex<R> number) const {
+        const int shift = row_shift(x_shifts, i) - column_shift(peaks, j);
+        put_number(x, x_format, i * k + j,
+                   shifted(converted<Complex<double>>(number), shift, conjugate));
+    }
 };
 
-// Shared memory holds this and then the tile's x.
-struct Staged {
-    Claim notice;
-    Slice slices[THREADS];
-    int rows[THREADS];
-};
+template <class T> INLINE void stage(T *to, const T *from, int count) {
+#pragma unroll 1
+    for (int at = threadIdx.x; at < count; at += THREADS) to[at] = from[at];
+}
+
+// Ask for the start of an array, a cache line a thread, so that steps find it in the L2 cache.
+template <class T> INLINE void announce(const T *array, int count) {
+    const int at = threadIdx.x * (CACHE_LINE / sizeof(T));
+    if (at < count) prefetch(array + at);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-    KERNEL(const Tile *tiles, const Slice *slices, const int *rows, const int *places,
-           const Stored *values, const Stored *diagonal, i64 tile_count, const Number *b, Solved *x,
-           void *scratch, i64 ticket_word, i64 k, i64 log_width) {
-    Solved *const polled = static_cast<Solved *>(scratch);
-    u64 *const ticket = static_cast<u64 *>(scratch) + ticket_word;
-    Staged *const staged = static_cast<Staged *>(shared_memory());
-    Solved *const near = reinterpret_cast<Solved *>(staged + 1);
-    const int log_columns = log_width, columns = 1 << log_columns;
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    // Neighbouring lanes take neighbouring columns; what is left of the lane number is its slot.
-    const int offset = lane & (columns - 1), slot = lane >> log_columns;
-    const int log_slots = 5 - log_columns;
+    KERNEL(const Origin *origins, const u32 *steps, const int *rows, const int *ends,
+           const u32 *links, const int *places, const Stored *values, const Stored *diagonal,
+           i64 tile_count, const void *b, i64 b_format, i64 row_stride, i64 column_stride, i64 n,
+           i64 k, const short *b_shifts, const short *x_shifts, const int *peaks, i64 conjugate,
+           void *x, i64 x_format, void *scratch, i64 ticket_offset) {
+    Staged &staged = shared_memory<Staged>();
+    const Vectors vectors = {{b, Format(b_format), row_stride, column_stride},
+                             x,
+                             Format(x_format),
+                             k,
+                             b_shifts,
+                             x_shifts,
+                             peaks,
+                             conjugate != 0};
+    char *const ticket = static_cast<char *>(scratch) + ticket_offset;
+    Solved *const polled = reinterpret_cast<Solved *>(ticket + CACHE_LINE) + threadIdx.x % COLUMNS;
+    const u32 shared = shared_offset(staged.x + threadIdx.x % COLUMNS);
+    const int warp = agreed(threadIdx.x / WARP);
+    const u64 groups = (k - 1) / COLUMNS + 1;
 
     for (;;) {
-        const Claim work = claim(ticket, k, log_columns, &staged->notice, near, THREADS * columns);
+        const Claim work = claim(reinterpret_cast<u64 *>(ticket), groups, staged.notice, staged.x);
         if (work.tile >= tile_count) return;
-        const Tile tile = tiles[work.tile];
-        const u32 row_count = tiles[work.tile + 1].place - tile.place;
-        const int slice_count = tiles[work.tile + 1].slice - tile.slice;
-        if (threadIdx.x < row_count) staged->rows[threadIdx.x] = rows[tile.place + threadIdx.x];
-        if (int(threadIdx.x) < slice_count)
-            staged->slices[threadIdx.x] = slices[tile.slice + threadIdx.x];
-        __syncthreads();  // The tile's rows and slices are staged.
+        const Origin origin = origins[work.tile], next = origins[work.tile + 1];
+        const int row_count = next.place - origin.place, step_count = next.step - origin.step;
+        const int entry_count = next.entry - origin.entry;
+        const int link_count = next.value - origin.value - entry_count;
+        const i64 j = work.group * COLUMNS + threadIdx.x % COLUMNS;
 
-        const i64 j = work.column + offset;
-        const Column<Solved> column = {near + offset,   polled + j, columns, k,
-                                       int(tile.place), row_count};
-
-        // With several columns a slice takes up to that many passes of a warp. Pass p of slice s
-        // falls to warp (s + p * step) % WARPS, so each warp meets its slices in ascending order.
-        const int step = WARPS >> log_columns;
-        for (int s = warp & (step - 1); s < slice_count; s += step) {
-            const Slice slice = staged->slices[s];
-            const int height = slice.shape >> 16 & 0xFF, log_stored = slice.shape >> 24;
-            const int log_lanes = min(log_stored, log_slots), lanes = 1 << log_lanes;
-            const int pass = (((warp - s) & (WARPS - 1)) << log_columns) / WARPS;
-            const int top = pass << (log_slots - log_lanes);
-            if (top >= height) continue;
-
-            const int member = top + (slot >> log_lanes), share = slot & (lanes - 1);
-            const bool active = member < height && j < k, leader = active && share == 0;
-            const int local = (slice.shape & 0xFFFF) + min(member, height - 1);
-            const i64 at = staged->rows[local] * k + j;
-            const Stored pivot = diagonal[tile.place + local];
-            Number total = leader ? b[at] : minus_zero<Number>();
-
-            const u32 begin = s ? staged->slices[s - 1].end : 0;
-            const u32 size = active ? slice.end - begin : 0;
-            const i64 origin = tile.entry + begin;
-            // Where the row's nth entry is stored: the slice's rows take turns, 2^log_stored each.
-            const auto entry = [&](u32 nth) {
-                const u32 turn = (nth >> log_stored) * height + member;
-                return (turn << log_stored) + (nth & ((1u << log_stored) - 1));
-            };
-            int needs[BATCH];
-            Stored factors[BATCH];
-            const auto load_batch = [&](u32 nth) {
-#pragma unroll
-                for (int i = 0; i < BATCH; ++i) {
-                    const u32 index = entry(nth + i * lanes);
-                    needs[i] = index < size ? places[origin + index] : -1;
-                    factors[i] = index < size ? values[origin + index] : Stored{};
-                }
-            };
-
-            load_batch(share);
-            const Divisor<Number> divisor(converted<Number>(pivot));
-            for (u32 nth = share;;) {
-                Solved found[BATCH];
-                column.wait(needs, found);
-#pragma unroll
-                for (int i = 0; i < BATCH; ++i)
-                    total = fused(negated(converted<Number>(factors[i])),
-                                  converted<Number>(found[i]), total);
-                nth += BATCH * lanes;
-                if (entry(nth) >= size) break;
-                load_batch(nth);
-            }
-            total = sum_over_lanes(total, lanes, columns);
-            if (leader) x[at] = column.publish(column.first + local, divisor.divide(total));
-            __syncwarp();  // No lane spins on the next slice before this one is published.
+        announce(places + origin.entry, entry_count);
+        announce(values + origin.value, entry_count);
+        announce(diagonal + origin.place, row_count);
+        stage(&staged.steps->word, steps + origin.step, step_count);
+        stage(staged.ends, ends + origin.place, row_count);
+        if (COLUMNS == 1 && link_count) {
+            stage(staged.link_values, values + origin.value + entry_count, link_count);
+            in_shared(staged.sums() + threadIdx.x).unsolve();
         }
+#pragma unroll 1
+        for (int at = threadIdx.x; at < row_count * COLUMNS; at += THREADS)
+            if (j < k) vectors.read(rows[origin.place + at / COLUMNS], j, staged.b[at]);
+            else staged.b[at] = {};  // The last group is filled up with zeros.
+        __syncthreads();             // The tile is staged.
+
+        const Tile tile = {staged,
+                           places + origin.entry,
+                           values + origin.value,
+                           diagonal + origin.place,
+                           links + origin.place,
+                           pinned(polled + work.group * n * COLUMNS),
+                           pinned(shared - u32(origin.place * COLUMNS * sizeof(Solved))),
+                           int(origin.place)};
+        for (int s = warp; s < step_count; s += THREADS / WARP) {
+            const Step step = staged.steps[s];
+            if (COLUMNS > 1 || step.kind() == SOLVE) solve_step(tile, step);
+            else if (step.kind() == SUM) sum_step(tile, step);
+            else chain_step(tile, step);
+        }
+        finish_tile();
+
+#pragma unroll 1
+        for (int at = threadIdx.x; at < row_count * COLUMNS && j < k; at += THREADS)
+            vectors.write(rows[origin.place + at / COLUMNS], j, staged.x[at]);
     }
 }

@@ -10,26 +10,27 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-// A generic address reaches shared and global memory alike, so lanes that wait on either stay
-// together. The device's scope includes the block's.
-#define RELAXED_ACCESS(Word, type, constraint)                                                     \
-    INLINE Word load_relaxed(const Word *address) {                                                \
-        Word word;                                                                                 \
-        asm volatile("ld.relaxed.gpu." type " %0, [%1];"                                           \
+// Polls and publishes. A pointer reaches shared and global memory alike, in the device's scope,
+// which includes the block's. An offset reaches shared memory alone, and does so faster.
+#define RELAXED_ACCESS(Word, constraint, space, Address, address_constraint)                       \
+    INLINE void load_relaxed(Address address, Word &word) {                                        \
+        asm volatile("ld.relaxed." space "." #Word " %0, [%1];"                                    \
                      : "=" constraint(word)                                                        \
-                     : "l"(address)                                                                \
+                     : address_constraint(address)                                                 \
                      : "memory");                                                                  \
-        return word;                                                                               \
     }                                                                                              \
-    INLINE void store_relaxed(Word *address, Word word) {                                          \
-        asm volatile("st.relaxed.gpu." type " [%0], %1;"                                           \
+    INLINE void store_relaxed(Address address, Word word) {                                        \
+        asm volatile("st.relaxed." space "." #Word " [%0], %1;"                                    \
                      :                                                                             \
-                     : "l"(address), constraint(word)                                              \
+                     : address_constraint(address), constraint(word)                               \
                      : "memory");                                                                  \
     }
-RELAXED_ACCESS(u16, "u16", "h")
-RELAXED_ACCESS(u32, "u32", "r")
-RELAXED_ACCESS(u64, "u64", "l")
+#define RELAXED_ACCESSES(Word, constraint)                                                         \
+    RELAXED_ACCESS(Word, constraint, "gpu", const void *, "l")                                     \
+    RELAXED_ACCESS(Word, constraint, "cta.shared", u32, "r")
+RELAXED_ACCESSES(u16, "h")
+RELAXED_ACCESSES(u32, "r")
+RELAXED_ACCESSES(u64, "l")
 
 #define BINARY(name, instruction, Real, constraint)                                                \
     INLINE Real name(Real a, Real b) {                                                             \
@@ -65,8 +66,26 @@ UNARY(float_to_half, "cvt.rn.f16.f32", u16, "h", float, "f")
 // Opaque, or the optimiser turns a test of these bits back into a float32 operation, which flushes.
 UNARY(bits_of, "mov.b32", u32, "r", float, "f")
 
-// The block's dynamic shared memory.
-INLINE void *shared_memory() {
-    extern __shared__ u64 shared_words[];
-    return shared_words;
+// The block's shared memory. A kernel asks for one type.
+template <class T> INLINE T &shared_memory() {
+    __shared__ T contents;
+    return contents;
+}
+
+INLINE u32 shared_offset(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The value itself, computed by now. Left alone, the optimiser moves work to where it is used,
+// which is inside or after a wait.
+INLINE u32 pinned(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+template <class T> INLINE T *pinned(T *pointer) {
+    asm volatile("" : "+l"(pointer));
+    return pointer;
+}
+
+// A hint that the cache line at this global address will soon be read.
+INLINE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }

@@ -7,7 +7,7 @@
 
 template <class T> INLINE bool is_nan_exact(T value) { return bits_of(value) == Word<T>(~0ull); }
 template <class T> INLINE bool is_nan_exact(Complex<T> value) {
-    return is_nan_exact(value.re) || is_nan_exact(value.im);
+    return is_nan_exact(value.re) | is_nan_exact(value.im);
 }
 
 // b can hold the sentinel's bits and arithmetic can carry them through. Without the sign they are
@@ -19,28 +19,47 @@ template <class T> INLINE Complex<T> escaped(Complex<T> value) {
     return {escaped(value.re), escaped(value.im)};
 }
 
-template <class T> INLINE T peek(const T *address) {
-    return reinterpreted<T>(load_relaxed(reinterpret_cast<const Word<T> *>(address)));
-}
-template <class T> INLINE Complex<T> peek(const Complex<T> *address) {
-    return {peek(&address->re), peek(&address->im)};
-}
+// An entry's address: a pointer to any memory, or an offset into the block's shared memory.
+template <class T, class Address> struct Cell {
+    Address address;
 
-template <class T> INLINE void post(T *address, T value) {
-    store_relaxed(reinterpret_cast<Word<T> *>(address), bits_of(value));
-}
-template <class T> INLINE void post(Complex<T> *address, Complex<T> value) {
-    post(&address->re, value.re);
-    post(&address->im, value.im);
-}
+    INLINE T peek() const {
+        Word<T> word;
+        load_relaxed(address, word);
+        return reinterpreted<T>(word);
+    }
+    INLINE void post(T value) const { store_relaxed(address, bits_of(value)); }
+    INLINE void unsolve() const { store_relaxed(address, Word<T>(~0ull)); }
+};
+template <class T, class Address> struct Cell<Complex<T>, Address> {
+    Address address;
 
-template <class T> INLINE void unsolve(T *address) {
-    post(address, reinterpreted<T>(Word<T>(~0ull)));
+    INLINE Cell<T, Address> re() const { return {address}; }
+    INLINE Cell<T, Address> im() const { return {address + u32(sizeof(T))}; }
+    INLINE Complex<T> peek() const { return {re().peek(), im().peek()}; }
+    INLINE void post(Complex<T> value) const { re().post(value.re), im().post(value.im); }
+    INLINE void unsolve() const { re().unsolve(), im().unsolve(); }
+};
+template <class T> using Anywhere = Cell<T, char *>;
+template <class T> using Shared = Cell<T, u32>;
+
+template <class T> INLINE Anywhere<T> anywhere(T *entry) {
+    return {reinterpret_cast<char *>(entry)};
 }
-template <class T> INLINE void unsolve(Complex<T> *address) {
-    unsolve(&address->re);
-    unsolve(&address->im);
-}
+template <class T> INLINE Shared<T> in_shared(T *entry) { return {shared_offset(entry)}; }
+
+// Where an entry of x goes.
+template <class X> struct Outlet {
+    Shared<X> near;
+    Anywhere<X> far;
+
+    // Round once, and give every reader the same bits: first those of the tile, who are waiting.
+    template <class N> INLINE void publish(N value) const {
+        const X rounded = escaped(converted<X>(value));
+        near.post(rounded);
+        far.post(rounded);
+    }
+};
 
 // Spinning on global memory slows the producer down, so each look waits longer, up to a cap.
 struct Backoff {
@@ -52,70 +71,61 @@ struct Backoff {
     }
 };
 
-// A block's work: one tile of rows, for the right-hand sides from `column` on.
+// The two waits fill found[i] wherever wanted[i], and the rest of `found` must hold no sentinel.
+// The whole warp goes round each loop together, so none of its lanes may be needed to end it.
+
+template <class X, int N> INLINE bool any_unsolved(const X (&found)[N]) {
+    bool unsolved = false;
+#pragma unroll
+    for (int i = 0; i < N; ++i) unsolved |= is_nan_exact(found[i]);
+    return __any_sync(WHOLE_WARP, unsolved);
+}
+
+template <class X, int N>
+INLINE void wait(const Shared<X> (&cells)[N], const bool (&wanted)[N], X (&found)[N]) {
+    do {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (wanted[i]) found[i] = cells[i].peek();
+    } while (any_unsolved(found));
+}
+
+template <class X, int N>
+INLINE void wait(const Anywhere<X> (&cells)[N], const bool (&wanted)[N], X (&found)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        if (wanted[i]) found[i] = cells[i].peek();
+    for (Backoff backoff; any_unsolved(found);) {
+        backoff.pause();
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (is_nan_exact(found[i])) found[i] = cells[i].peek();
+    }
+}
+
+// A block's work: one tile of rows, for one group of right-hand sides.
 struct Claim {
-    i64 tile, column;
+    i64 tile, group;
 };
 
-// Take the next ticket and fill `count` entries of the block's shared x with the sentinel.
+// Take the next ticket and fill the block's shared x with the sentinel.
 //
 // Tickets go out in dependency order, and only to blocks that are running, so the earliest
 // unfinished tile can always finish. The counter starts as all ones, from x's own memset.
-template <class X>
-INLINE Claim claim(u64 *ticket, i64 k, int log_columns, Claim *notice, X *near, int count) {
-    __syncthreads();  // No warp is still at work on the last tile.
+template <class X, int N> INLINE Claim claim(u64 *ticket, u64 groups, Claim &notice, X (&near)[N]) {
+    static_assert(N % THREADS == 0, "each thread refills as many entries");
     if (threadIdx.x == 0) {
-        const u64 number = atomicAdd(ticket, 1ull) + 1, groups = ((k - 1) >> log_columns) + 1;
-        *notice = {i64(number / groups), i64(number % groups << log_columns)};
+        const u64 number = atomicAdd(ticket, 1ull) + 1;
+        notice = {i64(number / groups), i64(number % groups)};
     }
-    for (int at = threadIdx.x; at < count; at += blockDim.x) unsolve(near + at);
+#pragma unroll
+    for (int at = 0; at < N; at += THREADS) in_shared(near + at + threadIdx.x).unsolve();
     __syncthreads();  // No warp can see a value of the last tile.
-    return *notice;
+    return notice;
 }
 
-// One column of x as a thread sees it: its tile's rows in shared memory, and all rows in global.
-template <class X> struct Column {
-    X *near, *far;
-    int near_stride;
-    i64 far_stride;
-    int first;
-    u32 rows;
-
-    INLINE bool is_near(int place) const { return u32(place) - u32(first) < rows; }
-
-    INLINE X *address(int place) const {
-        return is_near(place) ? near + (place - first) * near_stride : far + place * far_stride;
-    }
-
-    // Round once, and give every reader the same bits.
-    template <class N> INLINE X publish(int place, N value) const {
-        const X rounded = escaped(converted<X>(value));
-        post(near + (place - first) * near_stride, rounded);
-        post(far + place * far_stride, rounded);
-        return rounded;
-    }
-
-    // Spin until several entries are solved; a negative place is padding and gives zero. No lane of
-    // the caller's warp may be needed to solve them.
-    template <int N> INLINE void wait(const int (&places)[N], X (&found)[N]) const {
-        const X *addresses[N];
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-            addresses[i] = address(max(places[i], 0));
-            found[i] = places[i] < 0 ? X{} : peek(addresses[i]);
-        }
-        for (Backoff backoff;;) {
-            bool waiting = false, distant = false;
-#pragma unroll
-            for (int i = 0; i < N; ++i) {
-                waiting |= is_nan_exact(found[i]);
-                distant |= is_nan_exact(found[i]) && !is_near(places[i]);
-            }
-            if (!waiting) return;
-            if (distant) backoff.pause();
-#pragma unroll
-            for (int i = 0; i < N; ++i)
-                if (is_nan_exact(found[i])) found[i] = peek(addresses[i]);
-        }
-    }
-};
+// This comes between a tile and the next claim. After it, a thread may still read those entries of
+// the shared x that it will itself refill.
+INLINE void finish_tile() {
+    __syncthreads();  // No warp is still at work on the tile.
+}

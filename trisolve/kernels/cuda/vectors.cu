@@ -14,8 +14,9 @@ INLINE void set(double &number, double re, double) { number = re; }
 INLINE void set(Complex<double> &number, double re, double im) { number = {re, im}; }
 
 // result = A x for CSR, with 2^log_lanes lanes a row.
-extern "C" __global__ void multiply(const i64 *indptr, const int *indices, const Number *data,
-                                    i64 n, i64 log_lanes, const Number *x, Number *result) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    multiply(const i64 *indptr, const int *indices, const Number *data, i64 n, i64 log_lanes,
+             const Number *x, Number *result) {
     const int lanes = 1 << log_lanes, lane = threadIdx.x % WARP, share = lane & (lanes - 1);
     for (i64 at = first_index(); at - lane < n << log_lanes; at += index_step()) {
         const i64 row = at >> log_lanes;
@@ -29,8 +30,8 @@ extern "C" __global__ void multiply(const i64 *indptr, const int *indices, const
 }
 
 // result = y + (re + i im) x; a null y stands for zeros.
-extern "C" __global__ void add_multiple(const Number *y, double re, double im, const Number *x,
-                                        i64 n, Number *result) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    add_multiple(const Number *y, double re, double im, const Number *x, i64 n, Number *result) {
     Number factor;
     set(factor, re, im);
     for (i64 at = first_index(); at < n; at += index_step())
@@ -38,7 +39,8 @@ extern "C" __global__ void add_multiple(const Number *y, double re, double im, c
 }
 
 // The sum of conj(x) y.
-extern "C" __global__ void dot(const Number *x, const Number *y, i64 n, Number *partial) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dot(const Number *x, const Number *y, i64 n, Number *partial) {
     Number total = {};
     for (i64 at = first_index(); at < n; at += index_step())
         total = fused(conjugated(x[at]), y[at], total);
@@ -47,16 +49,17 @@ extern "C" __global__ void dot(const Number *x, const Number *y, i64 n, Number *
 }
 
 // The largest modulus. Compared as integers, so that a NaN wins.
-extern "C" __global__ void largest(const Number *x, i64 n, double *partial) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    largest(const Number *x, i64 n, double *partial) {
     u64 size = 0;
     for (i64 at = first_index(); at < n; at += index_step())
         size = max(size, size_of(modulus(x[at])));
-    for (int distance = 1; distance < WARP; distance *= 2)
-        size = max(size, exchanged(size, distance));
+    size = largest_in_warp(size);
     if (threadIdx.x % WARP == 0) partial[first_index() / WARP] = reinterpreted<double>(size);
 }
 
 // result[at * stride] = x[at]: one column of a row-major block.
-extern "C" __global__ void place_column(const Number *x, i64 n, i64 stride, Number *result) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    place_column(const Number *x, i64 n, i64 stride, Number *result) {
     for (i64 at = first_index(); at < n; at += index_step()) result[at * stride] = x[at];
 }

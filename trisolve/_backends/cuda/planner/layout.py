@@ -1,0 +1,52 @@
+"""The layout of a GPU plan, as ``planned.cu`` reads it: tiles, each a sequence of steps.
+
+A row's *place* is its position in plan order. A *tile* is a range of places that one block solves,
+so a dependency is in shared memory exactly when its place is in that range. A *step* is one pass
+of a warp over consecutive places, and a tile's warps take its steps in turn. There are three kinds:
+
+- ``SOLVE`` solves rows that are independent of each other, with a power of two of lanes for each.
+- ``CHAIN`` solves rows that depend on each other, one to a lane. Such an entry is a *link*.
+- ``SUM`` adds up the other entries of a chain's rows. These steps come just before their ``CHAIN``,
+  and cover the same places.
+
+A step's header is ``first | (rows - 1) << 10 | log2(lanes) << 15 | kind << 18 | link << 20``, where
+``first`` is its first row and ``link`` its first link, both counted from the tile's.
+
+Nothing is padded: entries lie row after row, as in CSR.
+"""
+
+from typing import NamedTuple
+
+from ....kernels.cpu.jit import Array
+
+WARP = 32
+THREADS = 512  # In a block.
+WARPS = THREADS // WARP
+BATCH = 4  # Entries that a lane loads and polls at once.
+CACHE_LINE = 128
+BLOCK_COLUMNS = 8  # What a plan for blocks takes at a time, with lanes across the columns.
+
+# What a tile can hold. In complex128 that is just under the 48 KiB of shared memory of any GPU.
+TILE_VALUES = 1024  # Rows times columns.
+CHAINED_TILE_ROWS = TILE_VALUES // 2
+TILE_STEPS = 256
+TILE_LINKS = 640
+TILE_ENTRIES = 2**30  # Offsets within a tile have 32 bits.
+
+SOLVE, SUM, CHAIN = range(3)
+PLACE, STEP, ENTRY, VALUE, TILE_FIELDS = range(5)
+
+
+class Arrays(NamedTuple):
+    """The pattern's part of a plan, in the order of the kernel's arguments.
+
+    The values come as two more arrays: for each tile its entries and then its links, row by row
+    and farthest first; and the diagonal, by place.
+    """
+
+    tiles: Array  # int64: each tile's first PLACE, STEP, ENTRY and VALUE; and the ends of all four.
+    steps: Array  # uint32 headers.
+    rows: Array  # int32, by place: the row of the matrix.
+    ends: Array  # int32, by place: where the row's entries end, counted from the tile's first.
+    links: Array  # uint32, by place: bit r is a link to its chain's row r. Empty if none has.
+    places: Array  # int32, by entry: the place that it waits for.
