@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 # Numba's cache misses edits to the files that a kernel imports, so each state of them gets its own.
-_kernels = b"".join(path.read_bytes() for path in sorted(ROOT.glob("trisolve/kernels/cpu/*.py")))
+_sources = [*ROOT.glob("trisolve/kernels/cpu/*.py"), *ROOT.glob("trisolve/**/planner/*.py")]
+_kernels = b"".join(path.read_bytes() for path in sorted(_sources))
 _cache = f"{hashlib.sha256(_kernels).hexdigest()[:12]}-{os.environ.get('PYTEST_XDIST_WORKER', '')}"
 os.environ["NUMBA_CACHE_DIR"] = str(ROOT / "build" / "numba" / _cache)
 os.environ["CUPY_CACHE_DIR"] = str(ROOT / "build" / "cupy")
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to test on")
     parser.addoption("--campaign", type=int, default=40, help="the number of seeded random cases")
     parser.addoption("--huge", action="store_true", help="use 26 GB of address space, on Linux")
+    parser.addoption("--no-pool", action="store_true", help="let a sanitizer see each array's ends")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -35,6 +37,10 @@ def pytest_configure(config):
         import emulator
 
         emulator.install()
+    if config.getoption("no_pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
 
 
 def pytest_report_header(config):
@@ -43,7 +49,8 @@ def pytest_report_header(config):
 
 def pytest_generate_tests(metafunc):
     gpu = "gpu" if metafunc.config.getoption("gpu") else "emulated"
-    cuda = pytest.param(gpu, marks=[] if gpu == "gpu" else pytest.mark.cuda_tools)
+    marks = [pytest.mark.cuda] + [pytest.mark.cuda_tools] * (gpu == "emulated")
+    cuda = pytest.param(gpu, marks=marks)
     for name, kinds in (("device", ["cpu", cuda]), ("cuda", [cuda])):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, kinds, indirect=True)
@@ -54,6 +61,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if config.getoption("gpu") and ("cuda_tools" in marks or "emulated" in item.fixturenames):
+            return False  # What stands in for a GPU.
         too_slow = "large" in marks and item.callspec.params["device"] == "emulated"
         return not too_slow and all(config.getoption(mark) for mark in marks & OPT_IN)
 
@@ -95,10 +104,10 @@ def solve(request, device):
 
 
 @pytest.fixture
-def emulated(request):
+def emulated():
     """The emulated device, for what only it can show."""
     from devices import Device
 
-    if request.config.getoption("gpu") or not HAS_CUDA_TOOLS:
-        pytest.skip("needs the emulated device")
+    if not HAS_CUDA_TOOLS:
+        pytest.skip("needs CuPy and g++")
     return Device("emulated")

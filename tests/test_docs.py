@@ -72,6 +72,7 @@ def no_gpu(ordinal):
 
 
 def test_the_cg_example_draws_its_convergence(example, tmp_path):
+    pytest.importorskip("matplotlib")
     plain, *others = map(
         int, re.findall(r"(\d+) iter", example("preconditioned_cg.py", "--side=40"))
     )
@@ -82,6 +83,7 @@ def test_the_cg_example_draws_its_convergence(example, tmp_path):
 
 @pytest.mark.parametrize("with_file", [False, True])
 def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, with_file):
+    pytest.importorskip("matplotlib")
     scipy.io.mmwrite(tmp_path / "A.mtx", patterns.system(hermitian=False))
     output = example("mixed_precision.py", "--device=cpu", *["A.mtx"] * with_file)
     assert len(re.findall(r"^b?float\d+ +b?float\d+ +[\d,]+ .*\d$", output, re.M)) == 16
