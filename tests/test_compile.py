@@ -28,6 +28,7 @@ PRIMITIVES = {
     "u16 a, float r: r = half_to_float(a)": "cvt.f32.f16 r, a",
     "float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a",
     "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
+    "double a, u64 r: r = bits_of(a)": "mov.b64 r, a",
     "char *a, int r: prefetch(a)": "prefetch.global.L2 [a]",
 }
 for real, kind in ("float", "f32"), ("double", "f64"):
@@ -69,6 +70,13 @@ def disassembled(cubin, folder):
     return subprocess.check_output([tool.locate(), "-c", folder / "kernel.cubin"], text=True)
 
 
+def own_arithmetic(ptx):
+    """The floating-point instructions that the compiler chose, other than those that only copy."""
+    own = re.sub(r"begin inline asm.*?end inline asm", "", ptx, flags=re.S)
+    found = re.findall(r"^\s*(?:@\S+\s+)?([a-z]+)\S*\.b?f(?:16|32|64)\s", own, re.M)
+    return set(found) - {"ld", "st", "mov", "selp"}
+
+
 def launch_bounds(ptx):
     """The most threads that a block of each kernel may have."""
     heads = re.findall(r"\.entry [^{]*", ptx)
@@ -86,6 +94,7 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     assert set(re.findall(r"begin inline asm\s+([a-z]\S+)", ptx)) <= INSTRUCTIONS
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
     assert not re.search(r"\b(FFMA|FMUL|F2F|HADD2)\S*\.FTZ", sass)
+    assert unit.file == "vectors" or not own_arithmetic(ptx)  # It calls hypot.
     if unit.stored.kind != "c":
         assert not re.search(r"\b(LDL|STL)\b", sass)
     if unit.file in ("planned", "direct"):
@@ -104,6 +113,12 @@ def test_float32_arithmetic_outside_the_primitives_would_be_seen(tmp_path):
     ptx, cubin = compiled(source.replace("product(total, operand)", "total * operand"), 90)
     assert "mul.ftz.f32" in ptx
     assert "FMUL.FTZ" in disassembled(cubin, tmp_path)
+
+
+def test_a_sign_that_is_cleared_by_floating_point_arithmetic_would_be_seen():
+    opaque = 'UNARY(bits_of, "mov.b64", u64, "l", double, "d")'
+    plain = "INLINE u64 bits_of(double value) { return __double_as_longlong(value); }"
+    assert "abs" in own_arithmetic(compiled(Unit("direct").source().replace(opaque, plain), 120)[0])
 
 
 def test_launch_bounds_below_the_block_size_would_be_seen():

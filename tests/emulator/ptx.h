@@ -87,6 +87,7 @@ inline _Float16 modelled(_Float16 value) { return modelled(value, u16(0x7FFF)); 
 ARITHMETIC(float, __builtin_fmaf)
 ARITHMETIC(double, __builtin_fma)
 inline u32 bits_of(float a) { return __builtin_bit_cast(u32, a); }
+inline u64 bits_of(double a) { return __builtin_bit_cast(u64, a); }
 inline double float_to_double(float a) { return modelled(double(a)); }
 inline float double_to_float(double a) { return modelled(float(a)); }
 inline float half_to_float(u16 a) { return modelled(float(__builtin_bit_cast(_Float16, a))); }

@@ -63,8 +63,10 @@ UNARY(double_to_float, "cvt.rn.f32.f64", float, "f", double, "d")
 UNARY(half_to_float, "cvt.f32.f16", float, "f", u16, "h")
 UNARY(float_to_half, "cvt.rn.f16.f32", u16, "h", float, "f")
 
-// Opaque, or the optimiser turns a test of these bits back into a float32 operation, which flushes.
+// Opaque, or the optimiser turns work on these bits back into floating-point operations. Those
+// flush a float32, and abs.f64 leaves a NaN's sign alone, so the sentinel would not be escaped.
 UNARY(bits_of, "mov.b32", u32, "r", float, "f")
+UNARY(bits_of, "mov.b64", u64, "l", double, "d")
 
 // The block's shared memory. A kernel asks for one type.
 template <class T> INLINE T &shared_memory() {
