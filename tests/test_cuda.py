@@ -105,6 +105,24 @@ def test_a_wide_block_gets_a_plan_of_its_own_which_new_values_share(cuda):
     assert_array_equal(2 * cuda.apply(doubled, B), cuda.apply(solver, B))
 
 
+def test_a_solver_takes_many_layouts_in_turn(cuda):
+    solver, B = (
+        cuda.solver(L * 1j, precision="float32"),
+        patterns.numbers((200, 6), formats=["float32"]),
+    )
+    views = [
+        view
+        for dtype in "fd"
+        for k in (1, 2, 3)
+        for view in (B.astype(dtype)[:, :k], B.astype(dtype)[::-1, k:])
+    ]
+    cases = [(view, trans) for view in views for trans in "TH"]
+    for view, trans in cases + cases[::-1]:
+        fresh = cuda.planned(L * 1j, view, trans=trans, precision="float32")
+        assert_array_equal(cuda.apply(solver, view, trans), fresh, strict=True)
+    assert 0 < len(solver._factor.sweep(True).plan._solves) < len(cases)
+
+
 def test_construction_ends_with_the_plan_on_the_device(emulated):
     solver = emulated.solver(L)
     assert emulated.emulator.log[-1][0] == "synchronize"

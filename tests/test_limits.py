@@ -101,8 +101,9 @@ def test_a_plan_may_lie_past_2_31(device):
     tiles[:, [layout.ENTRY, layout.VALUE]] += FAR
     pattern = pattern._replace(tiles=device.array(tiles), places=moved(pattern.places))
     plan.schedules[1] = schedule._replace(pattern=pattern, values=(moved(values), diagonal))
+    plan._solves.clear()
     assert_array_equal(device.apply(solver, b), expected)
-    plan.schedules.clear()
+    del solver, plan, pattern
     cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -142,7 +143,7 @@ def test_the_planned_kernel_reaches_rows_times_columns_past_2_31(emulated, monke
 
     def fill_the_last_group(target, byte, size, stream):
         ctypes.memset(target + size - 256, byte, 256)
-        ctypes.c_uint64.from_address(target + 4 * k).value = k // 8 - 2  # The last ticket taken.
+        ctypes.c_uint64.from_address(target).value = k // 8 - 2  # The last ticket taken.
 
     k, A = FAR // 2, patterns.counting(3)
     solver = plans.solver_with(A, next(plans.candidates(A, 8)), precision="float16")

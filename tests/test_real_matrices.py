@@ -74,6 +74,16 @@ def test_both_triangles_are_backward_stable_in_each_format_that_they_fit(solve, 
 
 
 @pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("name", LARGE + SINGULAR)
+def test_the_other_patterns_pass_through_the_planned_kernel(cuda, A, name, lower):
+    """With a dominant diagonal, and in one format, which the emulated device has time for."""
+    strict = sp.tril(A, -1) if lower else sp.triu(A, 1)
+    triangle = (strict + sp.diags_array(1 + abs(strict).sum(axis=1))).tocsr()
+    b = right_hand_side(triangle)
+    assert_stable(triangle, cuda.planned(triangle, b, lower), b)
+
+
+@pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("name", SINGULAR)
 def test_the_first_zero_diagonal_is_named(solve, A, name, lower):
     with pytest.raises(LinAlgError, match=f"row {np.argmax(A.diagonal() == 0)} is zero"):

@@ -23,12 +23,15 @@ def solver_of(kind, A, **options):
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("pattern", ["cube", "nodes", "ragged", "dense tail"])
 def test_every_candidate_solves(cuda, pattern, lower, columns, k):
+    import cupy
+
     n = 40_000 if cuda.kind == "gpu" else 4000 // k
     A, b = patterns.triangle(pattern, n, lower), patterns.numbers((n, k))
     for candidate in plans.candidates(A, columns):
         solver = plans.solver_with(A, candidate)
         assert solver.info["tiling"] == candidate.tiling
-        assert_stable(A, cuda.apply(solver, b), b)
+        with cupy.cuda.using_allocator(None):  # So that the scratch memory has no slack.
+            assert_stable(A, cuda.apply(solver, b), b)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -33,7 +33,14 @@ def _machine():
     return machine
 
 
+def _is_memory(argument):
+    return type(argument).__name__ == "MemoryPointer"
+
+
 def _extent(array):
+    """The pool rounds sizes up, so the end of bare memory is exact only without it."""
+    if _is_memory(array):
+        return array.ptr, array.mem.ptr + array.mem.size
     reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
     low = array.data.ptr + sum(reach for reach in reaches if reach < 0)
     return low, low + (sum(map(abs, reaches)) + array.itemsize if array.size else 0)
@@ -42,8 +49,11 @@ def _extent(array):
 def _fits(argument, kind, size):
     """Whether CuPy's packing of an argument is what the parameter reads."""
     if kind != "p":
-        return size == 8 and type(argument) is {"i": int, "f": float}[kind]
-    if argument is None:
+        return (
+            size == 8
+            and type(argument).__name__ in {"i": ("int", "CIntptr"), "f": ("float",)}[kind]
+        )
+    if argument is None or _is_memory(argument):
         return True
     if not on_device(argument):
         return False
@@ -78,7 +88,9 @@ class Kernel:
         self.check(arguments)
         if threads > self._library.most_threads():
             raise KernelError(f"{self.name} is launched with more threads than its launch bounds")
-        ranges = np.array([_extent(a) for a in arguments if on_device(a)], np.uint64)
+        ranges = np.array(
+            [_extent(a) for a in arguments if on_device(a) or _is_memory(a)], np.uint64
+        )
         entry = ctypes.cast(self._library.entry, ctypes.c_void_p)
         failure = _machine().run(
             entry, packed, grid, threads, ranges.ctypes.data, len(ranges), seed, canonical

@@ -63,6 +63,8 @@ def to_device_of(like: Any, array: Array) -> Any:
 
 def like(b: Any, x: Any) -> Any:
     """x as an array of b's kind."""
+    if type(x) is type(b):
+        return x
     if not on_device(b):
         return to_host(x)
     return x if on_device(x) else to_device_of(b, x)

@@ -52,7 +52,7 @@ def as_columns(b: Any, n: int, name: str = "b") -> Any:
             raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
         b = _dense_from_sparse(b, name) if sp.issparse(b) else _dense(b, name)
     dtype = numeric(b.dtype, name)
-    if not 1 <= b.ndim <= 2 or b.shape[0] != n:
+    if not 1 <= b.ndim <= 2 or len(b) != n:
         raise ValueError(
             f"{name} has shape {b.shape} and the matrix has {n} rows; pass shape ({n},) or ({n}, k)"
         )

@@ -36,6 +36,7 @@ class Factor:
         self.triangle, self.options, self.backend = triangle, options, backend
         self._sweeps: dict[bool, _Sweep] = {}
         self._rows: dict[bool, Compressed] = {}  # For blocks that the back end does not plan.
+        self._most_planned = backend.planned_columns * triangle.n  # Entries of b.
         self._routes: dict[DType, Route] = {}  # By b's dtype.
         for transpose in {False, *known}:
             self._sweeps[transpose] = self._build(transpose, known.get(transpose))
@@ -64,10 +65,10 @@ class Factor:
         return self.options.route(self.triangle.dtype, b).result
 
     def solve(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        plan, scaling, _ = self.sweep(transpose)
+        plan, scaling, _ = self._sweeps.get(transpose) or self.sweep(transpose)
         if (route := self._routes.get(b.dtype)) is None:
             route = self._routes[b.dtype] = self.options.route(self.triangle.dtype, b.dtype)
-        if b.size << route.split <= self.backend.planned_columns * self.triangle.n:
+        if b.size << route.split <= self._most_planned:
             return self.backend.solve(plan, scaling, route, b, conjugate)
         if transpose not in self._rows:
             self._rows[transpose] = Compressed.of(self._rounded(transpose).triangle)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.arrays import on_device, to_current_device, to_host
+from ..._data.arrays import to_current_device, to_host
 from ..._data.formats import DType
 from ..._data.triangle import Triangle
 from ..base import Compressed, NeedsGateError
@@ -13,7 +13,7 @@ from .plan import CudaPlan, Planner
 from .planner.choose import choose
 from .planner.layout import BATCH, BLOCK_COLUMNS, THREADS, WARP
 from .runtime import find_gpu
-from .scaling import raise_peaks, rescale, strided
+from .scaling import peak_finder, rescale
 from .source import Unit
 
 
@@ -34,9 +34,9 @@ class CudaBackend:
         self.synchronize = self.gpu.synchronize
 
     def adopt(self, array: Any) -> Any:
-        if not on_device(array):
+        if not isinstance(array, self.gpu.cupy.ndarray):
             return to_current_device(array)
-        if array.device.id != self.gpu.ordinal:
+        if array.data.device_id != self.gpu.ordinal:
             raise ValueError(
                 f"an array is on cuda:{array.device.id} and the solve runs on {self.name}; copy it "
                 f"there with cupy.asarray inside `with cupy.cuda.Device({self.gpu.ordinal})`"
@@ -45,7 +45,7 @@ class CudaBackend:
 
     def peaks(self, b: Any, weights: Any) -> Any:
         peaks = self.gpu.filled(b.size // len(b), np.int32, 0xFF)
-        raise_peaks(self.gpu, strided(b), weights, peaks)
+        peak_finder(self.gpu, b, weights)(b, peaks)
         return peaks
 
     def convert(

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..._data.formats import Route
 from ..._data.triangle import Triangle
 from ..base import Scaling
@@ -13,11 +11,12 @@ from .planner.cost import Estimate
 from .planner.encode import Sources, lay_out
 from .planner.layout import CACHE_LINE, Arrays
 from .runtime import Gpu
-from .scaling import format_of, raise_peaks, strided
+from .scaling import format_of, peak_finder, strided
 from .source import Unit
 
 Planner = Callable[[Triangle, int], Candidate]  # For so many columns at a time.
-_INT32 = np.dtype(np.int32)
+Solve = Callable[[Any], Any]
+MOST_SOLVES = 16  # The layouts of b for which a plan keeps its launches prepared.
 
 
 class Schedule(NamedTuple):
@@ -48,6 +47,7 @@ class CudaPlan:
     ) -> None:
         self._gpu, self._triangle, self._planner = gpu, triangle, planner
         self.schedules = schedules  # By the columns that the planner was asked for.
+        self._solves: dict[tuple[Any, ...], Solve] = {}
         self._planned(1)
 
     def _planned(self, columns: int) -> Schedule:
@@ -74,35 +74,38 @@ class CudaPlan:
             "bytes": sum(array.nbytes for one in every for array in one.pattern + one.values),
         }
 
-    def solve(self, scaling: Scaling, route: Route, b: Any, conjugate: bool) -> Any:
+    def _prepared(self, scaling: Scaling, route: Route, b: Any, conjugate: bool) -> Solve:
         """One memset and one launch; and one more launch where b's columns are normalised."""
-        gpu, source = self._gpu, strided(b)
-        n, k = source[-2], source[-1] << route.split
-        schedule = self.schedules[1] if k == 1 else for_columns(self._planned, k)
+        gpu, shape, (*layout, n, k) = self._gpu, b.shape, strided(b)
+        k <<= route.split
+        schedule = for_columns(self._planned, k)
         columns = schedule.estimate.columns
         groups, tiles = -(-k // columns), len(schedule.pattern.tiles) - 1
-
-        # The peaks, the ticket and the x that is polled, each from the start of a cache line.
-        ticket = -(-4 * k // CACHE_LINE) * CACHE_LINE
-        size = ticket + CACHE_LINE + groups * columns * n * route.x.itemsize
-        scratch = gpu.filled(-(-size // 4), _INT32, 0xFF)
-        x = gpu.cupy.ndarray(b.shape, route.result)
-        if route.normalise:
-            raise_peaks(gpu, source, scaling.weights, scratch)
-        gpu.kernel(Unit("planned", self._triangle.data.dtype, route.x, columns)).launch(
+        launch = gpu.kernel(Unit("planned", self._triangle.data.dtype, route.x, columns)).prepared(
             min(schedule.estimate.blocks, tiles) * groups,
-            *schedule.pattern,
-            *schedule.values,
-            tiles,
-            *source[:-1],
-            k,
-            scaling.rows,
-            scaling.columns,
-            scratch if route.normalise else None,
-            int(conjugate),
-            x,
-            format_of(route.result),
-            scratch,
-            ticket,
+            *(*schedule.pattern, *schedule.values, tiles, *layout, n, k),
+            *(format_of(route.result), scaling.rows, scaling.columns, int(conjugate)),
         )
-        return x
+        # A cache line for the ticket, whole lines for the x that is polled, and then the peaks.
+        lines = 1 + -(-groups * columns * n * route.x.itemsize // CACHE_LINE)
+        size = lines * CACHE_LINE + 4 * k * route.normalise
+        find_peaks = peak_finder(gpu, b, scaling.weights) if route.normalise else None
+        empty, dtype = gpu.cupy.ndarray, route.result
+
+        def solve(b: Any) -> Any:
+            scratch, x, peaks = gpu.scratch(size), empty(shape, dtype), None
+            if find_peaks:
+                find_peaks(b, peaks := scratch + lines * CACHE_LINE)
+            launch(b, x, scratch, peaks)
+            return x
+
+        return solve
+
+    def solve(self, scaling: Scaling, route: Route, b: Any, conjugate: bool) -> Any:
+        """A plan always gets the same scaling, and the same route for the same dtype."""
+        key = b.dtype, b.shape, b.strides, conjugate
+        if (solve := self._solves.get(key)) is None:
+            if len(self._solves) >= MOST_SOLVES:
+                self._solves.clear()
+            solve = self._solves[key] = self._prepared(scaling, route, b, conjugate)
+        return solve(b)

@@ -5,7 +5,8 @@ The CUDA back end uses allocation, transfers, memset and its own kernels, and no
 
 import threading
 from collections import deque
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from ...kernels.cpu.jit import Array
@@ -16,6 +17,8 @@ _INSTALL = (
     "install trisolve with the extra [cuda12] or [cuda13], whichever CUDA version nvidia-smi "
     "shows, or pass device='cpu'"
 )
+
+Launch = Callable[..., None]
 
 
 class NoGpuError(RuntimeError):
@@ -48,9 +51,16 @@ class Kernel:
         """Start that many blocks, or as many as the GPU can hold at once: they share the work.
 
         CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double. Pass
-        contiguous arrays, None, int and float; a bool would go as one byte.
+        contiguous arrays, memory, None, int and float; a bool would go as one byte.
         """
         self._function((min(blocks, self.resident_blocks),), (THREADS,), arguments)
+
+    def prepared(self, blocks: int, *last: Any) -> Launch:
+        """A launch that lacks only its first arguments. Integers are slow to pack, so do it now."""
+        function, grid, block = self._function, (min(blocks, self.resident_blocks),), (THREADS,)
+        pack = _cupy().cuda.function.CIntptr
+        last = tuple(pack(value) if type(value) is int else value for value in last)
+        return lambda *first: function(grid, block, first + last)
 
 
 class _Activation:
@@ -62,28 +72,29 @@ class _Activation:
         self._gpu = gpu
 
     def __enter__(self) -> None:
-        cuda, ordinal = self._gpu.cupy.cuda, self._gpu.ordinal
-        self._previous = cuda.runtime.getDevice()
+        gpu = self._gpu
+        self._previous = gpu.current_device()
         try:
-            if self._previous != ordinal:
-                cuda.runtime.setDevice(ordinal)
-            self._stream = cuda.get_current_stream(ordinal)
+            if self._previous != gpu.ordinal:
+                gpu.set_device(gpu.ordinal)
+            self._stream = gpu.current_stream(gpu.ordinal)
             if self._stream.is_capturing():
                 raise RuntimeError(
                     "trisolve cannot run during CUDA graph capture: a replay would use memory that "
                     "has gone back to the pool; call it outside the capture"
                 )
         except BaseException:
-            cuda.runtime.setDevice(self._previous)
+            gpu.set_device(self._previous)
             raise
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, value: object, trace: object) -> None:
+        gpu = self._gpu
         try:
             if error is None and self._stream.ptr:
-                self._gpu.hold(self._stream)
+                gpu.hold(self._stream)
         finally:
-            if self._previous != self._gpu.ordinal:
-                self._gpu.cupy.cuda.runtime.setDevice(self._previous)
+            if self._previous != gpu.ordinal:
+                gpu.set_device(self._previous)
 
 
 class Gpu:
@@ -91,15 +102,19 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.cupy, self.ordinal = _cupy(), ordinal
+        cuda = self.cupy.cuda
+        self.current_device, self.set_device = cuda.runtime.getDevice, cuda.runtime.setDevice
+        self.current_stream, self._allocate = cuda.get_current_stream, cuda.alloc
+        self.active = partial(_Activation, self)
         self._kernels: dict[tuple[Unit, str | None], Kernel] = {}
         self._busy: deque[tuple[Any, Any]] = deque()  # (event, stream)
         self._lock = threading.Lock()
         try:
             with self.active():
-                self._processors = self.cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
-                self._uploads = self.cupy.cuda.Stream(non_blocking=True)
+                self._processors = cuda.Device(ordinal).attributes["MultiProcessorCount"]
+                self._uploads = cuda.Stream(non_blocking=True)
                 self._check_compiler()
-        except self.cupy.cuda.runtime.CUDARuntimeError as error:
+        except cuda.runtime.CUDARuntimeError as error:
             raise NoGpuError(
                 f"GPU {ordinal} cannot be used ({error}); free it, or choose another device"
             ) from error
@@ -112,9 +127,6 @@ class Gpu:
                 f"kernels cannot be compiled for GPU {self.ordinal} ({error}); it needs compute "
                 f"capability 7.5 or later, and NVRTC: {_INSTALL}"
             ) from error
-
-    def active(self) -> _Activation:
-        return _Activation(self)
 
     def hold(self, stream: Any) -> None:
         """Keep a stream alive until the work now queued on it is done.
@@ -130,12 +142,18 @@ class Gpu:
             self._busy.append((event, stream))
 
     def synchronize(self) -> None:
-        self.cupy.cuda.get_current_stream().synchronize()
+        self.current_stream().synchronize()
 
     def filled(self, shape: Any, dtype: Any, byte: int) -> Any:
         array = self.cupy.ndarray(shape, dtype)
-        array.data.memset_async(byte, array.nbytes, self.cupy.cuda.get_current_stream(self.ordinal))
+        array.data.memset_async(byte, array.nbytes, self.current_stream(self.ordinal))
         return array
+
+    def scratch(self, size: int) -> Any:
+        """So many bytes of all ones. Bare memory is quicker to get than an array."""
+        memory = self._allocate(size)
+        memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
+        return memory
 
     def keep(self, array: Array) -> Any:
         """A copy that any stream may read at once, and that outlasts the kernels reading it.

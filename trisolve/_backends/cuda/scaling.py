@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._data.formats import DType
 from .planner.layout import THREADS
-from .runtime import Gpu
+from .runtime import Gpu, Launch
 from .source import Unit
 
 _UNIT = Unit("convert")
@@ -14,24 +14,24 @@ def format_of(dtype: DType) -> int:
     return ord(dtype.kind) << 8 | dtype.itemsize
 
 
-def strided(array: Any) -> tuple[Any, ...]:
-    """The array, its format, its two strides, its rows and its columns."""
+def strided(array: Any) -> tuple[int, ...]:
+    """The array's format, its two strides, its rows and its columns."""
     if array.ndim == 1:
-        return array, format_of(array.dtype), *array.strides, 0, array.size, 1
-    return array, format_of(array.dtype), *array.strides, *array.shape
+        return format_of(array.dtype), *array.strides, 0, array.size, 1
+    return format_of(array.dtype), *array.strides, *array.shape
 
 
-def raise_peaks(gpu: Gpu, b: tuple[Any, ...], weights: Any, peaks: Any) -> None:
-    """See ``Backend.peaks``. b is ``strided``, and ``peaks`` arrives as all ones."""
-    kernel, (n, k) = gpu.kernel(_UNIT, "raise_peaks"), b[-2:]
+def peak_finder(gpu: Gpu, b: Any, weights: Any) -> Launch:
+    """See ``Backend.peaks``. It takes an array that lies as b does, and peaks of all ones."""
+    kernel, n, k = gpu.kernel(_UNIT, "raise_peaks"), len(b), b.size // len(b)
     spread = min(n, max(kernel.resident_blocks * THREADS // k, 1))
-    kernel.launch(-(-spread * k // THREADS), *b, weights, spread, peaks)
+    return kernel.prepared(-(-spread * k // THREADS), *strided(b), weights, spread)
 
 
 def rescale(gpu: Gpu, source: Any, dtype: DType, *arguments: Any) -> Any:
     """A new array. ``arguments`` are the kernel's, from ``take`` to ``sticky``."""
     result, kernel = gpu.cupy.ndarray(source.shape, dtype), gpu.kernel(_UNIT, "rescale")
     kernel.launch(
-        -(-source.size // THREADS), *strided(source), *arguments, result, format_of(dtype)
+        -(-source.size // THREADS), source, *strided(source), *arguments, result, format_of(dtype)
     )
     return result

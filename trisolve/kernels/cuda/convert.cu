@@ -27,8 +27,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // peaks[j] = the largest exponent of source[i, j] plus weights[i], over finite nonzeros.
 // Each column has `spread` threads, which take the rows in turn.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    raise_peaks(const void *array, i64 format, i64 row_stride, i64 column_stride, i64 n, i64 k,
-                const short *weights, i64 spread, int *peaks) {
+    raise_peaks(const void *array, int *peaks, i64 format, i64 row_stride, i64 column_stride, i64 n,
+                i64 k, const short *weights, i64 spread) {
     const Strided source = {array, Format(format), row_stride, column_stride};
     const i64 lane = threadIdx.x % WARP, threads = i64(gridDim.x) * blockDim.x;
     for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at - lane < spread * k;

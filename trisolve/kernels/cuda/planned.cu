@@ -5,8 +5,8 @@
 // their x back into the result, which is row-major. Stored, Solved and Number are the types of the
 // values, of x and of the arithmetic.
 //
-// `scratch` arrives as all ones. From `ticket_offset` it holds the ticket, and a cache line later
-// the x that gets polled: for each group of columns, all rows in plan order.
+// `scratch` arrives as all ones. It holds the ticket, and a cache line later the x that gets
+// polled: for each group of columns, all rows in plan order.
 
 // Where a tile begins in each array of the plan.
 struct Origin {
@@ -60,28 +60,24 @@ template <class T> INLINE void announce(const T *array, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-    KERNEL(const Origin *origins, const u32 *steps, const int *rows, const int *ends,
-           const u32 *links, const int *places, const Stored *values, const Stored *diagonal,
-           i64 tile_count, const void *b, i64 b_format, i64 row_stride, i64 column_stride, i64 n,
-           i64 k, const short *b_shifts, const short *x_shifts, const int *peaks, i64 conjugate,
-           void *x, i64 x_format, void *scratch, i64 ticket_offset) {
+    KERNEL(const void *b, void *x, void *scratch, const int *peaks, const Origin *origins,
+           const u32 *steps, const int *rows, const int *ends, const u32 *links, const int *places,
+           const Stored *values, const Stored *diagonal, i64 tile_count, i64 b_format,
+           i64 row_stride, i64 column_stride, i64 n, i64 k, i64 x_format, const short *b_shifts,
+           const short *x_shifts, i64 conjugate) {
     Staged &staged = shared_memory<Staged>();
-    const Vectors vectors = {{b, Format(b_format), row_stride, column_stride},
-                             x,
-                             Format(x_format),
-                             k,
-                             b_shifts,
-                             x_shifts,
-                             peaks,
-                             conjugate != 0};
-    char *const ticket = static_cast<char *>(scratch) + ticket_offset;
-    Solved *const polled = reinterpret_cast<Solved *>(ticket + CACHE_LINE) + threadIdx.x % COLUMNS;
+    const Strided source = {b, Format(b_format), row_stride, column_stride};
+    const Vectors vectors = {source,   x,     Format(x_format), k, b_shifts,
+                             x_shifts, peaks, !!conjugate};
+    u64 *const ticket = static_cast<u64 *>(scratch);
+    Solved *const polled =
+        static_cast<Solved *>(scratch) + CACHE_LINE / sizeof(Solved) + threadIdx.x % COLUMNS;
     const u32 shared = shared_offset(staged.x + threadIdx.x % COLUMNS);
     const int warp = agreed(threadIdx.x / WARP);
     const u64 groups = (k - 1) / COLUMNS + 1;
 
     for (;;) {
-        const Claim work = claim(reinterpret_cast<u64 *>(ticket), groups, staged.notice, staged.x);
+        const Claim work = claim(ticket, groups, staged.notice, staged.x);
         if (work.tile >= tile_count) return;
         const Origin origin = origins[work.tile], next = origins[work.tile + 1];
         const int row_count = next.place - origin.place, step_count = next.step - origin.step;
