@@ -73,9 +73,9 @@ def choose(triangle: Triangle, columns: int) -> Candidate:
     """
     graphs, tilings, best, time = _graphs(triangle, columns), list(TILINGS), None, math.inf
     for graph in graphs:
-        if time <= COSTS.launch + graph.stages * COSTS.step:
-            break  # No tiling of this graph can do better.
         for tiling in tilings:
+            if best and time <= best.estimate.floor(graph.stages):
+                break
             for name, cut in _cuts(graph, tiling, columns):
                 found = estimate(graph, cut, columns, limit=time)
                 if found.time(columns) < time:

@@ -60,6 +60,11 @@ class Estimate(NamedTuple):
         groups = -(-k // self.columns)
         return max(groups * self.occupancy, groups * self.matrix_traffic + k * self.column_traffic)
 
+    def floor(self, stages: int) -> float:
+        """What no plan of this triangle with so many stages can beat, for one group."""
+        traffic = self.matrix_traffic + self.columns * self.column_traffic
+        return COSTS.launch + max(stages * COSTS.step, traffic)
+
     def time(self, k: int) -> float:
         return COSTS.launch + max(self.path, self.bulk(k))
 

@@ -85,15 +85,20 @@ def _find_chains(plain: Graph, head: Array, successor: Array, stage: Array, oute
             outer[row] -= links
 
 
-_LOG_LANES = np.array(
-    [(max(size - 1, 0) // BATCH).bit_length() for size in range(BATCH * WARP)], np.int8
-)
+@kernel
+def _find_lanes(outer: Array, log_lanes: Array) -> None:
+    for row in range(outer.size):
+        doublings = 0
+        for lanes in 1, 2, 4, 8, 16:
+            doublings += outer[row] > lanes * BATCH
+        log_lanes[row] = doublings
 
 
 def _graph(
     of: Triangle | Graph, heads: Array, successor: Array, stage: Array, outer: Array
 ) -> Graph:
-    log_lanes, stages = _LOG_LANES.take(outer, mode="clip"), int(stage.max(initial=-1)) + 1
+    log_lanes, stages = np.empty(len(outer), np.int8), int(stage.max(initial=-1)) + 1
+    _find_lanes(outer, log_lanes)
     return Graph(of.indptr, of.indices, of.lower, heads, successor, stage, outer, log_lanes, stages)
 
 

@@ -54,7 +54,7 @@ def bands(graph: Graph, limits: Limits) -> Cells | None:
         return None
     room = (BAND_DEPTH * max(limits.passes - 1, 1)) << limits.log_slots
     filled = np.zeros(graph.stages // BAND_DEPTH + 1, np.int64)
-    layer = np.zeros(len(graph.stage), np.int64)
+    layer = np.zeros(len(graph.stage), np.uint32)
     _cut_bands(graph, limits.log_slots, room, filled, layer)
     pieces, stages = -(-filled // room), np.arange(graph.stages)
     if pieces.max() == 1:  # The same as levels.
@@ -62,7 +62,7 @@ def bands(graph: Graph, limits: Limits) -> Cells | None:
     first_pieces = (np.cumsum(pieces) - pieces)[stages // BAND_DEPTH]
     first_layers = first_pieces * BAND_DEPTH + stages % BAND_DEPTH
     layer *= BAND_DEPTH
-    layer += first_layers.take(graph.stage)
+    layer += first_layers.astype(np.uint32)[graph.stage]
     # Bands of one piece that follow each other make one cell, since the path runs on through them.
     whole = np.repeat(pieces == 1, pieces)
     return Cells(layer, np.repeat(np.cumsum(~(whole & np.roll(whole, 1))), BAND_DEPTH))
@@ -128,6 +128,19 @@ def _box_shape(
     return int(x[best]), int(y[best]), int(z[best])
 
 
+@kernel
+def _find_boxes(
+    coordinates: tuple[Array, ...], sides: tuple[int, ...], occupied: Array, box: Array
+) -> None:
+    """box[row] = its box's flat index in ``occupied``. It may be one of the coordinates."""
+    for row in range(box.size):
+        x = np.uint32(coordinates[0][row]) // np.uint32(sides[0])
+        y = np.uint32(coordinates[1][row]) // np.uint32(sides[1])
+        z = np.uint32(coordinates[2][row]) // np.uint32(sides[2])
+        occupied[x, y, z] = True
+        box[row] = (x * occupied.shape[1] + y) * occupied.shape[2] + z
+
+
 def boxes(graph: Graph, limits: Limits) -> Cells | None:
     """Boxes in three coordinates that never fall along a dependency, so that no two form a cycle.
 
@@ -145,11 +158,9 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
     depth = sides[0]
     if counts[0] * counts[1] * counts[2] > n:
         return None
-    box = np.zeros(n, np.int32)
-    for coordinate, side, count in zip(coordinates, sides, counts, strict=True):
-        box *= count
-        box += coordinate // side
-    used = np.flatnonzero(np.bincount(box))
+    box, occupied = second, np.zeros(counts, bool)
+    _find_boxes(coordinates, sides, occupied, box)
+    used = np.flatnonzero(occupied)
     if len(used) * depth > len(graph.heads):  # Mostly empty.
         return None
     # In the order in which they can start: crossing a box in depth takes several times a hop.
@@ -158,7 +169,9 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
     first_layers = np.empty(used[-1] + 1, np.int32)
     first_layers[used[order]] = np.arange(len(used)) * depth
     first_layers[used] -= x * depth
-    return Cells(first_layers.take(box) + graph.stage, np.repeat(np.arange(len(used)), depth))
+    return Cells(
+        np.add(first_layers[box], graph.stage, out=box), np.repeat(np.arange(len(used)), depth)
+    )
 
 
 TILINGS: dict[str, Callable[[Graph, Limits], Cells | None]] = {
