@@ -95,10 +95,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
             in_shared(staged.sums() + threadIdx.x).unsolve();
         }
 #pragma unroll 1
-        for (int at = threadIdx.x; at < row_count * COLUMNS; at += THREADS)
+        for (int at = threadIdx.x; at < row_count * COLUMNS; at += THREADS) {
             if (j < k) vectors.read(rows[origin.place + at / COLUMNS], j, staged.b[at]);
             else staged.b[at] = {};  // The last group is filled up with zeros.
-        __syncthreads();             // The tile is staged.
+        }
+        __syncthreads();  // The tile is staged.
 
         const Tile tile = {staged,
                            places + origin.entry,

@@ -1,7 +1,7 @@
 """The cost model that chooses among tilings: a plan is played through, step by step.
 
 Its constants are estimates for a large data-centre GPU, and none has been measured.
-``benchmarks/gpu.py`` prints each candidate's time beside its prediction, to correct them by.
+``benchmarks/gpu.py`` lists each candidate's time beside its prediction, to correct them by.
 """
 
 import math
