@@ -13,6 +13,7 @@ from .steps import Cut, Limits, cut_steps, cut_tiles
 from .tilings import TILINGS
 
 WHOLE_CELLS_DIFFER = 0.8  # If they leave more than this share of the tiles, little changes.
+WIDE_BLOCK = 64
 BLOCKS_PAY = 1.25  # A plan for blocks has a longer path, by about this much or more.
 
 
@@ -33,7 +34,10 @@ class Candidate(NamedTuple):
 
     @property
     def time(self) -> float:
-        return self.estimate.time(self.estimate.columns)
+        """What candidates are compared by. One plan serves narrow and wide blocks alike."""
+        if self.estimate.columns == 1:
+            return self.estimate.time(1)
+        return math.sqrt(self.estimate.time(BLOCK_COLUMNS) * self.estimate.time(WIDE_BLOCK))
 
 
 def _cuts(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Cut]]:
@@ -44,8 +48,8 @@ def _cuts(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Cut]]:
     name, steps = f"chained {tiling}" if graph.chained else tiling, cut_steps(graph, *cells, limits)
     cut = cut_tiles(*steps, limits)
     yield name, cut
-    if tiling != "levels":
-        # A cell that stays whole keeps its warps waiting for loads, but it saves hops.
+    if tiling != "levels" or columns > 1:
+        # A cell that stays whole keeps its warps waiting for loads, but it saves hops and tiles.
         whole = cut_tiles(*steps, limits._replace(lead=0))
         if len(whole.tiles) < WHOLE_CELLS_DIFFER * len(cut.tiles):
             yield f"{name}, whole", whole
@@ -78,9 +82,9 @@ def choose(triangle: Triangle, columns: int) -> Candidate:
                 break
             for name, cut in _cuts(graph, tiling, columns):
                 found = estimate(graph, cut, columns, limit=time)
-                if found.time(columns) < time:
-                    best = Candidate(name, graphs[-1].stages, found, graph, cut)
-                    time, winner = best.time, tiling
+                candidate = Candidate(name, graphs[-1].stages, found, graph, cut)
+                if candidate.time < time:
+                    best, time, winner = candidate, candidate.time, tiling
         tilings = [winner]
     assert best is not None  # Any graph has levels.
     return best
