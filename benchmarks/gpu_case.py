@@ -8,7 +8,7 @@ import cupyx.scipy.sparse
 import cusparse_peer
 import numpy as np
 import plans
-from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, timed, upload
+from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, overwrite, timed, upload
 from isolation import watched
 
 import trisolve
@@ -73,7 +73,7 @@ class Case:
         with watch():
             times = {f"{key}_ms": (single := median_ms(call, self.repeats))}
             times[f"{key}_back_to_back_ms"] = back_to_back_ms(call, self.repeats, single)
-        rhs.set(np.asarray(-b, order="C" if rhs.flags.c_contiguous else "F"))
+        overwrite(rhs, -b)
         self.check(result(), -b, dtype)
         self.emit(times)
 
@@ -93,7 +93,7 @@ class Case:
                 self.measure(key, solver, b, rhs, own=False)
             except WrongResultError:
                 solver.zeroing = True
-                rhs.set(np.asarray(b, order=order))
+                overwrite(rhs, b)
                 self.measure(key, solver, b, rhs, own=False)
             self.emit({f"{key}_analysis_ms": analysis, f"{key}_zeroing": solver.zeroing})
 

@@ -9,12 +9,15 @@ import numpy as np
 from trisolve._backends.cuda.source import COMPILE_OPTIONS, prelude
 
 LONG_CALL_MS = 250  # Beyond this, one call is measurement enough.
-MOST_HOPS = 4096  # As in hops.cu.
+MOST_HOPS = 4096
+
+
+def overwrite(target, array):
+    target.set(np.asarray(array, order="C" if target.flags.c_contiguous else "F"))
 
 
 def upload(array, order="C"):
-    result = cupy.empty(array.shape, array.dtype, order)
-    result.set(np.asarray(array, order=order))
+    overwrite(result := cupy.empty(array.shape, array.dtype, order), array)
     return result
 
 
@@ -58,7 +61,8 @@ def back_to_back_ms(call, most, single_ms):
 
 @cache
 def _ping_pong():
-    code = f"{prelude()}\n{Path(__file__).with_name('hops.cu').read_text()}"
+    hops = Path(__file__).with_name("hops.cu").read_text()
+    code = f"{prelude()}\nconstexpr int MOST_HOPS = {MOST_HOPS};\n{hops}"
     return cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("ping_pong").kernel
 
 

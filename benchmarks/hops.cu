@@ -1,8 +1,6 @@
 // Two warps hand a value back and forth along `count` entries, by the waits of the solves: warps of
 // one block through shared memory if `far` is null, else two blocks through `far`, all ones.
 
-constexpr int MOST_HOPS = 4096;
-
 template <class Locate> INLINE void hand_on(Locate cell, int side, int count) {
     for (int at = side; at < count; at += 2) {
         double found[1] = {1.0};

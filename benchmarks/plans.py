@@ -58,13 +58,15 @@ def figures(matrix):
     plan_for = cache(partial(choose.choose, _triangle(matrix)))
     candidate, arrays, values = planned(matrix, plan_for(1))
     block = choose.for_columns(plan_for, 8)
+    single = counts(candidate, arrays)
+    wide = single if block is candidate else counts(block, lay_out(block.graph, block.cut)[0])
     pattern, held = sum(array.nbytes for array in arrays), sum(array.size for array in values)
     return {
         "tiling": candidate.tiling,
         "levels": candidate.levels,
-        **counts(candidate, arrays),
+        **single,
         "tiling_8": "the same" if block is candidate else block.tiling,
-        "serial_loads_8": counts(*planned(matrix, block)[:2])["serial_loads"],
+        "serial_loads_8": wide["serial_loads"],
         "model_us": candidate.time / 1000,
         "bytes / CSR, float64": (pattern + 8 * held) / cases.csr_bytes(matrix),
         "float16": (pattern + 2 * held) / cases.csr_bytes(matrix, 2),

@@ -56,8 +56,8 @@ def to_current_device(array: Array) -> Any:
     return result
 
 
-def to_device_of(like: Any, array: Array) -> Any:
-    with like.device:
+def to_device_of(model: Any, array: Array) -> Any:
+    with model.device:
         return to_current_device(array)
 
 

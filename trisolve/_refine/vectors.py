@@ -67,7 +67,7 @@ class DeviceVectors:
         return result
 
     def _reduce(self, name: str, dtype: DType, *vectors: Any) -> Any:
-        blocks = min(self._blocks, self._gpu.kernel(self._unit, name).resident_blocks)
+        blocks = self._gpu.kernel(self._unit, name).grid(self._blocks)
         return to_host(self._call(name, blocks * THREADS // WARP, dtype, *vectors, self._n))
 
     def copied(self, x: Any) -> Any:

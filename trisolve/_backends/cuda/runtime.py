@@ -47,17 +47,21 @@ class Kernel:
         occupancy = _cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         self.resident_blocks: int = processors * occupancy(self._function.ptr, THREADS, 0)
 
+    def grid(self, blocks: int) -> int:
+        """That many blocks, or as many as the GPU can hold at once: they share the work."""
+        return min(blocks, self.resident_blocks)
+
     def launch(self, blocks: int, *arguments: Any) -> None:
-        """Start that many blocks, or as many as the GPU can hold at once: they share the work.
+        """Start the kernel on the ``grid`` for that many blocks.
 
         CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double. Pass
         contiguous arrays, memory, None, int and float; a bool would go as one byte.
         """
-        self._function((min(blocks, self.resident_blocks),), (THREADS,), arguments)
+        self._function((self.grid(blocks),), (THREADS,), arguments)
 
     def prepared(self, blocks: int, *last: Any) -> Launch:
         """A launch that lacks only its first arguments. Integers are slow to pack, so do it now."""
-        function, grid, block = self._function, (min(blocks, self.resident_blocks),), (THREADS,)
+        function, grid, block = self._function, (self.grid(blocks),), (THREADS,)
         pack = _cupy().cuda.function.CIntptr
         last = tuple(pack(value) if type(value) is int else value for value in last)
         return lambda *first: function(grid, block, first + last)

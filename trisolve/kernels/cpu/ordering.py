@@ -1,4 +1,4 @@
-"""What both planners start from: levels, and a stable sort in linear time.
+"""Orders of rows, and a stable sort in linear time, for the planners.
 
 Here and in the planners a triangle is sorted CSR whose every row holds its diagonal: last if
 ``lower``, else first.

@@ -1,6 +1,6 @@
 """The planned CPU solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x.
 
-``cpu_encode`` describes the plan. b is in the arithmetic's format and x in ``precision``.
+``encode`` describes the plan. b is in the arithmetic's format and x in ``precision``.
 """
 
 from .emit import word

@@ -41,8 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         // Where a warp holds whole rows, one lane for each column speaks for it.
         const int speakers = WARP % k == 0 ? k : WARP;
-        for (int distance = speakers; distance < WARP; distance *= 2)
-            peak = max(peak, exchanged(peak, distance));
+        peak = largest_in_warp(peak, speakers);
         if (lane < speakers) atomicMax(peaks + j, peak - NO_PEAK);
     }
 }

@@ -29,8 +29,9 @@ template <class N> INLINE N sum_over_lanes(N value, int lanes, int stride) {
 // that lanes stay together, it adds a test and a branch to every vote, in the waits too.
 INLINE int agreed(int value) { return from_lane(value, 0); }
 
-template <class T> INLINE T largest_in_warp(T value) {
-    for (int distance = 1; distance < WARP; distance *= 2)
+// The largest among the lanes that lie a multiple of `stride` apart, which is a power of two.
+template <class T> INLINE T largest_in_warp(T value, int stride = 1) {
+    for (int distance = stride; distance < WARP; distance *= 2)
         value = max(value, exchanged(value, distance));
     return value;
 }

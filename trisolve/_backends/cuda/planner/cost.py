@@ -55,15 +55,16 @@ class Estimate(NamedTuple):
     column_traffic: float  # b and x, and the filling and writing of the x that is polled.
     blocks: int  # More would only spin.
 
+    def _traffic(self, k: int) -> float:
+        return -(-k // self.columns) * self.matrix_traffic + k * self.column_traffic
+
     def bulk(self, k: int) -> float:
         """The time that k right-hand sides take, however shallow the triangle is."""
-        groups = -(-k // self.columns)
-        return max(groups * self.occupancy, groups * self.matrix_traffic + k * self.column_traffic)
+        return max(-(-k // self.columns) * self.occupancy, self._traffic(k))
 
     def floor(self, stages: int) -> float:
         """What no plan of this triangle with so many stages can beat, for one group."""
-        traffic = self.matrix_traffic + self.columns * self.column_traffic
-        return COSTS.launch + max(stages * COSTS.step, traffic)
+        return COSTS.launch + max(stages * COSTS.step, self._traffic(self.columns))
 
     def time(self, k: int) -> float:
         return COSTS.launch + max(self.path, self.bulk(k))
