@@ -6,7 +6,6 @@ import signal
 import time
 from contextlib import nullcontext
 from functools import partial
-from importlib.util import find_spec
 from itertools import cycle
 
 import cases
@@ -29,6 +28,7 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     (case,) = results["cases"]
     assert results["device"] == "emulated device"
     assert {"copy_gb_s", "shared_hop_ns", "global_hop_ns"} <= set(results)
+    assert [key for key in case if key.endswith("error")] == ["cupyx_error"]
     assert [kind for kind, _ in gpu.mishaps(case)] == [gpu.PEER_FAULT]
     missing = [name for name, ratio in gpu.ratios(case, results).items() if not ratio]
     assert missing == ["one-shot / cupyx"]
@@ -39,7 +39,7 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
         for columns, k in [(1, 1), (1, 8), (8, 8)]
         for candidate in plans.candidates(matrix, columns)
     }
-    assert (tmp_path / "toy.png").exists() == bool(find_spec("matplotlib"))
+    assert (tmp_path / "toy.png").exists()
     assert not list(tmp_path.glob("gpu.*"))
 
 
@@ -120,16 +120,17 @@ def hanging(emit):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("arguments", "verdict"),
+    ("arguments", "verdict", "why"),
     [
-        (("fork", 3, slow_host), "timed_out"),
-        (("fork", 60, killed), "crashed"),
-        (("spawn", 60, hanging), "crashed"),
+        (("fork", 3, slow_host), "timed_out", "limit"),
+        (("fork", 60, killed), "crashed", "code -9"),
+        (("spawn", 60, hanging), "crashed", "code 1"),
     ],
 )
-def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict):
+def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict, why):
     first, last = isolated(*arguments)
     assert (first, list(last)) == ({"ms": 1}, [verdict])
+    assert why in last[verdict]
 
 
 @pytest.mark.parametrize(

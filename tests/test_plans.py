@@ -34,7 +34,7 @@ def rebuilt(arrays, values, diagonal):
 @pytest.mark.parametrize("columns", [1, 8])
 def test_every_candidate_is_sound_and_holds_the_matrix(seed, columns):
     rng = np.random.default_rng(seed)
-    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 13))
+    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 15))
     A = patterns.triangle(pattern, n, bool(rng.integers(2)), seed=seed)
     for candidate in plans.candidates(A, columns):
         _, arrays, values = plans.planned(A, candidate)
@@ -138,6 +138,7 @@ def test_a_deep_factor_has_few_hops_and_waits(build, hops, waits):
 
 def test_a_wide_factor_keeps_its_parallelism():
     candidate, arrays, _ = plans.planned(cases.red_black(300))
+    assert candidate.tiling == "levels"
     assert plans.counts(candidate, arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
     assert candidate.estimate.blocks >= len(arrays.tiles) - 1
 
