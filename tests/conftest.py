@@ -1,6 +1,5 @@
 """The devices that the suite runs on: the CPU, and either the emulated GPU or a real one."""
 
-import hashlib
 import os
 import shutil
 from importlib.util import find_spec
@@ -10,11 +9,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-# Numba's cache misses edits to the files that a kernel imports, so each state of them gets its own.
-_sources = [*ROOT.glob("trisolve/kernels/cpu/*.py"), *ROOT.glob("trisolve/**/planner/*.py")]
-_kernels = b"".join(path.read_bytes() for path in sorted(_sources))
-_cache = f"{hashlib.sha256(_kernels).hexdigest()[:12]}-{os.environ.get('PYTEST_XDIST_WORKER', '')}"
-os.environ["NUMBA_CACHE_DIR"] = str(ROOT / "build" / "numba" / _cache)
 os.environ["CUPY_CACHE_DIR"] = str(ROOT / "build" / "cupy")
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on other workers' cores.

@@ -1,23 +1,12 @@
-"""Machines unlike this one: without CuPy or a driver, with a plain processor, or read-only."""
+"""Machines unlike this one: without CuPy or a driver, with a plain processor, or with no JIT."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-
-import trisolve
+from processes import python
 
 PRELUDE = "import sys, numpy as np, trisolve\n"
 SOLVE = "print(trisolve.spsolve_triangular(np.tri(2), [1, 3], **options))"
-
-
-def python(*arguments, cwd=None, **environment):
-    command, env = [sys.executable, *arguments], os.environ | environment
-    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True)
-    return done.stdout + done.stderr
 
 
 def solve_on(*devices):
@@ -44,14 +33,13 @@ def test_without_a_gpu_auto_falls_back_and_cuda_says_what_to_install():
     assert "install an NVIDIA driver" in output.splitlines()[-1]
 
 
-def test_an_installation_where_nothing_can_be_cached_solves(tmp_path):
-    package = tmp_path / "trisolve"
-    shutil.copytree(Path(trisolve.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
-    for module in package.rglob("__init__.py"):
-        module.with_name("__pycache__").touch()  # Unlike a permission, this stops root too.
-    nowhere = {"NUMBA_CACHE_DIR": "", "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull}
-    program = f"{PRELUDE}{solve_on(None)}print(trisolve.__path__[0])"
-    assert python("-c", program, cwd=tmp_path, **nowhere) == f"[1. 2.]\n{package}\n"
+def test_with_the_jit_disabled_a_solve_says_so_and_the_import_works():
+    program = f"{PRELUDE}print(trisolve.sentinel('float32'))\n{solve_on(None)}"
+    first, *_, last = python("-u", "-c", program, NUMBA_DISABLE_JIT="1").splitlines()
+    assert first == "nan"
+    assert last.startswith("RuntimeError: NUMBA_DISABLE_JIT is set")
+    assert "set it to 0" in last
+    assert python("-c", program, NUMBA_DISABLE_JIT="0") == "nan\n[1. 2.]\n"
 
 
 def test_a_processor_without_fma_or_half_conversions_rounds_the_same():

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..kernels.cpu.jit import import_late
 from .arrays import on_device, to_device_of, to_host
 
 DType = np.dtype[Any]
@@ -22,12 +22,12 @@ _COMPONENTS = {np.dtype(np.complex128): FLOAT64, np.dtype(np.complex64): FLOAT32
 def as_dtype(value: DTypeLike) -> DType:
     """ml_dtypes can take a second to import, so only bfloat16 brings it in."""
     if isinstance(value, str) and value == "bfloat16":
-        import_module("ml_dtypes")
+        import_late("ml_dtypes")
     return np.dtype(value)
 
 
 def limits(dtype: DType) -> Any:
-    return (import_module("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
+    return (import_late("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
 
 
 def as_format(value: DTypeLike, name: str) -> DType:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ...kernels.cpu.jit import Array
+from ...kernels.cpu.jit import Array, import_late
 from .planner.layout import THREADS
 from .source import COMPILE_OPTIONS, Unit
 
@@ -25,13 +25,11 @@ class NoGpuError(RuntimeError):
     """A GPU was asked for and none works."""
 
 
-@cache
 def _cupy() -> Any:
     try:
-        import cupy
+        return import_late("cupy")
     except ImportError as error:
         raise NoGpuError(f"a GPU needs CuPy, which cannot be imported; {_INSTALL}") from error
-    return cupy
 
 
 @cache
