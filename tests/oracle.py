@@ -76,6 +76,14 @@ def normwise_error(A, x, b):
     return float((abs(b - A @ x).max(axis=0) / scale).max())
 
 
+def row_errors(A, x, b):
+    """What ``refine`` converges by: the worst row's error, and the share of b that x leaves."""
+    A = sp.csr_array(A).astype(np.clongdouble)
+    residual, sums = abs(b - A @ x.astype(np.clongdouble)), abs(A).sum(axis=1)
+    rows = (residual / (sums * abs(x).max() + abs(b))).max()
+    return float(rows), float((residual / sums).max() / (abs(b) / sums).max())
+
+
 def dependants(A, sources, lower):
     """Which rows depend on the marked ones, through stored entries."""
     reached = sources.copy()

@@ -19,7 +19,7 @@ COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
 UNITS = [Unit(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
 UNITS += [Unit("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
-UNITS += [Unit("convert"), Unit("vectors"), Unit("vectors", COMPLEX[0], COMPLEX[0])]
+UNITS += [Unit("convert")]
 
 # A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.
 PRIMITIVES = {
@@ -94,7 +94,7 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     assert set(re.findall(r"begin inline asm\s+([a-z]\S+)", ptx)) <= INSTRUCTIONS
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
     assert not re.search(r"\b(FFMA|FMUL|F2F|HADD2)\S*\.FTZ", sass)
-    assert unit.file == "vectors" or not own_arithmetic(ptx)  # It calls hypot.
+    assert not own_arithmetic(ptx)
     if unit.stored.kind != "c":
         assert not re.search(r"\b(LDL|STL)\b", sass)
     if unit.file in ("planned", "direct"):

@@ -15,6 +15,7 @@ from oracle import (
     normwise_error,
     representable,
     roundoff,
+    row_errors,
 )
 from scipy.sparse.linalg import cg, gmres, splu
 
@@ -136,3 +137,23 @@ def test_narrow_lu_factors_are_refined_unless_a_is_too_ill_conditioned(A, name):
             result = trisolve.refine(A, b, M, method=method, maxiter=solves)
             assert result.converged == (name != "ex15"), (precision, method, result.history)
             assert result.converged == (normwise_error(A, result.x, b) <= 1e-14)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("bcsstk18", "float16"), ("bcsstk13", "bfloat16")])
+def test_going_on_for_the_small_rows_does_not_spoil_x(A, name, precision):
+    """Minimising the scaled rows' residual from the start would, on these."""
+    b, M = right_hand_side(A), trisolve.from_superlu(splu(A.tocsc()), precision=precision)
+    result = trisolve.refine(A, b, M, method="fgmres")
+    solves = np.flatnonzero(np.array(result.history) <= 1e-14)[0] + 1
+    in_norm = trisolve.refine(A, b, M, method="fgmres", maxiter=solves)
+    assert normwise_error(A, result.x, b) <= 1e-14
+    assert row_errors(A, result.x, b)[0] < row_errors(A, in_norm.x, b)[0]
+
+
+@pytest.mark.parametrize("name", ["1138_bus"])
+def test_a_longer_cycle_converges_where_the_default_gives_up(A, name):
+    b, M = right_hand_side(A), trisolve.ic0(A)
+    assert not trisolve.refine(A, b, M, method="fgmres", maxiter=900).converged
+    result = trisolve.refine(A, b, M, method="fgmres", restart=300)
+    assert result.converged
+    assert row_errors(A, result.x, b)[0] <= 1e-14

@@ -1,5 +1,6 @@
-"""``refine`` reaches float64 accuracy, by ``backward_error``, or says that it did not."""
+"""``refine`` reaches float64 accuracy in every row, or says that it did not."""
 
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import scipy.sparse as sp
 from devices import host
 from numpy.testing import assert_array_equal
-from oracle import FORMATS, normwise_error, roundoff
-from scipy.sparse.linalg import aslinearoperator, splu
+from oracle import FORMATS, normwise_error, roundoff, row_errors
+from scipy.sparse.linalg import aslinearoperator, splu, spsolve
 
 import trisolve
 
@@ -47,6 +48,186 @@ def test_complex_blocks_are_refined_column_by_column(device, complex_matrix, met
     assert result.converged
     assert normwise_error(matrix, host(result.x)[:, ::2], B[:, ::2]) <= 1e-14 + SLACK
     assert not host(result.x)[:, 1].any()
+
+
+def penalised(side, penalty, boundary):
+    """A grid whose first line is held at the boundary's value by huge diagonals."""
+    matrix, rhs = patterns.laplacian(side), np.ones(side**2)
+    matrix.setdiag(np.full(side, penalty))
+    rhs[:side] = penalty * boundary * np.linspace(1, 2, side)
+    return matrix, rhs
+
+
+def assert_converged(result, matrix, rhs, expected):
+    assert result.converged
+    assert row_errors(matrix, host(result.x), rhs)[0] <= 1e-14 + SLACK
+    assert abs(host(result.x) - expected).max() <= 1e-10 * abs(expected).max()
+
+
+@methods
+@pytest.mark.parametrize("diagonal", [(1e30, 3), (1e300, 3e-300), (3e-300, 1e300)])
+def test_a_large_row_does_not_hide_a_small_one(device, diagonal, method):
+    matrix = sp.diags_array(diagonal)
+    rhs = np.array([0, 1.0] if diagonal[0] == 1e30 else diagonal) / (1, 7)
+    M = device.solver(matrix, precision="bfloat16")
+    result = trisolve.refine(matrix, device.array(rhs), M, method=method)
+    assert result.converged
+    assert abs(host(result.x) - rhs / diagonal).max() <= 2e-14 * abs(rhs / diagonal).max()
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+@pytest.mark.parametrize(("penalty", "boundary"), [(1e8, 1), (1e15, 0), (1e15, 1), (1e30, 0)])
+@pytest.mark.parametrize(
+    ("build", "method"), [("ic0", "fgmres"), ("splu", "fgmres"), ("splu", "ir")]
+)
+def test_penalty_rows_do_not_stop_the_iteration(build, method, penalty, boundary, precision):
+    matrix, rhs = penalised(30, penalty, boundary)
+    source = (trisolve.ic0, matrix) if build == "ic0" else (trisolve.from_superlu, splu(matrix))
+    result = trisolve.refine(matrix, rhs, source[0](source[1], precision=precision), method=method)
+    assert_converged(result, matrix, rhs, spsolve(matrix, rhs))
+
+
+@pytest.mark.parametrize("phase", [1, 1 + 2j])
+def test_penalty_rows_are_solved_on_the_device_of_b(device, phase):
+    matrix, rhs = penalised(6, 1e15, 0)
+    M, rhs = trisolve.ic0(matrix, device=device.name), rhs * phase
+    result = trisolve.refine(matrix, device.array(rhs), M, method="fgmres")
+    assert_converged(result, matrix, rhs, spsolve(matrix, rhs))
+
+
+def test_a_small_normwise_error_alone_is_not_convergence():
+    matrix, rhs = penalised(30, 1e15, 0)
+    M = trisolve.ic0(matrix)
+    short, longer = (trisolve.refine(matrix, rhs, M, method="fgmres", maxiter=m) for m in (3, 20))
+    assert short.history[-1] <= 1e-14
+    assert not short.converged
+    assert row_errors(matrix, longer.x, rhs)[0] < row_errors(matrix, short.x, rhs)[0] / 1000
+
+
+def test_a_tolerance_out_of_reach_still_gives_the_best_x():
+    matrix, rhs = penalised(30, 1e15, 0)
+    result = trisolve.refine(matrix, rhs, trisolve.ic0(matrix), method="fgmres", rtol=0)
+    assert not result.converged
+    assert row_errors(matrix, result.x, rhs)[0] <= 1e-14
+
+
+@methods
+def test_a_huge_x_does_not_solve_a_singular_system(device, method):
+    matrix = patterns.laplacian(8)
+    matrix -= sp.diags_array(matrix.sum(axis=1))
+    rhs = device.array(np.arange(64.0))
+    result = trisolve.refine(matrix, rhs, exact(matrix, device), method=method, maxiter=12)
+    assert min(result.history) <= 1e-14
+    assert not result.converged
+
+
+def test_rounding_that_cancels_b_by_chance_is_not_convergence():
+    rng, fooled = np.random.default_rng(0), 0
+    for _ in range(400):
+        matrix = np.outer(*rng.integers(1, 10, (2, 2)) / 10)
+        rhs, (p, q, r, s) = rng.integers(1, 9, 2), matrix.ravel()
+        if p * s == q * r:
+            continue
+        M = aslinearoperator(np.array([[s, -q], [-r, p]]) / (p * s - q * r))
+        result, sums = trisolve.refine(matrix, rhs, M), matrix.sum(axis=1)
+        exactly = np.vectorize(Fraction, [object])
+        left = abs(rhs - exactly(matrix) @ exactly(result.x)) / sums
+        explains = left.max() <= 0.01 * (rhs / sums).max()
+        fooled += not explains and not (rhs - sp.csr_array(matrix) @ result.x).any()
+        assert explains or not result.converged
+    assert fooled
+
+
+@methods
+def test_a_huge_x_that_is_right_has_converged(method):
+    matrix = sp.eye_array(80) - 2 * sp.eye_array(80, k=-1)
+    result = trisolve.refine(
+        matrix, np.eye(80)[0], trisolve.TriangularSolver(matrix), method=method
+    )
+    assert result.converged
+    assert_array_equal(result.x, 2.0 ** np.arange(80))
+
+
+@methods
+@pytest.mark.parametrize(
+    ("size", "value", "converged"),
+    [
+        pytest.param(1e-20, 1e-318, True, id="residual underflows"),
+        pytest.param(4e307, 1e308, True, id="row sum overflows"),
+        pytest.param(3, 1e-318, False, id="x is subnormal"),
+        pytest.param(1e20, 1e-318, False, id="x vanishes"),
+    ],
+)
+def test_the_history_is_the_backward_error_at_any_size(device, size, value, converged, method):
+    matrix, rhs = size * np.array([[2, 0], [1, 4]]), np.full(2, value)
+    M = device.solver(matrix, precision="float32")
+    result = trisolve.refine(matrix, device.array(rhs), M, method=method)
+    error = normwise_error(matrix, host(result.x), rhs)
+    assert result.converged == converged == (error <= 1e-14)
+    assert abs(min(result.history) - error) <= SLACK
+    assert abs(trisolve.backward_error(matrix, result.x, rhs) - error) <= SLACK
+
+
+@methods
+def test_an_x_that_overflows_has_not_converged(method):
+    M = trisolve.TriangularSolver([[1e-20]])
+    result = trisolve.refine([[1e-20]], [1e300], M, method=method)
+    assert (result.converged, result.history, result.x.tolist()) == (False, [np.inf], [0])
+
+
+@methods
+@pytest.mark.parametrize(
+    ("diagonal", "rhs", "converged"),
+    [
+        ([2, 0], [2, 0], True),
+        ([2, 0], [2, 1e-30], False),
+        ([0, 0], [0, 0], True),
+        ([0, 0], [1, 1], False),
+        ([np.nan, 0], [1, 1], False),
+        ([np.inf, 1], [1, 1], False),
+    ],
+)
+def test_rows_may_be_empty_or_not_finite(diagonal, rhs, converged, method):
+    result = trisolve.refine(np.diag(diagonal), rhs, aslinearoperator(np.eye(2) / 2), method=method)
+    assert result.converged == converged
+    assert np.isfinite(result.x).all()
+
+
+@pytest.mark.parametrize(
+    "form", [list, np.longdouble, lambda x: x[:, None], lambda x: x.astype(">f4")]
+)
+def test_m_may_overwrite_its_argument_and_return_any_array(device, form):
+    lu = splu(A.tocsc())
+
+    def matvec(v):
+        x = lu.solve(host(v))
+        v.data.memset(0xFF, v.nbytes) if device.name == "cuda" else v.fill(np.nan)
+        return form(x)
+
+    M = SimpleNamespace(shape=A.shape, matvec=matvec)
+    assert_converged(trisolve.refine(A, device.array(b), M, method="fgmres"), A, b, lu.solve(b))
+
+
+@pytest.mark.parametrize("phase", [1, 1j])
+def test_a_cycle_is_as_long_as_restart_says(phase):
+    """On a cyclic shift GMRES gains nothing until its last step, which is exact."""
+    n = 120
+    shift, M = sp.csr_array(np.roll(np.eye(n), 1, 0) * phase), aslinearoperator(sp.eye_array(n))
+    short, whole, endless = (
+        trisolve.refine(shift, np.eye(n)[0], M, method="fgmres", restart=restart)
+        for restart in (n - 1, n, 10**30)
+    )
+    assert not short.converged
+    for result in whole, endless:
+        assert (result.converged, len(result.history)) == (True, n)
+        assert_array_equal(result.x, np.eye(n)[-1] / phase)
+
+
+def test_no_direction_is_dropped_for_being_small():
+    """M leaves A M with singular values 1e-20 apart, far past a least-squares solver's cutoff."""
+    matrix, M = np.eye(2), aslinearoperator(np.diag([1, 1e-20]))
+    result = trisolve.refine(matrix, [1, 1e-3], M, method="fgmres")
+    assert_converged(result, matrix, np.array([1, 1e-3]), np.array([1, 1e-3]))
 
 
 def test_flexible_gmres_restarts_and_needs_no_linear_m():
@@ -104,6 +285,9 @@ def test_b_may_be_zero_empty_or_not_finite(device, method):
         ({"method": "gmres"}, "'ir' or 'fgmres'"),
         ({"rtol": np.nan}, "rtol="),
         ({"maxiter": 0}, "maxiter="),
+        ({"restart": 0}, "restart="),
+        ({"restart": 2.5}, "restart="),
+        ({"M": SimpleNamespace(matvec=np.copy)}, "no shape"),
         ({"M": splu(A.tocsc())}, "from_superlu"),
         ({"M": aslinearoperator(np.eye(2))}, r"M has shape \(2, 2\)"),
         ({"b": b[1:]}, "b has shape"),

@@ -16,6 +16,7 @@ from trisolve._data.arrays import on_device
 
 from .capsules import redirect
 from .kernels import KernelError, kernel
+from .operations import supply
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # Processors, and the compute capability.
@@ -59,6 +60,15 @@ class HostDevice:
             del self.launchKernel, self.memsetAsync
             vars(self._thread).pop("launch", None)
 
+    @contextmanager
+    def skipping_own_kernels(self):
+        """On this thread, a launch of one of CuPy's own kernels does nothing."""
+        self._thread.skipping = True
+        try:
+            yield
+        finally:
+            del self._thread.skipping
+
     @property
     def allocated(self):
         return sum(buffer.nbytes for buffer in list(self._buffers.values()))
@@ -84,6 +94,8 @@ class HostDevice:
         return Module
 
     def launchKernel(self, _, grid, gy, gz, threads, ty, tz, shared, stream, packed, extra):
+        if hasattr(self._thread, "skipping"):
+            return
         if (launch := vars(self._thread).pop("launch", None)) is None:
             raise KernelError("one of CuPy's own kernels was launched")
         source, name, arguments = launch
@@ -202,4 +214,5 @@ def install():
     import cupy
 
     cupy.RawModule = device.checked_modules(cupy.RawModule)
+    supply(cupy, device)
     return device

@@ -9,7 +9,6 @@
 #define blockDim machine::block_size()
 #define gridDim machine::grid_size()
 #define memcpy __builtin_memcpy
-#define hypot __builtin_hypot
 
 typedef unsigned short u16;
 typedef unsigned int u32;

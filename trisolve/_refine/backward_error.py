@@ -16,8 +16,9 @@ def in_double(matrix: Any) -> Any:
     return matrix.astype(promote(matrix.dtype, FLOAT64), copy=False)
 
 
-def largest_row_sum(matrix: Any) -> float:
-    return float((abs(matrix) @ np.ones(matrix.shape[1])).max(initial=0))
+def largest_parts(array: Array) -> Array:
+    """The magnitude of each entry's larger part: unlike the modulus, it cannot overflow."""
+    return np.maximum(abs(array.real), abs(array.imag)) if array.dtype.kind == "c" else abs(array)
 
 
 def normwise(residual: float, matrix: float, x: float, b: float) -> float:
@@ -31,8 +32,7 @@ def normwise(residual: float, matrix: float, x: float, b: float) -> float:
 
 def _exponent(array: Array) -> Any:
     """Of each column's largest part; far below every other for zeros."""
-    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-    largest = np.max([np.abs(part).max(axis=0, initial=0) for part in parts], axis=0)
+    largest = largest_parts(array).max(axis=0, initial=0)
     return np.where(largest > 0, np.frexp(largest)[1], -4096)
 
 
@@ -78,6 +78,7 @@ def backward_error(A: Any, x: Any, b: Any) -> float:
     own = _exponent(matrix.data)
     common = np.maximum(own + _exponent(x), _exponent(b))
     matrix = type(matrix)((_shifted(matrix.data, -own), matrix.indices, matrix.indptr), (n, n))
-    x, b, size = _shifted(x, own - common), _shifted(b, -common), largest_row_sum(matrix)
+    x, b = _shifted(x, own - common), _shifted(b, -common)
+    size = (abs(matrix) @ np.ones(n)).max()
     columns = zip(*(np.abs(v).max(axis=0) for v in (b - matrix @ x, x, b)), strict=True)
     return max(normwise(residual, size, *others) for residual, *others in columns)

@@ -1,74 +1,91 @@
-"""Iterative refinement and flexible GMRES for one column, as generators of (x, residual).
+"""Iterative refinement and flexible GMRES for one column, as generators of iterates.
 
 Each step is one solve with M. When to stop is the caller's business; a generator ends by itself
 only when it cannot go on.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
-from .vectors import Vectors
-
-RESTART = 30  # Flexible GMRES holds twice this many vectors.
-
-Steps = Iterator[tuple[Any, Any]]
+from .system import Column, Iterate, System
 
 
-def _near_one(space: Vectors, v: Any) -> tuple[Any, float]:
-    """v over a power of two near its largest entry, and that power. M may have little range."""
-    power = math.ldexp(1, max(math.frexp(space.largest(v))[1] - 1, -1022))
-    return space.add_multiple(None, 1 / power, v), power
+class Aim(NamedTuple):
+    """The residual that an iteration works on."""
+
+    weights: Any  # Of the rows, in its norm.
+    # M is not shown what is this small at its row's scale. In a large row it can still be so large
+    # that a narrow M loses the other rows beside it.
+    floor: float
 
 
-def _length(space: Vectors, v: Any) -> float:
-    scaled, power = _near_one(space, v)
-    return math.sqrt(space.dot(scaled, scaled).real) * power
-
-
-def _residual(space: Vectors, b: Any, x: Any) -> Any:
-    return space.add_multiple(b, -1.0, space.multiply(x))
-
-
-def refinement(space: Vectors, solve: Callable[[Any], Any], b: Any) -> Steps:
+def refinement(system: System, b: Column, at: Iterate, aim: Aim, _: int) -> Iterator[Iterate]:
     """x += M (b - A x)."""
-    x, residual = None, b
     while True:
-        scaled, power = _near_one(space, residual)
-        x = space.add_multiple(x, power, solve(scaled))
-        residual = _residual(space, b, x)
-        yield x, residual
+        correction = system.precondition(system.unsolved(b, at, aim.floor))
+        yield (at := system.iterate(b, at.x + correction))
 
 
-def flexible_gmres(space: Vectors, solve: Callable[[Any], Any], b: Any) -> Steps:
-    """Minimise the residual over the vectors that M returned, so M need not be linear."""
-    x, residual = None, b
-    while True:
-        scaled, power = _near_one(space, residual)
-        start, length = x, _length(space, scaled)
-        basis, solved = [space.add_multiple(None, 1 / length, scaled)], []
-        hessenberg = np.zeros((RESTART + 1, RESTART), b.dtype)
-        for j in range(RESTART):
-            solved.append(solve(basis[j]))
-            w = space.multiply(solved[j])
-            for i, v in enumerate(basis):
-                hessenberg[i, j] = space.dot(v, w)
-                w = space.add_multiple(w, -hessenberg[i, j], v)
-            hessenberg[j + 1, j] = height = _length(space, w)
-            small, target = hessenberg[: j + 2, : j + 1], np.eye(j + 2)[0] * length
-            if not np.isfinite(small).all():
-                yield solved[j], space.add_multiple(None, math.nan, w)
+class _LeastSquares:
+    """The y that minimises |length e_0 - H y|, for a Hessenberg H that grows by a column.
+
+    Givens rotations turn H into a triangle. A cutoff on H's singular values would discard the
+    directions that an ill-conditioned system needs.
+    """
+
+    def __init__(self, length: float, dtype: Any) -> None:
+        self._rotations: list[tuple[complex, complex]] = []
+        self._triangle, self._target = np.empty((0, 0), dtype), [dtype.type(length)]
+
+    @property
+    def minimum(self) -> float:
+        return float(abs(self._target[-1]))
+
+    def extend(self, column: list[complex]) -> Any:
+        """The new y; None if the column depends on the others."""
+        for i, (c, s) in enumerate(self._rotations):
+            upper, lower = column[i : i + 2]
+            column[i : i + 2] = c.conjugate() * upper + s * lower, c * lower - s * upper
+        *above, upper, lower = column
+        if (pivot := float(np.hypot(np.abs(upper), lower))) == 0:
+            return None
+        c, s = upper / pivot, lower / pivot
+        self._rotations.append((c, s))
+        self._target[-1:] = c.conjugate() * self._target[-1], -s * self._target[-1]
+        self._triangle = np.pad(self._triangle, (0, 1))
+        self._triangle[:, -1] = *above, pivot
+        return solve_triangular(self._triangle, self._target[:-1], check_finite=False)
+
+
+def flexible_gmres(
+    system: System, b: Column, at: Iterate, aim: Aim, restart: int
+) -> Iterator[Iterate]:
+    """Minimise |weights r| over the vectors that M returned, so M need not be linear."""
+    weights, floor = aim
+    residual = weights * system.unsolved(b, at, floor)
+    while 0 < (height := system.length(residual)) < math.inf:
+        start, small, w = at.x, _LeastSquares(height, system.dtype), residual
+        basis, solved = [], []
+        for _ in range(restart):
+            basis.append(w / height)
+            shown = basis[-1] * (abs(basis[-1]) > floor) if floor else basis[-1]
+            solved.append(system.precondition(shown / weights))
+            w, column = weights * system.multiply(solved[-1]), []
+            for v in basis:
+                column.append(system.dot(v, w))
+                w -= column[-1] * v
+            if (y := small.extend([*column, height := system.length(w)])) is None:
+                yield at
                 return
-            weights = np.linalg.lstsq(small, target)[0]
             x = start
-            for weight, z in zip(weights, solved, strict=True):
-                x = space.add_multiple(x, weight * power, z)
-            residual = _residual(space, b, x)
-            yield x, residual
+            for factor, z in zip(y.tolist(), solved, strict=True):
+                x = x + factor * z
+            yield (at := system.iterate(b, x))
+            residual = weights * system.unsolved(b, at, floor)
             # Once rounding parts the true residual from the minimised one, only a restart helps.
-            expected = np.linalg.norm(target - small @ weights)
-            if height == 0 or _length(space, residual) / power > 2 * expected:
+            if height == 0 or system.length(residual) > 2 * small.minimum:
                 break
-            basis.append(space.add_multiple(None, 1 / height, w))

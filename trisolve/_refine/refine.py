@@ -1,11 +1,10 @@
 """``refine``: float64 accuracy from a narrow or inexact solver."""
 
 import math
-import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
 from .._data.options import as_count
 from .._data.validation import as_columns, as_matrix, canonical
-from .backward_error import in_double, largest_row_sum, normwise
-from .iterations import RESTART, flexible_gmres, refinement
-from .vectors import DeviceVectors, HostVectors, Vectors
+from .backward_error import in_double
+from .iterations import Aim, flexible_gmres, refinement
+from .system import Column, Iterate, System
 
-# Each method, and how many solves may pass without a gain of GAIN before it counts as stagnant.
-# GMRES can rest on a plateau for most of a cycle.
-_METHODS = {"ir": (refinement, 5), "fgmres": (flexible_gmres, RESTART)}
-GAIN = 0.99
+_METHODS = {"ir": refinement, "fgmres": flexible_gmres}
+GAIN = 0.99  # An error that stays above this share of an earlier one has not fallen.
+UNEXPLAINED = 0.01  # The share of b that a converged x may leave in the residual.
+ROUNDING = 1e-15  # An error this small may be all rounding.
 
 
 @dataclass(frozen=True)
@@ -34,28 +33,71 @@ class Refinement:
     history: list[float]
 
 
-def _refine_column(
-    space: Vectors, norm: float, b: Any, M: Any, method: str, rtol: float, maxiter: int
-) -> Refinement:
-    size = space.largest(b)
-    best, least = space.zeros(), normwise(size, norm, 0.0, size)
-    history: list[float] = []
-    if rtol < least < math.inf:
-        steps, patience = _METHODS[method]
-        mark, idle = math.inf, 0
-        for x, residual in islice(steps(space, lambda v: space.copied(M.matvec(v)), b), maxiter):
-            error = normwise(space.largest(residual), norm, space.largest(x), size)
-            history.append(error)
-            if error < least:
-                best, least = x, error
-            mark, idle = (error, 0) if error < GAIN * mark else (mark, idle + 1)
-            if error <= rtol or error == math.inf or idle == patience:
-                break
-    return Refinement(best, least <= rtol, history)
+class _Settings(NamedTuple):
+    steps: Callable[..., Iterator[Iterate]]
+    rtol: float
+    maxiter: int
+    restart: int
+    patience: int  # The solves in a row that may bring no gain.
+
+
+class _Rank(NamedTuple):
+    """Of an iterate. The smaller is the better, field by field."""
+
+    first_stage: bool
+    unexplained: bool  # Whether it leaves too much of b in the residual.
+    normwise: bool  # Whether it explains b, but has lost the first stage's normwise error.
+    score: float  # The error that its stage brings down.
+
+
+def _by_rows(
+    system: System, b: Column, at: Iterate, error: float, rtol: float
+) -> tuple[bool, _Rank]:
+    """Whether an iterate of the second stage has converged, and its rank."""
+    level, allowed = max(rtol, ROUNDING), max(rtol, UNEXPLAINED)
+    rows, left = system.row_error(b, at), system.unexplained(b, at)
+    explains = left <= allowed
+    rank = _Rank(False, not explains, explains and error > level, max(rows, left * level / allowed))
+    return explains and max(error, rows) <= rtol, rank
+
+
+def _refine_column(system: System, given: Any, settings: _Settings) -> Refinement:
+    """Bring the normwise error down, and then go on from that x until every row is solved.
+
+    Only the second stage minimises the residual of the scaled rows. Doing so from the start can
+    ruin x where M is inexact and the rows differ in size.
+    """
+    steps, rtol, maxiter, restart, patience = settings
+    b, history = system.column(given), list[float]()
+    best = Iterate(system.xp.zeros_like(b.values), b.values)
+    error = system.normwise_error(b, best)
+    converged, first_stage, least = error <= rtol, True, _Rank(True, False, False, error)
+    iterates, mark, idle = steps(system, b, best, Aim(system.weights, 0), restart), math.inf, 0
+    while not converged and error < math.inf and len(history) < maxiter and idle < patience:
+        if (at := next(iterates, None)) is None:
+            break
+        history.append(error := system.normwise_error(b, at))
+        if first_stage and error <= max(rtol, ROUNDING):
+            iterates = steps(system, b, at, Aim(1.0, min(rtol / 2, ROUNDING)), restart)
+            first_stage, mark = False, math.inf
+        rank = _Rank(True, False, False, error)
+        if not first_stage and error < math.inf:
+            converged, rank = _by_rows(system, b, at, error, rtol)
+        if converged or rank < least:
+            best, least = at, rank
+        mark, idle = (rank.score, 0) if rank.score < GAIN * mark else (mark, idle + 1)
+    return Refinement(system.solution(b, best.x), converged, history)
 
 
 def refine(
-    A: Any, b: Any, M: Any, *, method: str = "ir", rtol: float = 1e-14, maxiter: int = 100
+    A: Any,
+    b: Any,
+    M: Any,
+    *,
+    method: str = "ir",
+    rtol: float = 1e-14,
+    maxiter: int | None = None,
+    restart: int = 30,
 ) -> Refinement:
     """Solve ``A x = b`` in float64, by repeated solves with an approximate inverse M.
 
@@ -67,19 +109,25 @@ def refine(
     M : LinearOperator
         A solver or preconditioner in any format, or anything else with ``shape`` and ``matvec``.
     method : {"ir", "fgmres"}
-        Iterative refinement needs M to be nearly exact. Flexible GMRES, restarted after 30 solves,
-        also works with an incomplete factorisation.
+        Iterative refinement needs M to be nearly exact. Flexible GMRES also works with an
+        incomplete factorisation, though it can stall where that is weak.
     rtol : float
-        The `backward_error` to reach.
-    maxiter : int
-        The most solves with M for a column.
+        The error to reach in every row, at the row's own scale. With ``r = b - A x``, and ``d[i]``
+        the sum of ``|A[i, :]|``, x has converged when ``|r[i]| <= rtol (d[i] max|x| + |b[i]|)`` for
+        each i, and ``max|r / d|`` is at most 1% (or `rtol`, if larger) of ``max|b / d|``.
+    maxiter : int, optional
+        The most solves with M for a column. By default 100; for "fgmres", three times `restart` if
+        that is more.
+    restart : int
+        The solves after which "fgmres" starts afresh. It holds two vectors for each.
 
     Returns
     -------
     result
         ``result.x`` is the best solution found, in float64 or complex128 and of b's kind and shape.
         ``result.converged`` is False if `maxiter`, stagnation, divergence or Inf came first.
-        ``result.history`` lists the backward error after each solve with M, of the worst column.
+        ``result.history`` lists the normwise `backward_error` after each solve with M, of the worst
+        column. It can lie below `rtol` before x has converged.
 
     Examples
     --------
@@ -92,13 +140,17 @@ def refine(
         raise ValueError(f"method={method!r} is not known; use 'ir' or 'fgmres'")
     if not (isinstance(rtol, Real) and float(rtol) >= 0):
         raise ValueError(f"rtol={rtol!r} is not a tolerance; pass a number from 0 up")
-    maxiter = min(as_count(maxiter, "maxiter"), sys.maxsize)
+    restart = as_count(restart, "restart")
+    cycle = restart if method == "fgmres" else 0
+    maxiter = max(100, 3 * cycle) if maxiter is None else as_count(maxiter, "maxiter")
+    patience = max(cycle, 30) if cycle else 5  # GMRES can rest on a plateau for most of a cycle.
+    settings = _Settings(_METHODS[method], float(rtol), maxiter, restart, patience)
     matrix = in_double(canonical(as_matrix(A)))
     b = as_columns(b, matrix.shape[0])
-    if not hasattr(M, "matvec"):
+    if lacking := [name for name in ("matvec", "shape") if not hasattr(M, name)]:
         raise TypeError(
-            f"M is a {type(M).__name__}, which has no matvec; pass a solver or a preconditioner, "
-            "such as trisolve.from_superlu(lu)"
+            f"M is a {type(M).__name__}, which has no {lacking[0]}; pass a LinearOperator, such as "
+            "a solver, a preconditioner or trisolve.from_superlu(lu)"
         )
     if tuple(M.shape) != matrix.shape:
         raise ValueError(f"M has shape {M.shape} and A has {matrix.shape}; build M from A")
@@ -107,13 +159,11 @@ def refine(
     dtype = complex_if("c" in kinds, FLOAT64)
     if not b.size:
         return Refinement(like(b, np.empty(b.shape, dtype)), True, [])
-    home = device_of(b)
-    space = HostVectors(matrix, dtype) if home is None else DeviceVectors(matrix, dtype, home)
-    with space.active():
-        settings, norm = (M, method, float(rtol), maxiter), largest_row_sum(matrix)
+    system = System(matrix, M, dtype, device_of(b))
+    with system.active():
         columns = [b] if b.ndim == 1 else [b[:, j] for j in range(b.shape[1])]
-        results = [_refine_column(space, norm, space.copied(c), *settings) for c in columns]
-        x = space.stacked([result.x for result in results]).reshape(b.shape)
+        results = [_refine_column(system, column, settings) for column in columns]
+        x = system.xp.stack([result.x for result in results], axis=1).reshape(b.shape)
     histories = [result.history for result in results if result.history]
     history = [
         max(errors[min(step, len(errors) - 1)] for errors in histories)

@@ -17,7 +17,7 @@ from .scaling import peak_finder, rescale
 from .source import Unit
 
 
-def log_lanes_for(entries: int, rows: int, most: int = WARP) -> int:
+def _log_lanes_for(entries: int, rows: int, most: int) -> int:
     """log2 of the lanes that give an average row a batch of entries each."""
     return min(max(entries // rows - 1, 0) // BATCH, most - 1).bit_length()
 
@@ -77,7 +77,7 @@ class CudaBackend:
         indptr, indices, data = map(self.adopt, matrix[:3])
         n, k = len(b), b.size // len(b)
         log_columns = (min(k, BLOCK_COLUMNS) - 1).bit_length()
-        log_lanes = log_lanes_for(data.size, n, WARP >> log_columns)
+        log_lanes = _log_lanes_for(data.size, n, WARP >> log_columns)
         tiles = -(-n // (THREADS >> log_columns + log_lanes))
         x, state = self.gpu.filled(b.shape, dtype, 0xFF), self.gpu.filled(2, np.uint64, 0xFF)
         self.gpu.kernel(Unit("direct", data.dtype, dtype)).launch(

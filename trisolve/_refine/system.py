@@ -1,0 +1,155 @@
+"""A x = b as ``refine`` sees it, in NumPy or CuPy arrays of double precision.
+
+Powers of two bring each row's largest entry near 1, and then the largest entry of b too. They
+change no digit, and no row's residual can overflow or vanish beside another's. x and every
+residual are in these units. No method changes its arguments.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends.base import PEAK_EXPONENT, Backend
+from .._backends.cpu.backend import CpuBackend, convert
+from .._backends.cuda.backend import CudaBackend
+from .._data.arrays import on_device, to_host
+from .._data.formats import DType
+from ..kernels.cpu.jit import Array, import_late
+from .backward_error import largest_parts, normwise
+
+_WIDEST_SPREAD = 1000  # Of the rows' exponents in ``weights``. Smaller rows count as this small.
+_HUGE = 2.0**36  # A smaller x, beside b / d, leaves rounding errors far below 1% of b.
+
+
+class Column(NamedTuple):
+    """A right-hand side."""
+
+    values: Any
+    peak: Any  # From ``Backend.peaks``: it leads from the caller's x to this column's, and back.
+    size: float  # Its norm with ``System.weights``.
+
+
+class Iterate(NamedTuple):
+    x: Any
+    residual: Any
+
+
+def largest(vector: Any) -> float:
+    """The infinity norm. A NaN wins."""
+    return float(abs(vector).max())
+
+
+def _row_exponents(matrix: Any) -> Array:
+    """Of each row's largest entry. An empty row counts as the smallest of the others."""
+    sizes, stored = np.zeros(matrix.shape[0]), np.diff(matrix.indptr) > 0
+    sizes[stored] = np.maximum.reduceat(largest_parts(matrix.data), matrix.indptr[:-1][stored])
+    exponents = np.frexp(sizes)[1].astype(np.int16)
+    exponents[sizes == 0] = exponents[sizes > 0].min(initial=1024)
+    return exponents
+
+
+def _precise_residual(matrix: Any, x: Array, b: Array) -> Array:
+    """b - A x for scaled rows, with 20 more bits: the leading 20 of A and of x multiply exactly."""
+    unit = math.ldexp(1, math.frexp(largest(x))[1] - 20)
+    x_high, high = np.rint(x / unit) * unit, (matrix * 2.0**20).rint() / 2.0**20
+    return b - high @ x_high - (high @ (x - x_high) + (matrix - high) @ x)
+
+
+class System:
+    """A, its approximate inverse M, and the errors of an x. Use it inside ``active()``.
+
+    ``weights`` undoes the scaling of the rows, up to a common factor. ``xp`` is NumPy or CuPy.
+    """
+
+    def __init__(self, matrix: Any, M: Any, dtype: DType, gpu: int | None) -> None:
+        self._M, self.dtype, self._n = M, dtype, matrix.shape[0]
+        self._backend: Backend = CpuBackend(None) if gpu is None else CudaBackend(gpu)
+        self.xp: Any = np if gpu is None else import_late("cupy")
+        with self.active():
+            exponents = _row_exponents(matrix)
+            data = convert(matrix.data, dtype, shifts=np.repeat(-exponents, np.diff(matrix.indptr)))
+            scaled = type(matrix)((data, matrix.indices, matrix.indptr), matrix.shape)
+            sums = abs(scaled) @ np.ones(self._n)
+            spread = np.maximum(exponents - exponents.max(), -_WIDEST_SPREAD)
+            weights = np.ldexp(1.0, spread - spread.min() // 2)
+            self._norm = largest(weights * sums)
+
+            sparse = None if gpu is None else import_late("cupyx.scipy.sparse")
+            self._scaled, self._matrix = scaled, sparse.csr_matrix(scaled) if sparse else scaled
+            adopt = self._backend.adopt
+            self.weights, self._sums = adopt(weights), adopt(sums)
+            self._divisors = adopt(np.where(sums == 0, 1, sums))
+            self._up, self._down = adopt(exponents), adopt(-exponents)
+            self._to_one = adopt(exponents + PEAK_EXPONENT)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self._backend.active(), np.errstate(all="ignore"):  # The errors report Inf and NaN.
+            yield
+
+    def _converted(self, vector: Any, **scaling: Any) -> Any:
+        return self._backend.convert(vector, self.dtype, **scaling)
+
+    def column(self, b: Any) -> Column:
+        """From one of the caller's."""
+        b = self._converted(b)
+        peak = self._backend.peaks(b, self._down)
+        values = self._converted(b, shifts=self._down, peaks=peak)
+        return Column(values, peak, largest(self.weights * values))
+
+    def solution(self, b: Column, x: Any) -> Any:
+        """x in the caller's units."""
+        return self._converted(x, peaks=b.peak, undo=True)
+
+    def multiply(self, x: Any) -> Any:
+        return self._matrix @ x
+
+    def precondition(self, residual: Any) -> Any:
+        """Apply M, to a vector whose largest entry is near 1: M may have little range."""
+        peak = self._backend.peaks(residual, self._to_one)
+        solved = self._M.matvec(self._converted(residual, shifts=self._up, peaks=peak))
+        solved = self._backend.adopt(
+            solved if on_device(solved) else np.asarray(solved, self.dtype)
+        )
+        return self._converted(solved.reshape(self._n), peaks=peak, undo=True)
+
+    def iterate(self, b: Column, x: Any) -> Iterate:
+        """x as the caller would get it, which may be subnormal or Inf there, with its residual."""
+        x = self._converted(self.solution(b, x), peaks=b.peak)
+        return Iterate(x, b.values - self.multiply(x))
+
+    def length(self, vector: Any) -> float:
+        """The 2-norm, of entries whose squares may be out of range."""
+        power = math.ldexp(1, max(math.frexp(largest(vector))[1] - 1, -1022))
+        scaled = vector * (1 / power)
+        return math.sqrt(self.dot(scaled, scaled).real) * power
+
+    def dot(self, first: Any, second: Any) -> Any:
+        return self.xp.vdot(first, second).item()
+
+    def normwise_error(self, b: Column, at: Iterate) -> float:
+        return normwise(largest(self.weights * at.residual), self._norm, largest(at.x), b.size)
+
+    def _row_errors(self, b: Column, at: Iterate) -> Any:
+        """|r[i]| / (d[i] max|x| + |b[i]|), where d[i] is the sum of |A[i, :]|."""
+        scales = self._sums * largest(at.x) + abs(b.values)
+        return abs(at.residual) / (scales + sys.float_info.min)
+
+    def unsolved(self, b: Column, at: Iterate, floor: float) -> Any:
+        """The residual of the rows whose error is above the floor, and zero in the others."""
+        return at.residual * (self._row_errors(b, at) > floor) if floor else at.residual
+
+    def row_error(self, b: Column, at: Iterate) -> float:
+        return largest(self._row_errors(b, at))
+
+    def unexplained(self, b: Column, at: Iterate) -> float:
+        """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows."""
+        size, residual = largest(b.values / self._divisors), at.residual
+        if largest(at.x) > _HUGE * size:  # Rounding in A x could cancel b by chance.
+            precise = _precise_residual(self._scaled, to_host(at.x), to_host(b.values))
+            residual = self._backend.adopt(precise)
+        return largest(residual / self._divisors) / size
