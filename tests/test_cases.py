@@ -1,6 +1,7 @@
 """Small inputs modelled on faults that users of other solvers have reported."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import patterns
@@ -9,6 +10,7 @@ import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, HALVES, all_ones, widened
+from scipy.sparse.linalg import LinearOperator
 
 import trisolve
 
@@ -136,3 +138,93 @@ def test_ic0_of_a_full_matrix_is_exact(device):
 def test_x_has_the_shape_of_b(solve, shape):
     x = solve(L if shape[0] else sp.csr_array((0, 0)), np.ones(shape))
     assert (x.shape, x.dtype) == (shape, np.float64)
+
+
+def test_ic0_of_one_triangle_must_be_told_so(device):
+    half = np.array([[4, 0], [2, 5]])
+    with pytest.raises(LinAlgError, match="lower=True"):
+        device.build(trisolve.ic0, half)
+    assert_array_equal(device.build(trisolve.ic0, half, lower=True).L.toarray(), [[2, 0], [1, 2]])
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("unit", [False, True])
+def test_stored_zeros_tell_the_triangle_where_nonzeros_do_not(device, unit, form):
+    entries = ([0.0], ([0], [1])) if unit else ([1.0, 0, 1], ([0, 0, 1], [0, 1, 1]))
+    solver = device.solver(sp.coo_array(entries, (2, 2)).asformat(form), unit_diagonal=unit)
+    assert_array_equal(device.apply(solver.with_values([[1, 2], [0, 1]]), np.array([3, 1])), [1, 1])
+
+
+@pytest.mark.parametrize("form", [sp.coo_array, sp.csr_array, sp.dok_array])
+@pytest.mark.parametrize("dense", [b, b[:, None], np.c_[b, b]], ids=["1-D", "column", "block"])
+def test_a_product_takes_a_sparse_b_as_solve_does(device, dense, form):
+    solver, B, x = device.solver(L), form(dense), np.ones(dense.shape)
+    for product in solver.solve, solver.dot, solver.__matmul__, solver:
+        assert_array_equal(product(B), x, strict=True)
+    assert_array_equal((solver.matvec if B.ndim == 1 else solver.matmat)(B), x, strict=True)
+    assert_array_equal(B.T @ solver.T, x.T, strict=True)
+
+
+class Variable:
+    """As a netCDF variable is: its mask appears only on conversion."""
+
+    def __init__(self, values):
+        self.values = np.ma.masked_equal(values, 4)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        Variable,
+        lambda values: list(Variable(values).values),
+        lambda values: [*map(Variable, np.atleast_2d(values))],
+    ],
+    ids=["object", "list of masked items", "list of objects"],
+)
+def test_a_mask_that_appears_on_conversion_is_refused(device, hidden):
+    solver, vector, matrix = device.solver(L), hidden([2.0, 4]), hidden(L.toarray())
+    on_vectors = ["solve", "matvec", "rmatvec", "dot", "__matmul__", "__rmatmul__", "__rmul__"]
+    on_vectors += ["rdot"] * hasattr(LinearOperator, "rdot")
+    for call, given in [
+        *((getattr(solver, name), vector) for name in on_vectors),
+        *((call, matrix) for call in (solver.matmat, solver.rmatmat, solver.with_values)),
+        *((call, matrix) for call in (trisolve.TriangularSolver, trisolve.ilu0)),
+        (lambda given: trisolve.spsolve_triangular(L, given), vector),
+        (lambda given: trisolve.refine(L, given, solver), vector),
+        (lambda given: trisolve.backward_error(L, given, b), vector),
+    ]:
+        with pytest.raises(ValueError, match="has masked entries"):
+            call(given)
+    assert_array_equal(solver @ Variable(b), [1, 1])
+
+
+def test_a_mask_on_a_sparse_matrixs_values_is_refused(solve):
+    A = L.copy()
+    A.data = np.ma.masked_equal(A.data, 1)
+    with pytest.raises(ValueError, match=r"A\.data has masked entries"):
+        solve(A, b)
+
+
+@pytest.mark.parametrize("form", ["coo", "dok"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda A: trisolve.spsolve_triangular(A, np.broadcast_to(1.0, A.shape[:1])),
+        lambda A: trisolve.ic0(A, lower=True),
+        *(trisolve.TriangularSolver, trisolve.from_factors),
+        *(trisolve.ic0, trisolve.ilu0, trisolve.ssor),
+    ],
+)
+def test_a_huge_matrix_of_one_entry_is_singular_in_little_memory(call, form):
+    A = sp.coo_array(([1.0], ([0], [0])), shape=(10**8,) * 2).asformat(form)
+    tracemalloc.start()
+    try:
+        with pytest.raises(LinAlgError, match=r"singular.*row 1 |row 1 .*singular"):
+            call(A)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()

@@ -156,6 +156,7 @@ def test_graph_capture_is_refused(cuda, cupy):
                 solver.solve(rhs)
         finally:
             cuda.emulator.capturing.clear() if cuda.kind == "emulated" else stream.end_capture()
+        assert_stable(L, solver.solve(rhs).get(), b)
 
 
 def test_eight_streams_share_a_solver(cuda, cupy):

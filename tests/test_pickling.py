@@ -20,10 +20,11 @@ A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
 b = np.array([1.0, 2, 3])
 
 
-def operators():
+def operators(version=VERSION):
     """``data/version_N.pickle`` is this dictionary as format N wrote it. Never rewrite one."""
     flags = {"lower": False, "unit_diagonal": True, "check_triangular": False}
-    return {
+    later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
+    return later | {
         "solver": trisolve.TriangularSolver(sp.tril(A) * 1e9, precision="float16", threads=2),
         "flags": trisolve.TriangularSolver(
             A.astype(np.int8), storage="bfloat16", scale=False, **flags
@@ -42,13 +43,16 @@ def behaviour(name, operator):
     found += [getattr(operator, "shift", None), getattr(operator, "info", None)]
     if name in ("flags", "ic0", "ilu0", "ssor"):
         found.append(operator.with_values(3 * A).solve(b).tolist())
+    if name == "half":
+        found.append(operator.with_values(3 * sp.triu(A)).solve(b).tolist())
     return found
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_stored_fixture_opens_whole(version):
     stored = pickle.loads((DATA / f"version_{version}.pickle").read_bytes())
-    for name, operator in operators().items():
+    assert stored.keys() == operators(version).keys()
+    for name, operator in operators(version).items():
         assert behaviour(name, stored[name]) == behaviour(name, operator)
 
 
@@ -83,3 +87,34 @@ def test_a_later_format_and_a_damaged_triangle_are_refused():
     with pytest.raises(ValueError, match="indices"):
         solver.__setstate__(state)
     assert_array_equal(solver @ (sp.tril(A) @ np.eye(3)[2]), [0, 0, 1])
+
+
+def triangle_state(matrix):
+    return trisolve.TriangularSolver(matrix).__getstate__()["triangle"]
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper"),
+    [
+        pytest.param(np.tri(3), np.tri(300).T, id="U is larger"),
+        pytest.param(np.tri(3), np.tri(2).T, id="U is smaller"),
+        pytest.param(np.tri(3), np.tri(3).T * 1j, id="U is complex"),
+        pytest.param(np.tri(3).T, np.tri(3), id="they are swapped"),
+    ],
+)
+def test_factors_that_do_not_match_are_refused(lower, upper):
+    M = trisolve.ilu0(A)
+    state = M.__getstate__() | {"triangles": [triangle_state(lower), triangle_state(upper)]}
+    with pytest.raises(ValueError, match="damaged"):
+        type(M).__new__(type(M)).__setstate__(state)
+
+
+def test_other_parts_that_do_not_match_are_refused():
+    solver, M = trisolve.TriangularSolver(sp.tril(A) * 1j), operators()["superlu"]
+    for operator, change in [
+        (solver, {"triangle": triangle_state(sp.tril(A) * 1j) | {"dtype": "float64"}}),
+        (M, {"permutations": (np.arange(4), np.arange(4))}),
+        (M, {"permutations": (np.arange(3),)}),
+    ]:
+        with pytest.raises(ValueError, match=r"damaged|permutation|unpack"):
+            operator.__setstate__(operator.__getstate__() | change)

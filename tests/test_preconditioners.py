@@ -1,5 +1,6 @@
 """The factors are what their definitions say, and the operator applies their inverse."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -96,6 +97,76 @@ def test_from_superlu_agrees_with_superlu(device, factorise, dtype, trans):
     assert_array_equal([M.perm_r, M.perm_c], [lu.perm_r, lu.perm_c])
 
 
+def look_alike(lu, **changes):
+    names = "L", "U", "perm_r", "perm_c", "solve"
+    return SimpleNamespace(**{name: getattr(lu, name) for name in names} | changes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("rows", [slice(None), slice(7, 8)], ids=["every row", "one row"])
+def test_a_look_alike_that_also_scales_the_rows_is_refused(rows, dtype):
+    lu, scales = splu(matrix_for("lu").astype(dtype).tocsc()), np.ones(200, dtype)
+    scales[rows] = 1.25
+    with pytest.raises(TypeError, match="scaling the rows"):
+        trisolve.from_superlu(look_alike(lu, solve=lambda b: lu.solve(scales * b)))
+
+
+@pytest.mark.parametrize("kind", ["same", "none", "raises", "column", "float32", "overwrites"])
+@pytest.mark.parametrize("matrix", ["unsymmetric", "Hilbert", "growing"])
+def test_a_look_alike_that_is_right_is_accepted(matrix, kind):
+    A = {
+        "unsymmetric": matrix_for("lu")[np.random.default_rng(0).permutation(200)],
+        "Hilbert": 1 / np.add.outer(np.arange(20), np.arange(1, 21)),
+        "growing": np.eye(200) - 1.7 * np.eye(200, k=1),
+    }[matrix]
+    lu, b = splu(sp.csc_array(A)), patterns.numbers(A.shape[0])
+    solve = {
+        "same": lu.solve,
+        "none": None,
+        "raises": lambda b, trans: lu.solve(b, trans),
+        "column": lambda b: lu.solve(b)[:, None],
+        "float32": lambda b: lu.solve(b).astype(np.float32),
+        "overwrites": lambda b: (lu.solve(b), b.fill(0))[0],
+    }[kind]
+    M = trisolve.from_superlu(look_alike(lu, solve=solve))
+    assert_array_equal(M @ b, trisolve.from_superlu(lu) @ b)
+
+
+def test_a_look_alike_on_a_gpu_is_given_a_b_there(cuda):
+    lu = splu(matrix_for("lu").tocsc())
+    factors = {name: cuda.matrix(getattr(lu, name)) for name in "LU"}
+    right = look_alike(lu, **factors, solve=lambda b: cuda.array(lu.solve(b.get())))
+    assert trisolve.from_superlu(right).info["device"] == "cuda:0"
+    with pytest.raises(TypeError, match="scaling the rows"):
+        trisolve.from_superlu(look_alike(lu, **factors, solve=lambda b: right.solve(b).get() * 2))
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("other", [0, 7, np.nan])
+def test_ic0_reads_one_triangle_if_told_to(device, other, lower, is_complex):
+    def half(A):
+        kept, rest = (sp.tril(A), sp.triu(A, 1)) if lower else (sp.triu(A), sp.tril(A, -1))
+        return (kept + rest * other).tocsr()
+
+    A, b = matrix_for("ic0", is_complex), patterns.numbers(200)
+    new, whole = A + sp.eye_array(200), device.build(trisolve.ic0, A)
+    M = device.build(trisolve.ic0, half(A), lower=lower)
+    assert_array_equal(M @ b, whole @ b)
+    for each in M, pickle.loads(pickle.dumps(M)):
+        assert_array_equal(each.with_values(half(new)) @ b, whole.with_values(new) @ b)
+
+
+def test_one_triangle_keeps_its_stored_zeros_and_needs_a_real_diagonal():
+    upper = sp.csr_array(([4.0, 0, 5], [0, 1, 1], [0, 2, 3]))
+    M = trisolve.ic0(upper, lower=False).with_values([[4, 2], [0, 5]])
+    assert_array_equal(M.L.toarray(), [[2, 0], [1, 2]])
+    with pytest.raises(LinAlgError, match="not Hermitian in row 1"):
+        trisolve.ic0([[4, 0], [2, 5 + 1j]], lower=True)
+    with pytest.raises(TypeError, match="lower="):
+        trisolve.ic0(upper, lower="upper")
+
+
 def test_a_cupy_matrix_gives_a_preconditioner_on_its_gpu(cuda):
     assert trisolve.ic0(cuda.matrix(matrix_for("ic0"))).info["device"] == "cuda:0"
 
@@ -119,7 +190,7 @@ def test_an_automatic_shift_is_the_first_that_cures_a_breakdown():
         ("ic0", [[2, 1], [1, 0]], LinAlgError, "row 1 is 0.*ilu0"),
         ("ic0", [[-2, 0], [0, -2]], LinAlgError, "row 0.*-A"),
         ("ic0", [[1, 1e9], [1e9, 1]], LinAlgError, "breaks down in row 1.*ilu0"),
-        ("ilu0", [[0, 1], [1, 0]], LinAlgError, "zero pivot in row 0.*spilu"),
+        ("ilu0", [[0, 1], [1, 0]], LinAlgError, "zero pivot in row 0.*splu"),
         ("ilu0", [[1, 1], [1, 1]], LinAlgError, "zero pivot in row 1"),
         ("ilu0", [[1e-300, 1], [1e300, 1]], LinAlgError, "row 1.*range of float64"),
         ("ilu0", np.float32([[1e-30, 1], [1e30, 1]]), LinAlgError, "range of float32"),

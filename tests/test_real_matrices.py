@@ -157,3 +157,11 @@ def test_a_longer_cycle_converges_where_the_default_gives_up(A, name):
     result = trisolve.refine(A, b, M, method="fgmres", restart=300)
     assert result.converged
     assert row_errors(A, result.x, b)[0] <= 1e-14
+
+
+@pytest.mark.parametrize("build", [trisolve.ic0, trisolve.ilu0, trisolve.ssor])
+@pytest.mark.parametrize("name", ["west0479", "bayer10"])
+def test_a_zero_pivot_is_sent_to_a_factorisation_that_works(A, name, build):
+    with pytest.raises(LinAlgError, match=r"Instead use from_superlu\(splu\(A\)\)"):
+        build(A)
+    assert trisolve.refine(A, right_hand_side(A), trisolve.from_superlu(splu(A.tocsc()))).converged

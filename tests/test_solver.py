@@ -76,7 +76,7 @@ def test_the_operators_dtype_ignores_the_options(dtype, expected):
 def test_the_triangle_is_detected():
     zero_above = sp.csr_array(([1.0, 0, 1], [0, 1, 1], [0, 2, 3]))
     found = [trisolve.TriangularSolver(A).info["lower"] for A in (L, L.T, np.eye(2), zero_above)]
-    assert found == [True, False, True, True]
+    assert found == [True, False, True, False]
     with pytest.raises(LinAlgError, match="not lower triangular"):
         trisolve.TriangularSolver(L + L.T)
 

@@ -164,6 +164,9 @@ class HostDevice:
             raise self._runtime.CUDARuntimeError(101)
         self._thread.device = ordinal
 
+    def deviceCanAccessPeer(self, ordinal, other):
+        return 0
+
     def deviceGetAttribute(self, attribute, ordinal):
         return ATTRIBUTES.get(attribute, 0)
 

@@ -45,8 +45,8 @@ def numeric(dtype: DType, name: str) -> DType:
     if native.kind in "biu" or component(native).name in FORMATS:
         return native
     raise TypeError(
-        f"{name} has dtype {dtype}, which is not supported; convert it with "
-        f"{name}.astype('float64') or {name}.astype('complex128')"
+        f"{name} has dtype {dtype}, which is not supported; convert it to float64 or complex128, "
+        "with astype, or with numpy.array if it is a list"
     )
 
 

@@ -11,7 +11,7 @@ from ..kernels.cpu import halves
 from ..kernels.cpu.jit import Array
 from .arrays import packed
 from .formats import DType, numeric
-from .validation import canonical
+from .validation import canonical, few_entries, first_missing
 
 
 @dataclass(frozen=True)
@@ -99,14 +99,15 @@ def half_of(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
 def _checked_half(
     matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str
 ) -> Triangle:
-    """The triangle asked for; by default the one with nonzeros, and for a diagonal the lower."""
+    """The triangle asked for; by default the one with nonzeros, or else with stored zeros."""
+    n = matrix.shape[0]
     if lower is None and _is_bare(matrix, False):
-        lower = bool(
-            np.count_nonzero(matrix.data) == np.count_nonzero(matrix.data[matrix.indptr[:-1]])
-        )
+        lower = matrix.nnz == n
     triangle, stray = half_of(matrix, lower is not False, dtype)
-    if lower is None and stray >= 0 and (upper := half_of(matrix, False, dtype))[1] < 0:
-        triangle, stray = upper
+    if lower is None and (stray >= 0 or len(triangle.indices) == n):
+        upper = half_of(matrix, False, dtype)
+        if upper[1] < 0 and len(upper[0].indices) > n:
+            triangle, stray = upper
     if check and stray >= 0:
         remedy = "Pass the triangle you mean (scipy.sparse.tril or triu)"
         if name == "A":
@@ -120,6 +121,14 @@ def _checked_half(
     return triangle
 
 
+def _singular(row: int, name: str) -> LinAlgError:
+    remedy = "pass unit_diagonal=True" if name == "A" else "add the identity"
+    return LinAlgError(
+        f"{name} is singular: the diagonal of row {row} is zero or missing. "
+        f"Give it a nonzero value, or {remedy} if the diagonal stands for ones"
+    )
+
+
 def triangle_of(A: Any, lower: bool | None, unit: bool, check: bool, name: str = "A") -> Triangle:
     """The triangle of a matrix from ``as_matrix``, in arrays of its own."""
     if lower is None and not check:
@@ -127,15 +136,13 @@ def triangle_of(A: Any, lower: bool | None, unit: bool, check: bool, name: str =
             "with check_triangular=False the triangle cannot be detected; "
             "pass lower=True or lower=False"
         )
+    if not unit and (few := few_entries(A, name)) is not None:
+        raise _singular(first_missing(few.row[few.row == few.col]), name)
     triangle = _checked_half(canonical(A, name), lower, check, numeric(A.dtype, name), name)
     if unit:
         triangle.data[triangle.diagonal_places] = 1
     elif (zeros := triangle.data[triangle.diagonal_places] == 0).any():
-        remedy = "pass unit_diagonal=True" if name == "A" else "add the identity"
-        raise LinAlgError(
-            f"{name} is singular: the diagonal of row {zeros.argmax()} is zero or missing. "
-            f"Give it a nonzero value, or {remedy} if the diagonal stands for ones"
-        )
+        raise _singular(int(zeros.argmax()), name)
     return triangle
 
 

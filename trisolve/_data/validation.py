@@ -20,21 +20,35 @@ def is_sparse(A: Any) -> bool:
     return sp.issparse(A) or is_device_sparse(A)
 
 
-def _dense(array: Any, name: str) -> Array:
-    if np.ma.is_masked(array):
-        raise ValueError(f"{name} has masked entries; choose values for them with {name}.filled()")
-    return np.asarray(array)
+def _hides_entries(given: Any) -> bool:
+    """Whether there is a mask, be it in a list's items or in what ``__array__`` returns."""
+    if isinstance(given, list | tuple):
+        return any(_hides_entries(item) for item in given if not np.isscalar(item))
+    return bool(np.ma.is_masked(given) or np.ma.is_masked(np.asanyarray(given)))
+
+
+def _dense(given: Any, name: str) -> Array:
+    """An array of any subclass."""
+    array = np.asanyarray(given)
+    if any(map(np.ma.is_masked, (given, array))) or (
+        isinstance(given, list | tuple) and _hides_entries(given)
+    ):
+        raise ValueError(
+            f"{name} has masked entries; choose values for them, as with "
+            f"numpy.ma.array({name}).filled(0)"
+        )
+    if array.dtype == object and array.ndim == 0:
+        raise TypeError(
+            f"{name} has type {type(given).__name__}, whose entries cannot be read; "
+            "pass a sparse or dense array"
+        )
+    return array
 
 
 def as_matrix(A: Any, name: str = "A") -> Any:
     """A sparse or dense square matrix of a supported dtype and size, still where it was."""
     if not (is_sparse(A) or on_device(A)):
-        given, A = A, _dense(A, name)
-        if A.dtype == object and A.ndim == 0:
-            raise TypeError(
-                f"{name} is a {type(given).__name__}, whose entries cannot be read; "
-                "pass a sparse or dense matrix"
-            )
+        A = np.asarray(_dense(A, name))
     if len(A.shape) != 2 or A.shape[0] != A.shape[1]:
         raise ValueError(f"{name} has shape {A.shape}; pass a square 2-D matrix")
     if A.shape[0] > MAX_ROWS:
@@ -45,23 +59,26 @@ def as_matrix(A: Any, name: str = "A") -> Any:
     return A
 
 
+def as_dense(b: Any, name: str = "b") -> Array:
+    """Anything but a dense CuPy array as a NumPy array, perhaps of a subclass."""
+    if is_device_sparse(b):
+        raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
+    if not sp.issparse(b):
+        return _dense(b, name)
+    columns = b if b.ndim == 2 else b.reshape(-1, 1)
+    return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
+
+
 def as_columns(b: Any, n: int, name: str = "b") -> Any:
     """A dense NumPy or CuPy array of shape (n,) or (n, k), in native byte order."""
     if type(b) is not np.ndarray and not on_device(b):
-        if is_device_sparse(b):
-            raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
-        b = _dense_from_sparse(b, name) if sp.issparse(b) else _dense(b, name)
+        b = np.asarray(as_dense(b, name))
     dtype = numeric(b.dtype, name)
     if not 1 <= b.ndim <= 2 or len(b) != n:
         raise ValueError(
             f"{name} has shape {b.shape} and the matrix has {n} rows; pass shape ({n},) or ({n}, k)"
         )
     return b if b.dtype == dtype else b.astype(dtype)
-
-
-def _dense_from_sparse(b: Any, name: str) -> Array:
-    columns = b if b.ndim == 2 else b.reshape(-1, 1)
-    return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
 
 
 def as_permutation(order: Any, n: int, name: str) -> Array:
@@ -135,21 +152,48 @@ def working_dtype(dtype: DType) -> DType:
     return dtype if dtype.kind == "c" else promote(own_format(dtype), FLOAT32)
 
 
+def _rebuilt(A: Any, name: str) -> Any:
+    """Any sparse matrix as a SciPy array in the working dtype, whose indices can be followed."""
+    dtype = working_dtype(numeric(A.dtype, name))
+    if A.format == "lil" and [*map(len, A.rows)] != [*map(len, A.data)]:
+        raise _broken(name, "its lists of columns and of values differ in length")
+    if A.format in ("lil", "dok"):
+        A = A.tocsr() if A.format == "lil" else A.tocoo()
+    rebuild = {"coo": _from_coordinates, "dia": _from_diagonals}.get(A.format, _from_compressed)
+    return rebuild(A, np.asarray(_dense(to_host(A.data), f"{name}.data"), dtype), name)
+
+
 def canonical(A: Any, name: str = "A") -> Any:
     """A as a sorted SciPy CSR array without duplicates. It may share A's arrays: never write to it.
 
     Integers become float64 and 16-bit values float32, before duplicates are summed.
     """
-    dtype = working_dtype(numeric(A.dtype, name))
     if not is_sparse(A):
-        return sp.csr_array(to_host(A).astype(dtype, copy=False))
-    if A.format == "lil" and [*map(len, A.rows)] != [*map(len, A.data)]:
-        raise _broken(name, "its lists of columns and of values differ in length")
-    if A.format in ("lil", "dok"):
-        A = A.tocsr()
-    rebuild = {"coo": _from_coordinates, "dia": _from_diagonals}.get(A.format, _from_compressed)
-    result = rebuild(A, np.asarray(to_host(A.data), dtype), name).tocsr()
+        return sp.csr_array(to_host(A).astype(working_dtype(numeric(A.dtype, name)), copy=False))
+    result = _rebuilt(A, name).tocsr()
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()
     return result
+
+
+def few_entries(A: Any, name: str = "A") -> Any:
+    """The nonzeros as COO, if they are too few to touch every row or column; else None.
+
+    Such a matrix is singular, and as CSR it could take far more memory than it does now.
+    """
+    if not (is_sparse(A) and A.format in ("coo", "dok")):
+        return None
+    if 2 * (len(A) if A.format == "dok" else A.data.size) >= A.shape[0]:
+        return None
+    entries = _rebuilt(A, name).copy()
+    entries.sum_duplicates()
+    entries.eliminate_zeros()
+    return entries
+
+
+def first_missing(indices: Array) -> int:
+    """The first of 0, 1, 2, ... that is not among the indices."""
+    seen = np.zeros(len(indices) + 1, bool)
+    seen[indices[indices < len(seen)]] = True
+    return int(seen.argmin())

@@ -9,17 +9,18 @@ from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
 from .._data.formats import promote
-from .._data.options import Options
+from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, as_permutation
-from .factorise import Factors, factorise
-from .operator import Preconditioner, Recipe
+from .factorise import Factors, Recipe, factorise
+from .operator import Preconditioner
+from .superlu import check_solve
 
 
 def _from_matrix(A: Any, recipe: Recipe, options: Options) -> Preconditioner:
     A = as_matrix(A)
     backend = backend_for(options, A)
-    return Preconditioner(factorise(A, recipe.method, recipe.parameter), recipe, options, backend)
+    return Preconditioner(factorise(A, recipe), recipe, options, backend)
 
 
 def _given(L: Any, U: Any) -> Factors:
@@ -42,6 +43,7 @@ def ic0(
     A: Any,
     shift: float | str = "auto",
     *,
+    lower: bool | None = None,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
     scale: bool = True,
@@ -53,10 +55,13 @@ def ic0(
     Parameters
     ----------
     A : sparse or dense matrix, shape (n, n)
-        Hermitian positive definite, with both triangles stored.
+        Hermitian positive definite.
     shift : "auto" or float
         "auto" is zero unless the factorisation breaks down, and then doubles from 0.001 until it
         does not. The result's ``shift`` is the one used.
+    lower : bool, optional
+        Read only the lower triangle of A (True) or only the upper one (False), here and in
+        ``with_values``. By default both must be stored, and are compared.
     precision, storage, scale, device, threads
         See `TriangularSolver`.
 
@@ -80,7 +85,8 @@ def ic0(
         shift = float(shift)
     elif not (isinstance(shift, str) and shift == "auto"):
         raise ValueError(f"shift={shift!r} is not a shift; pass 'auto' or a number from 0 up")
-    return _from_matrix(A, Recipe("ic0", shift), options)
+    side = None if lower is None else as_flag(lower, "lower")
+    return _from_matrix(A, Recipe("ic0", shift, reads_lower=side), options)
 
 
 def ilu0(
@@ -210,7 +216,8 @@ def from_superlu(
     Parameters
     ----------
     lu : SuperLU
-        The result of ``splu`` or ``spilu``, from SciPy or CuPy.
+        The result of ``splu`` or ``spilu``, from SciPy or CuPy; or any object whose ``L``, ``U``,
+        ``perm_r`` and ``perm_c`` mean the same.
     precision, storage, scale, device, threads
         See `TriangularSolver`.
 
@@ -218,6 +225,11 @@ def from_superlu(
     -------
     M : LinearOperator
         As for `from_factors`, with ``perm_r`` and ``perm_c``.
+
+    Raises
+    ------
+    TypeError
+        If ``lu.solve`` does more than those four say, as UMFPACK's does by scaling the rows.
 
     Examples
     --------
@@ -231,4 +243,5 @@ def from_superlu(
     backend, factors = backend_for(options, lu.L), _given(lu.L, lu.U)
     n = factors.lower.n
     orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
+    check_solve(lu, factors, *orders)
     return Preconditioner(factors, Recipe("from_superlu", None, orders), options, backend)

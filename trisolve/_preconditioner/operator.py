@@ -1,6 +1,6 @@
 """The operator behind every preconditioner: two triangular solves between two permutations."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +10,17 @@ from .._data.formats import FLOAT32, DType
 from .._data.options import Options
 from .._data.validation import as_matrix, as_permutation
 from .._solve.factor import Factor
-from .._solve.operator import Inverse
-from .._solve.pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
+from .._solve.operator import Inverse, same_options
+from .._solve.pickling import (
+    VERSION,
+    checked_state,
+    damaged,
+    dump_options,
+    dump_triangle,
+    load_triangle,
+)
 from ..kernels.cpu.jit import Array
-from .factorise import Factors, factorise
-
-
-class Recipe(NamedTuple):
-    """Where the factors came from."""
-
-    method: str
-    parameter: Any = None  # The shift or omega that was asked for.
-    permutations: tuple[Array, Array] | None = None  # perm_r and perm_c, as SuperLU means them.
+from .factorise import METHODS, Factors, Recipe, factorise
 
 
 class Preconditioner(Inverse):
@@ -136,13 +135,15 @@ class Preconditioner(Inverse):
         ValueError
             If A has a nonzero outside the pattern.
         """
-        method, parameter, _ = self._recipe
-        if method.startswith("from_"):
+        recipe, options = self._recipe, self._lower.options
+        if recipe.method not in METHODS:
             raise TypeError(
-                f"this preconditioner was not built from a matrix; call {method} with new factors"
+                "this preconditioner was not built from a matrix; "
+                f"call {recipe.method} with new factors"
             )
-        factors = factorise(as_matrix(A), method, parameter, self._factors)
-        return Preconditioner(factors, self._recipe, self._lower.options, self._backend, self)
+        with same_options():
+            factors = factorise(as_matrix(A), recipe, self._factors)
+            return Preconditioner(factors, recipe, options, self._backend, self)
 
     def __getstate__(self) -> dict[str, Any]:
         lower, upper, shift = self._factors
@@ -151,14 +152,28 @@ class Preconditioner(Inverse):
             "triangles": [dump_triangle(lower), upper and dump_triangle(upper)],
             "shift": shift,
             "options": dump_options(self._lower),
-            **self._recipe._asdict(),
+            "method": self._recipe.method,
+            "parameter": self._recipe.parameter,
+            "permutations": self._recipe.permutations,
+            "reads_lower": self._recipe.reads_lower,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = Options.checked(**checked_state(state)["options"])
+        state = checked_state(state)
+        options = Options.checked(**state["options"])
         lower, upper = (stored and load_triangle(stored) for stored in state["triangles"])
-        orders = state["permutations"]
-        orders = orders and tuple(as_permutation(order, lower.n, "order") for order in orders)
-        recipe = Recipe(state["method"], state["parameter"], orders)
+        if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
+            raise damaged(
+                f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}"
+            )
+        if not lower.lower or (upper and upper.lower):
+            raise damaged("its factors are not a lower and an upper triangle")
+        if orders := state["permutations"]:
+            rows, columns = orders
+            orders = (
+                as_permutation(rows, lower.n, "perm_r"),
+                as_permutation(columns, lower.n, "perm_c"),
+            )
+        recipe = Recipe(state["method"], state["parameter"], orders, state["reads_lower"])
         factors = Factors(lower, upper, state["shift"])
         Preconditioner.__init__(self, factors, recipe, options, backend_for(options))

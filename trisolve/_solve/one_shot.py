@@ -27,6 +27,7 @@ def _usable_as_it_is(A: Any, options: Options, route: Route) -> bool:
         and A.format in ("csr", "csc")
         and A.dtype.char in "fdFD"
         and A.dtype.isnative
+        and not isinstance(A.data, np.ma.MaskedArray)
         and options.storage_for(A.dtype) == component(A.dtype)
         and component(route.x) == component(route.arithmetic)
         and not route.normalise

@@ -3,16 +3,19 @@
 SciPy's public methods turn their argument into a NumPy array, so they are overridden.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.linalg import LinAlgError
 from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
 from .._data.arrays import like, on_device
 from .._data.formats import DType
-from .._data.validation import as_columns
+from .._data.validation import as_columns, as_dense
 
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 
@@ -75,28 +78,32 @@ class Inverse(LinearOperator):
         return self._batched(X, "H", -2)
 
     def matvec(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().matvec(x)
+        return self.solve(x) if _is_plain(x) else super().matvec(as_dense(x))
 
     def rmatvec(self, x: Any) -> Any:
-        return self.solve(x, "H") if _is_plain(x) else super().rmatvec(x)
+        return self.solve(x, "H") if _is_plain(x) else super().rmatvec(as_dense(x))
 
     def matmat(self, X: Any) -> Any:
-        return self.solve(X) if on_device(X) else super().matmat(X)
+        return self.solve(X) if on_device(X) else super().matmat(as_dense(X))
 
     def rmatmat(self, X: Any) -> Any:
-        return self.solve(X, "H") if on_device(X) else super().rmatmat(X)
+        return self.solve(X, "H") if on_device(X) else super().rmatmat(as_dense(X))
 
     def dot(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().dot(x)
+        return self.solve(x) if _is_plain(x) else super().dot(_operand(x))
 
     def __matmul__(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().__matmul__(x)
+        return self.solve(x) if _is_plain(x) else super().__matmul__(_operand(x))
 
     def __rmul__(self, x: Any) -> Any:
-        return self.solve(x.T, "T").T if _is_plain(x) else super().__rmul__(x)
+        return self.solve(x.T, "T").T if _is_plain(x) else super().__rmul__(_operand(x))
 
     def __rmatmul__(self, x: Any) -> Any:
-        return self.__rmul__(x) if _is_plain(x) else super().__rmatmul__(x)
+        return self.__rmul__(x) if _is_plain(x) else super().__rmatmul__(_operand(x))
+
+    def rdot(self, x: Any) -> Any:
+        """From SciPy 1.18 on."""
+        return super().rdot(_operand(x))
 
     def _flipped(self, transpose: bool, conjugate: bool) -> "Inverse":
         return _Flipped(self, transpose, conjugate) if transpose or conjugate else self
@@ -110,7 +117,22 @@ class Inverse(LinearOperator):
 
 def _is_plain(x: Any) -> bool:
     """Whether x can, or must, go round SciPy's own handling."""
-    return (type(x) is np.ndarray and x.ndim == 1) or on_device(x) or np.ma.is_masked(x)
+    return (type(x) is np.ndarray and x.ndim == 1) or on_device(x)
+
+
+def _operand(x: Any) -> Any:
+    """x for SciPy's products, which would drop a mask and refuse a sparse vector."""
+    return x if isinstance(x, LinearOperator) or np.isscalar(x) else as_dense(x)
+
+
+@contextmanager
+def same_options() -> Iterator[None]:
+    """For ``with_values``, which takes none of the options that an error may suggest."""
+    try:
+        yield
+    except (LinAlgError, OverflowError) as error:
+        error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
+        raise
 
 
 class _Flipped(Inverse):

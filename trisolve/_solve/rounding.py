@@ -79,6 +79,13 @@ def _row_shifts(triangle: Triangle, storage: DType, options: Options) -> Array |
     return _ROW_EXPONENT[storage.name] - _exponents(largest)
 
 
+def _remedy(storage: DType, options: Options) -> str:
+    wider = "precision='float64'" if storage == FLOAT64 else "a wider storage, up to 'float64'"
+    if options.scale:
+        return f"the row's entries span more than that format does, so pass {wider}"
+    return f"pass scale=True, or, where one row spans more than that format does, {wider}"
+
+
 def _rounded(
     triangle: Triangle, options: Options, rows: Array | None, columns: Array | None
 ) -> Rounded:
@@ -96,15 +103,13 @@ def _rounded(
         place = int(overflows.argmax())
         raise OverflowError(
             f"entry {entry_at(triangle, place)} is {triangle.data[place]}, beyond {storage}'s "
-            f"largest number, {float(limits(storage).max):g}; "
-            "pass scale=True or a wider storage"
+            f"largest number, {float(limits(storage).max):g}; {_remedy(storage, options)}"
         )
     if (lost := wide[triangle.diagonal_places] == 0).any():
         row = int(lost.argmax())
-        remedy = "equilibrate the columns" if options.scale else "pass scale=True"
         raise OverflowError(
             f"the diagonal of row {row}, {triangle.data[triangle.diagonal_places[row]]}, rounds to "
-            f"zero in {storage}; {remedy} or use a wider storage"
+            f"zero in {storage}; {_remedy(storage, options)}"
         )
     underflows = np.count_nonzero(triangle.data) - np.count_nonzero(wide)
     return Rounded(triangle.with_data(data), rows, columns, int(underflows), _subnormals(data))

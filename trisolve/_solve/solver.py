@@ -10,7 +10,7 @@ from .._data.options import Options, as_flag
 from .._data.triangle import on_pattern_of, triangle_of
 from .._data.validation import as_matrix
 from .factor import Factor
-from .operator import Inverse
+from .operator import Inverse, same_options
 from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
 
 
@@ -25,7 +25,8 @@ class TriangularSolver(Inverse):
     A : sparse or dense matrix, shape (n, n)
         From SciPy, NumPy or CuPy.
     lower : bool, optional
-        Which triangle A is. By default it is detected, and a diagonal matrix is lower.
+        Which triangle A is. By default the one with nonzeros, or else with stored zeros; a
+        diagonal matrix is lower.
     unit_diagonal : bool
         Take the diagonal to be ones, whatever is stored there.
     check_triangular : bool
@@ -101,7 +102,7 @@ class TriangularSolver(Inverse):
             If A has a nonzero outside the pattern.
         """
         old = self._factor
-        with self._backend.active():
+        with self._backend.active(), same_options():
             triangle = triangle_of(as_matrix(A), old.triangle.lower, self._unit, self._check)
             factor = Factor(on_pattern_of(old.triangle, triangle), old.options, old.backend, old)
         solver = type(self).__new__(type(self))

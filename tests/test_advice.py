@@ -1,0 +1,436 @@
+"""The advice of every error works. Each case fails, and then does what the message says."""
+
+import ast
+import gc
+import pickle
+import sys
+import traceback
+from fractions import Fraction
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+from oracle import FORMATS, roundoff, row_errors
+from scipy.sparse.csgraph import laplacian
+from scipy.sparse.linalg import aslinearoperator, splu
+
+import trisolve
+from trisolve import TriangularSolver as Solver
+from trisolve import from_factors, from_superlu, ic0, ilu0, refine, ssor
+from trisolve import spsolve_triangular as solve
+from trisolve._backends.cuda import runtime
+
+pytestmark = pytest.mark.filterwarnings("ignore:splu")  # It converts to CSC, and says so.
+
+L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
+STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
+KERSHAW = np.array([[3.0, -2, 0, 2], [-2, 3, -2, 0], [0, -2, 3, -2], [2, 0, -2, 3]])
+PATH = laplacian(sp.eye_array(4, k=1) + sp.eye_array(4, k=-1))
+ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
+MASKED = np.ma.array([0.0, 4], mask=[True, False])
+BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
+
+
+def ones(x):
+    return np.array_equal(x, [1, 1])
+
+
+def helps(M, A):
+    """Whether M leads flexible GMRES to a solution of a system with A."""
+    A = sp.csr_array(A)
+    rhs = A @ patterns.numbers(A.shape[0])
+    x = refine(A, rhs, M, method="fgmres").x
+    return abs(rhs - A @ x).max() <= 1e-12 * abs(rhs).max()
+
+
+def solves(A, **options):
+    """Whether both rows are solved, as well as the narrowest format can."""
+    rhs = np.sum(A, axis=1)
+    return row_errors(A, solve(A, rhs, **options), rhs)[0] <= 4 * roundoff("float16")
+
+
+def pivoted(A):
+    return helps(from_superlu(splu(A)), A)
+
+
+def shifted(build, A, **options):
+    return build(A + 1e-3 * sp.eye_array(A.shape[0]), **options)
+
+
+def with_index(A, index):
+    A = sp.csr_array(A)
+    A.indices[0] = index
+    return A
+
+
+def loaded(operator, **changes):
+    operator.__setstate__(operator.__getstate__() | changes)
+
+
+def with_two_rows_at_most(call):
+    with patch("trisolve._data.validation.MAX_ROWS", 2):
+        return call()
+
+
+def in_blocks():
+    first = solve(L, b)
+    return ones(first) and ones(solve(L, b + L @ first - L @ np.ones(2)))
+
+
+def look_alike(**changes):
+    return SimpleNamespace(**{"L": L, "U": np.eye(2), "perm_r": [0, 1], "perm_c": [0, 1]} | changes)
+
+
+def option(name, wrong, *right):
+    """A case whose message names the values that are then tried."""
+    return (
+        lambda: solve(L, b, **{name: wrong}),
+        ".*".join(str(value).partition(":")[0] for value in right),
+        lambda: all(ones(solve(L, b, **{name: value})) for value in right),
+    )
+
+
+# What fails, the advice that it must get, and whether that advice leads to the right answer.
+CASES = {
+    "format": option("precision", "fp16", *FORMATS),
+    "flag": option("scale", "no", True, False),
+    "count": option("threads", 0, 1),
+    "device": option("device", "gpu", "cpu", "auto", None),
+    "trans": (
+        lambda: Solver(L).solve(b, "C"),
+        "'N', 'T' or 'H'",
+        lambda: all(ones(Solver(np.diag(b)).solve(b, trans)) for trans in "NTH"),
+    ),
+    "long double": (
+        lambda: solve(sp.csr_array(L, dtype=np.longdouble), b),
+        "float64 or complex128, with astype",
+        lambda: ones(solve(sp.csr_array(L, dtype=np.longdouble).astype("float64"), b)),
+    ),
+    "list of fractions": (
+        lambda: solve(L, [Fraction(2), 5]),
+        "numpy.array if it is a list",
+        lambda: ones(solve(L, np.array([Fraction(2), 5], "complex128"))),
+    ),
+    "no sentinel": (
+        lambda: trisolve.is_nan_exact([-1]),
+        ", ".join(FORMATS),
+        lambda: all(trisolve.is_nan_exact(np.array([trisolve.sentinel(f)])) for f in FORMATS),
+    ),
+    "complex in 16 bits": (
+        lambda: solve(L * 1j, b, storage="float16"),
+        "use 'float32'",
+        lambda: ones(solve(L * 1j, b * 1j, precision="float32", storage="float32")),
+    ),
+    "mask": (
+        lambda: solve(L, [MASKED, MASKED]),
+        r"numpy.ma.array\(b\).filled\(0\)",
+        lambda: solve(L, np.ma.array([MASKED, MASKED]).filled(0)).tolist() == [[0, 2], [0, 0.5]],
+    ),
+    "operator for a matrix": (
+        lambda: solve(aslinearoperator(L), b),
+        "pass a sparse or dense array",
+        lambda: ones(solve(sp.coo_array(L), b)),
+    ),
+    "shape of A": (lambda: solve(L[1:], b), "square", lambda: ones(solve(L, b))),
+    "shape of b": (
+        lambda: solve(L, [b]),
+        r"pass shape \(2,\) or \(2, k\)",
+        lambda: ones(solve(L, b[:, None])[:, 0]),
+    ),
+    "too many rows": (
+        lambda: with_two_rows_at_most(lambda: solve(np.kron(np.tri(2), L), np.ones(4))),
+        "in blocks",
+        lambda: with_two_rows_at_most(in_blocks),
+    ),
+    "broken index": (
+        lambda: solve(with_index(L, 7), b),
+        "rebuild it from its entries",
+        lambda: ones(solve(sp.coo_array(([2, 1, 4], ([0, 1, 1], [0, 0, 1]))), b)),
+    ),
+    "both triangles": (
+        lambda: Solver(F),
+        "tril or triu.*lower=.*check_triangular=False",
+        lambda: ones(Solver(sp.tril(F)) @ b) and ones(Solver(F, True, check_triangular=False) @ b),
+    ),
+    "other triangle": (
+        lambda: solve(L.T, [3, 4]),
+        "takes lower=False",
+        lambda: ones(solve(L.T, [3, 4], lower=False)),
+    ),
+    "other triangle in with_values": (
+        lambda: Solver(L).with_values(L.T),
+        "takes lower=False.*build anew",
+        lambda: ones(Solver(L.T, lower=False).solve([3, 4])),
+    ),
+    "no checks": (
+        lambda: Solver(F, check_triangular=False),
+        "pass lower=True or lower=False",
+        lambda: ones(Solver(F, lower=False, check_triangular=False).solve([3, 4])),
+    ),
+    "no diagonal": (
+        lambda: solve(STRICT, b),
+        "nonzero value, or pass unit_diagonal=True",
+        lambda: ones(solve(STRICT, [1, 2.5], unit_diagonal=True)),
+    ),
+    "no diagonal in a factor": (
+        lambda: from_factors(STRICT, np.eye(2)),
+        "add the identity",
+        lambda: ones(from_factors(STRICT + np.eye(2), np.eye(2)).solve([1, 2.5])),
+    ),
+    "new size": (
+        lambda: Solver(np.eye(3)).with_values(L),
+        "build a new solver",
+        lambda: ones(Solver(L) @ b),
+    ),
+    "new pattern": (
+        lambda: Solver(np.eye(2)).with_values(L),
+        "build a new solver",
+        lambda: ones(Solver(L) @ b),
+    ),
+    "overflow": (
+        lambda: solve(L * 1e9, b, storage="float16", scale=False),
+        "pass scale=True",
+        lambda: solves(L * 1e9, storage="float16", scale=True),
+    ),
+    "overflow in a wide row": (
+        lambda: solve([[1, 0], [1e60, 1]], b, storage="float16", scale=False),
+        "where one row spans more.*wider storage, up to 'float64'",
+        lambda: solves(np.array([[1, 0], [1e60, 1]]), storage="float64", scale=False),
+    ),
+    "lost diagonal": (
+        lambda: solve([[1, 0], [1, 1e-20]], b, storage="float16"),
+        "so pass a wider storage",
+        lambda: solves(np.array([[1, 0], [1, 1e-20]]), storage="float32"),
+    ),
+    "lost diagonal in the widest storage": (
+        lambda: solve([[1, 0], [1e300, 1e-300]], b, storage="float64", precision="float32"),
+        "so pass precision='float64'",
+        lambda: solves(np.array([[1, 0], [1e300, 1e-300]]), storage="float64", precision="float64"),
+    ),
+    "shift": (
+        lambda: ic0(F, -1),
+        "'auto' or a number from 0",
+        lambda: helps(ic0(F, 0), F) and helps(ic0(F, "auto"), F),
+    ),
+    "omega": (lambda: ssor(F, 2), "between 0 and 2", lambda: helps(ssor(F, 1.99), F)),
+    "not finite": (lambda: ilu0(F * np.inf), "replace it", lambda: helps(ilu0(F), F)),
+    "lower half": (lambda: ic0(L), "pass lower=True", lambda: helps(ic0(L, lower=True), F)),
+    "upper half": (lambda: ic0(L.T), "pass lower=False", lambda: helps(ic0(L.T, lower=False), F)),
+    "not Hermitian": (
+        lambda: ic0(F + STRICT),
+        r"\d\. Instead use ilu0\(A\)$",
+        lambda: helps(ilu0(F + STRICT), F + STRICT),
+    ),
+    "negative definite": (lambda: ic0(-F), "pass -A", lambda: helps(ic0(F), -F)),
+    "indefinite": (
+        lambda: ic0(F - 3 * np.eye(2)),
+        r"that\. Instead use ilu0\(A\)$",
+        lambda: helps(ilu0(F - 3 * np.eye(2)), F - 3 * np.eye(2)),
+    ),
+    "indefinite half": (
+        lambda: ic0([[1, 0], [1e9, 1]], lower=True),
+        r"with both triangles in A, use ilu0\(A\)$",
+        lambda: helps(ilu0([[1, 1e9], [1e9, 1]]), [[1, 1e9], [1e9, 1]]),
+    ),
+    "small shift": (
+        lambda: ic0(KERSHAW, 0.1),
+        "a larger shift or shift='auto'",
+        lambda: helps(ic0(KERSHAW, 0.3), KERSHAW) and helps(ic0(KERSHAW, "auto"), KERSHAW),
+    ),
+    "diagonal that fills in": (
+        lambda: ssor([[1, 1], [1, 0]]),
+        r"use ilu0\(A\)$",
+        lambda: helps(ilu0([[1, 1], [1, 0]]), [[1, 1], [1, 0]]),
+    ),
+    "entries near the largest": (
+        lambda: ilu0(np.float32([[3e38, 3e38], [-3e38, 3e38]])),
+        "scale them toward 1",
+        lambda: helps(ilu0(np.float32([[3, 3], [-3, 3]])), [[3, 3], [-3, 3]]),
+    ),
+    "tiny pivot": (
+        lambda: ilu0([[1e-310, 1], [1, 1]]),
+        r"Otherwise use from_superlu\(splu\(A\)\)",
+        lambda: pivoted(np.array([[1e-310, 1], [1, 1]])),
+    ),
+    "singular": (
+        lambda: ilu0(PATH),
+        r"if A is singular, factorise A \+ s \*",
+        lambda: helps(shifted(ilu0, PATH), PATH),
+    ),
+    "empty column": (
+        lambda: ilu0(L * [1, 0]),
+        r"column 1 of A is empty.*A \+ s \*",
+        lambda: helps(shifted(ilu0, L * [1, 0]), L * [1, 0]),
+    ),
+    "empty row of a half": (
+        lambda: ic0(sp.triu(ISOLATED), lower=False),
+        r"row 4 of A is empty.*A \+ s \*",
+        lambda: helps(shifted(ic0, sp.triu(ISOLATED), lower=False), ISOLATED),
+    ),
+    **{
+        f"empty row in {name}": (
+            lambda build=build: build(ISOLATED),
+            r"^row 4 of A is empty.*factorise A \+ s \* scipy.sparse.eye_array\(n\), for a small s",
+            lambda build=build: helps(shifted(build, ISOLATED), ISOLATED),
+        )
+        for name, build in BUILDERS.items()
+    },
+    **{
+        f"zero pivot in {name}": (
+            lambda build=build: build(SWAP),
+            r"Instead use from_superlu\(splu\(A\)\)",
+            lambda: pivoted(SWAP),
+        )
+        for name, build in BUILDERS.items()
+    },
+    "factors of two sizes": (
+        lambda: from_factors(L, np.eye(3)),
+        "factors of one matrix",
+        lambda: ones(from_factors(L, np.eye(2)) @ b),
+    ),
+    "new values for given factors": (
+        lambda: from_factors(L).with_values(F),
+        "call from_factors with new factors",
+        lambda: ones(from_factors(L, np.eye(2)) @ b),
+    ),
+    "no factorisation": (lambda: from_superlu(F), "result of splu", lambda: pivoted(F)),
+    "no permutation": (
+        lambda: from_superlu(look_alike(perm_r=[0, 0])),
+        "factorise the matrix again",
+        lambda: pivoted(L),
+    ),
+    "scaled rows": (
+        lambda: from_superlu(look_alike(solve=lambda v: np.linalg.solve(L, v / [2, 5]))),
+        r"pass scipy.sparse.linalg.splu\(A\)",
+        lambda: pivoted(L),
+    ),
+    "later format": (
+        lambda: loaded(Solver(L), version=99),
+        "upgrade trisolve",
+        lambda: ones(pickle.loads(pickle.dumps(Solver(L))) @ b),
+    ),
+    "damaged pickle": (
+        lambda: loaded(Solver(L), triangle=Solver(L).__getstate__()["triangle"] | {"lower": False}),
+        r"is 1.0; build it again from the matrix$",
+        lambda: ones(Solver(L) @ b),
+    ),
+    "shapes of x and b": (
+        lambda: trisolve.backward_error(L, [[1], [1]], b),
+        "one shape",
+        lambda: trisolve.backward_error(L, [1, 1], b) == 0,
+    ),
+    "method": (
+        lambda: refine(L, b, Solver(L), method="cg"),
+        "'ir' or 'fgmres'",
+        lambda: all(refine(L, b, Solver(L), method=name).converged for name in ("ir", "fgmres")),
+    ),
+    "rtol": (
+        lambda: refine(L, b, Solver(L), rtol=-1),
+        "from 0 up",
+        lambda: ones(refine(L, b, Solver(L), rtol=0).x),
+    ),
+    "no matvec": (lambda: refine(F, b, splu(F)), r"from_superlu\(lu\)", lambda: pivoted(F)),
+    "shape of M": (lambda: refine(F, b, ic0(KERSHAW)), "from A", lambda: helps(ic0(F), F)),
+}
+ERRORS = ValueError, TypeError, OverflowError, pickle.UnpicklingError
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_advice_works(name):
+    fails, advice, works = CASES[name]
+    with pytest.raises(ERRORS, match=advice):
+        fails()
+    assert works()
+
+
+def test_every_message_has_a_case():
+    """Those about a GPU follow below, and ``test_environment`` has the one about the JIT."""
+    messages = {}  # By the place of the `raise`. A function that builds errors counts once.
+    for path in Path(trisolve.__file__).parent.rglob("*.py"):
+        if "cuda" in path.parts[-3:] or path.name == "jit.py":
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+                name, place = ast.unparse(node.exc.func), (str(path), node.lineno)
+                # A breakdown reaches users through `explained`.
+                if name != "BreakdownError" and "CuPy" not in ast.unparse(node):
+                    messages[place] = place if name.endswith("Error") else name
+    reached = set()
+    for fails, _, _ in CASES.values():
+        with pytest.raises(ERRORS) as caught:
+            fails()
+        frames = traceback.extract_tb(caught.tb)
+        reached |= {messages.get((frame.filename, frame.lineno)) for frame in frames}
+    assert set(messages.values()) - reached == set()
+
+
+def test_the_advice_on_a_missing_gpu_works(emulated, monkeypatch):
+    import cupy
+
+    def refuse(*_):
+        raise cupy.cuda.runtime.CUDARuntimeError(46)
+
+    with pytest.raises(RuntimeError, match="use 'cuda:0' to 'cuda:1'"):
+        solve(L, b, device="cuda:2")
+    assert all(ones(solve(L, b, device=name)) for name in ("cuda:0", "cuda:1"))
+    for fault, advice in [
+        (
+            patch.object(cupy.cuda.runtime, "getDeviceCount", refuse),
+            "device='cpu' or device='auto'",
+        ),
+        (patch.object(emulated.emulator, "streamIsCapturing", refuse), "choose another device"),
+        (patch.object(runtime, "Kernel", refuse), "compiled.*or pass device='cpu'"),
+        (patch.dict(sys.modules, cupy=None), "needs CuPy.*or pass device='cpu'"),
+    ]:
+        monkeypatch.setattr(runtime, "_gpu", runtime.Gpu)  # Neither of these is then cached.
+        monkeypatch.setattr(runtime, "import_late", import_module)
+        with fault:
+            with pytest.raises(RuntimeError, match=advice):
+                solve(L, b, device="cuda")
+            assert all(ones(solve(L, b, device=name)) for name in ("cpu", "auto"))
+
+
+def test_the_advice_on_an_array_elsewhere_works(emulated):
+    import cupy
+
+    with cupy.cuda.Device(1):
+        elsewhere = emulated.array(b)
+    solver = emulated.solver(L)
+    with pytest.raises(ValueError, match=r"cupy.asarray inside `with cupy.cuda.Device\(0\)`"):
+        solver @ elsewhere
+    with cupy.cuda.Device(0):
+        assert ones((solver @ cupy.asarray(elsewhere)).get())
+
+
+def test_the_advice_on_a_full_gpu_works(emulated, monkeypatch):
+    import cupy
+
+    def release():
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    A, machine = patterns.triangle("band", 2000), emulated.emulator
+    emulated.solver(L, storage="float16")
+    room = Solver(A, storage="float32", device="cuda").info["bytes"]
+    release()
+    monkeypatch.setattr(machine, "capacity", machine.allocated + room)
+    with pytest.raises(MemoryError, match="narrower storage or device='cpu'"):
+        Solver(A, device="cuda")
+    release()
+    assert Solver(A, storage="float16", device="cuda").info["bytes"] < room
+    assert Solver(A, device="cpu").info["device"] == "cpu"
+
+
+def test_the_advice_on_a_sparse_cupy_b_works(cuda):
+    sparse = cuda.matrix(sp.csr_array(L))
+    with pytest.raises(TypeError, match=r"pass b.toarray\(\)"):
+        cuda.solver(L) @ sparse
+    # The emulated device cannot run CuPy's own conversion.
+    dense = sparse.toarray() if cuda.kind == "gpu" else cuda.array(L)
+    assert_array_equal((cuda.solver(L) @ dense).get(), np.eye(2))
