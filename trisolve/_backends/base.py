@@ -51,6 +51,9 @@ class Plan(Protocol):
     @property
     def info(self) -> dict[str, Any]: ...
 
+    @property
+    def host_arrays(self) -> list[Array]: ...
+
     def with_values(self, triangle: Triangle) -> "Plan":
         """A plan for a triangle of the same pattern, sharing the analysis."""
 

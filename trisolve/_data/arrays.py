@@ -1,6 +1,7 @@
 """Telling CuPy data from NumPy data, and moving or packing it, without importing CuPy."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,13 @@ def to_host(array: Any) -> Any:
         (array.data - before).copy_to_host_async(span.ctypes.data, span.size, stream)
         stream.synchronize()
     return np.ndarray(array.shape, array.dtype, span, before, array.strides)
+
+
+def host_bytes(arrays: Iterable[Any]) -> int:
+    """The memory that the NumPy arrays among these keep alive. What they share counts once."""
+    on_host = (array for array in arrays if isinstance(array, np.ndarray))
+    owners = [array.base if isinstance(array.base, np.ndarray) else array for array in on_host]
+    return sum({id(owner): owner.nbytes for owner in owners}.values())
 
 
 def packed(array: Array, dtype: np.dtype[Any]) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._backends.base import Backend
 from .._backends.choose import backend_for
+from .._data.arrays import host_bytes
 from .._data.formats import FLOAT32, DType
 from .._data.options import Options
 from .._data.validation import as_matrix, as_permutation
@@ -114,11 +115,13 @@ class Preconditioner(Inverse):
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
         parts = {"L": self._lower.info} | ({"U": self._upper.info} if self._upper else {})
-        permutations = sum(take.nbytes for pair in self._takes for take in pair)
+        takes = [take for pair in self._takes for take in pair]
+        factors = self._lower.arrays + (self._upper.arrays if self._upper else [])
         return {
             "method": self._recipe.method,
             "device": self._backend.name,
-            "bytes": permutations + sum(part["bytes"] for part in parts.values()),
+            "bytes": sum(take.nbytes for take in takes) + sum(p["bytes"] for p in parts.values()),
+            "host_bytes": host_bytes([*factors, *takes, *(self._recipe.permutations or ())]),
             "underflows": sum(part["underflows"] for part in parts.values()),
             **parts,
         }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._backends.base import Backend, Compressed, Plan, Scaling
 from .._backends.pipeline import run
+from .._data.arrays import host_bytes
 from .._data.formats import DType, Route
 from .._data.options import Options
 from .._data.triangle import Triangle
@@ -76,6 +77,14 @@ class Factor:
         return run(self.backend, core, scaling, route, b, conjugate)
 
     @property
+    def arrays(self) -> list[Any]:
+        """Among them is every NumPy array that this holds."""
+        found = [*self.triangle.arrays]
+        for plan, scaling, _ in list(self._sweeps.values()):
+            found += *plan.host_arrays, *scaling
+        return found + [array for rows in list(self._rows.values()) for array in rows[:3]]
+
+    @property
     def info(self) -> dict[str, Any]:
         sweeps, precision = list(self._sweeps.values()), self.options.precision
         held = [sweep.plan.info["bytes"] + sweep.scaling.nbytes for sweep in sweeps]
@@ -93,4 +102,5 @@ class Factor:
             **{key: max(sweep.losses[key] for sweep in sweeps) for key in sweeps[0].losses},
             **self._sweeps[False].plan.info,
             "bytes": sum(held),
+            "host_bytes": host_bytes(self.arrays),
         }

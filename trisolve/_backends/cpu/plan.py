@@ -49,12 +49,16 @@ class CpuPlan:
         return replace(self, values=values)
 
     @property
+    def host_arrays(self) -> list[Array]:
+        return [self.tiles, self.code, self.values]
+
+    @property
     def info(self) -> dict[str, Any]:
         return {
             "tiles": len(self.tiles) - 1,
             "padded_entries": len(self.values),
             "value_bytes": self.values.nbytes,
-            "bytes": self.tiles.nbytes + self.code.nbytes + self.values.nbytes,
+            "bytes": sum(array.nbytes for array in self.host_arrays),
         }
 
     def solve(self, b: Array, dtype: DType) -> Array:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..._data.formats import Route
 from ..._data.triangle import Triangle
+from ...kernels.cpu.jit import Array
 from ..base import Scaling
 from .planner.choose import Candidate, for_columns
 from .planner.cost import Estimate
@@ -61,6 +62,11 @@ class CudaPlan:
         known = self.schedules.copy().items()
         schedules = {columns: old.with_values(self._gpu, triangle) for columns, old in known}
         return CudaPlan(self._gpu, triangle, self._planner, schedules)
+
+    @property
+    def host_arrays(self) -> list[Array]:
+        sources = (array for one in self.schedules.copy().values() for array in one.sources)
+        return [*self._triangle.arrays, *sources]
 
     @property
     def info(self) -> dict[str, Any]:
