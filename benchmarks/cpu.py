@@ -35,8 +35,8 @@ def mkl_calls(matrix, lower, b):
     }
 
 
-def best_mkl(times):
-    return min(time for name, time in times.items() if name.startswith("mkl"))
+def fastest(times, peer):
+    return min(time for name, time in times.items() if name.startswith(peer))
 
 
 def planned(matrix, lower, solver, seconds):
@@ -49,9 +49,9 @@ def planned(matrix, lower, solver, seconds):
     yardsticks = {"L @ b": lambda: matrix @ b, "streaming": lambda: (plan.max(), np.copyto(x, b))}
     times = compare(matrix, b, calls | mkl_calls(matrix, lower, b), yardsticks, seconds, rounds=21)
     own = times["default"]
-    return own, {
+    return {
         "ms": 1e3 * own,
-        "MKL": best_mkl(times) / own,
+        "MKL": fastest(times, "mkl") / own,
         "L @ b": times["L @ b"] / own,
         "streaming": times["streaming"] / own,
         "all threads": own / times["team"],
@@ -64,29 +64,37 @@ def block(matrix, lower, solver, seconds):
     calls = {"default": partial(solver.solve, B)} | mkl_calls(matrix, lower, B)
     times = compare(matrix, B, calls, {"L @ B": lambda: matrix @ B}, seconds)
     own = times["default"]
-    return {f"MKL, {COLUMNS}": best_mkl(times) / own, "L @ B": times["L @ B"] / own}
+    return {f"MKL, {COLUMNS}": fastest(times, "mkl") / own, "L @ B": times["L @ B"] / own}
 
 
-def one_shot(matrix, lower, planned_time, seconds):
+def splu_calls(matrix, b):
+    """SciPy's way to solve often. Either the triangle or its transpose may factorise better."""
+    settings = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
+    return {
+        f"splu {trans}": partial(splu(form.tocsc(), "NATURAL", **settings).solve, b, trans)
+        for trans, form in (("N", matrix), ("T", matrix.T))
+    }
+
+
+def against_scipy(matrix, lower, solver, seconds):
     b, forms = cases.right_hand_side(matrix), {"CSR": matrix, "CSC": matrix.tocsc()}
-    factored = splu(forms["CSC"], "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    calls = {"splu": partial(factored.solve, b)}
+    calls = {"planned": partial(solver.solve, b)} | splu_calls(matrix, b)
     for name, form in forms.items():
         calls[name] = partial(trisolve.spsolve_triangular, form, b, lower)
         calls[f"scipy {name}"] = partial(spsolve_triangular, form, b, lower)
-    times = compare(matrix, b, calls, {"plan": partial(trisolve.TriangularSolver, matrix)}, seconds)
+    planning = {"planning": partial(trisolve.TriangularSolver, matrix)}
+    times = compare(matrix, b, calls, planning, seconds, rounds=9)
     return {
-        "SciPy": times["scipy CSR"] / planned_time,
-        "splu": times["splu"] / planned_time,
+        "splu": fastest(times, "splu") / times["planned"],
         **{f"one-shot {name}": times[f"scipy {name}"] / times[name] for name in forms},
-        "planning": times["scipy CSR"] / times["plan"],
+        "planning / SciPy call": times["planning"] / times["scipy CSR"],
     }
 
 
 def measure(matrix, seconds):
-    lower, solver = cases.is_lower(matrix), trisolve.TriangularSolver(matrix)
-    own, row = planned(matrix, lower, solver, seconds)
-    row |= block(matrix, lower, solver, seconds) | one_shot(matrix, lower, own, seconds)
+    lower, solver, row = cases.is_lower(matrix), trisolve.TriangularSolver(matrix), {}
+    for part in planned, block, against_scipy:
+        row |= part(matrix, lower, solver, seconds)
     return row | {"bytes / CSR": solver.info["bytes"] / cases.csr_bytes(matrix)}
 
 

@@ -53,7 +53,7 @@ def solve(emit, A, b, set_up, method):
 
 
 def measure(A, limit):
-    """The row of the table, and each peer's time over trisolve's; a failure counts as the limit."""
+    """The row of the table, and each peer's time over trisolve's; a failure has no time."""
     b, entries, row, totals = cases.right_hand_side(A), contestants(A), {}, {}
     applications = {name: partial(entries[name][0]().matvec, b) for name in ("trisolve", "ilupp")}
     times = report.interleaved(applications, seconds=1, rounds=21)
@@ -63,12 +63,18 @@ def measure(A, limit):
             reports = isolated("fork", limit, solve, A, b, *entries[name])
             found[name] += [run for run in reports if "total" in run]
     for name, runs in found.items():
-        set_up, totals[name] = (
-            float(np.median([run[key] for run in runs] or limit)) for key in ("set-up", "total")
-        )
-        cells = (report.cell(1e3 * seconds) for seconds in (totals[name], set_up))
-        row[name] = "{} ({})".format(*cells) if runs else "fails"
-    ratios = {f"over {name}": totals[name] / totals["trisolve"] for name in PEERS}
+        row[name] = "fails"
+        if runs:
+            set_up, totals[name] = (
+                float(np.median([run[key] for run in runs])) for key in ("set-up", "total")
+            )
+            row[name] = f"{report.cell(1e3 * totals[name])} ({report.cell(1e3 * set_up)})"
+    ratios = {
+        f"over {name}": totals[name] / totals["trisolve"]
+        if {name, "trisolve"} <= {*totals}
+        else None
+        for name in PEERS
+    }
     return row | ratios | {"one application over ilupp": times["ilupp"] / times["trisolve"]}
 
 
@@ -87,11 +93,13 @@ def main(arguments=None):
         if (A := build()) is not None:
             rows.append({"case": name, **measure(A, args.limit)})
             print(report.table(rows[-1:]).splitlines()[-1], flush=True)
+    failures = {name: sum(row[name] == "fails" for row in rows) for name in ("trisolve", *PEERS)}
+    table = [*report.with_means(rows, list(rows[0])[5:]), {"case": "**failures**", **failures}]
     text = (
         f"`python benchmarks/preconditioners.py{report.option(args)}` on {report.machine()}.\n"
         f"Milliseconds to a relative residual of {RTOL:g}, with the set-up among them in brackets, "
-        f"and then trisolve's speed over each peer. A failure counts as the {args.limit:g} s that "
-        f"each is given.\n\n{report.table(report.with_means(rows, list(rows[0])[5:]))}"
+        "and then trisolve's speed over each peer, where both finish. To fail is to raise, to miss "
+        f"that residual or to take {args.limit:g} s.\n\n{report.table(table)}"
     )
     report.save(args.out, "preconditioners.md", text)
     print(f"\n{text}")

@@ -41,17 +41,24 @@ def peak_bytes(call):
     return peak
 
 
-def costs(L):
+def calls_for(L):
     b, A = cases.right_hand_side(L), cases.tidy(L + L.T)
-    calls = {
+    return {
         "one-shot": partial(trisolve.spsolve_triangular, L, b),
         "solve": partial(trisolve.TriangularSolver(L).solve, b),
         "CPU plan": partial(trisolve.TriangularSolver, L),
         "GPU plan": partial(plans.planned, L),
         "ic0": partial(trisolve.ic0, A),
     }
-    times = {name: min(report.timed(call)[0] for _ in range(3)) for name, call in calls.items()}
-    return times | {f"{name}, memory": peak_bytes(call) for name, call in calls.items()}
+
+
+def growth(small, large):
+    times, memory = {}, {}
+    for name in small:
+        found = report.interleaved({"small": small[name], "large": large[name]}, 0.5, rounds=3)
+        times[name] = found["large"] / found["small"]
+        memory[f"{name}, memory"] = peak_bytes(large[name]) / peak_bytes(small[name])
+    return times | memory
 
 
 def main(arguments=None):
@@ -61,8 +68,7 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
     rows, n = [], 10**4 if args.toy else 10**6
     for name, build in SHAPES.items():
-        small, large = costs(build(n)), costs(build(10 * n))
-        rows.append({"case": name, **{key: large[key] / small[key] for key in small}})
+        rows.append({"case": name, **growth(calls_for(build(n)), calls_for(build(10 * n)))})
     text = (
         f"`python benchmarks/scaling.py` on {report.machine()}.\n{__doc__}\n\n{report.table(rows)}"
     )

@@ -1,13 +1,17 @@
 """What each pair of formats costs and gives, in a preconditioner under flexible GMRES."""
 
 import argparse
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from time import perf_counter
 
 import numpy as np
 import scipy.io
 import scipy.sparse as sp
-from matplotlib.figure import Figure
+from scipy.sparse.linalg import splu
 
 import trisolve
 
@@ -21,28 +25,37 @@ def badly_scaled(side=60):
     return units @ sp.kronsum(line, line) @ units
 
 
+def factorised(A):
+    """The first factorisation that works: its name, its L, and what builds M from options."""
+    for name, build in ("IC(0)", trisolve.ic0), ("ILU(0)", trisolve.ilu0):
+        with suppress(np.linalg.LinAlgError):
+            M = build(A)
+            return name, M.L, partial(trisolve.from_factors, M.L, M.U)
+    print("IC(0) and ILU(0) break down on this matrix, so splu, which pivots, takes their place.")
+    lu = splu(A.tocsc())
+    return "LU", lu.L, partial(trisolve.from_superlu, lu)
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("matrix", nargs="?", help="a Matrix Market file; by default one is generated")
 parser.add_argument("--device", default="auto")
 parser.add_argument("--plot", default="mixed_precision.png")
 args = parser.parse_args()
 
-A = sp.csr_array(scipy.io.mmread(args.matrix) if args.matrix else badly_scaled())
-b = A @ np.random.default_rng(0).standard_normal(A.shape[0])
 try:
-    name, factors = "IC(0)", trisolve.ic0(A)
-except np.linalg.LinAlgError:  # A is not positive definite.
-    name, factors = "ILU(0)", trisolve.ilu0(A)
-L, U = factors.L, factors.U
+    A = sp.csr_array(scipy.io.mmread(args.matrix) if args.matrix else badly_scaled())
+    name, L, build = factorised(A)
+except (OSError, ValueError, RuntimeError) as error:  # No such file, or no invertible matrix.
+    sys.exit(f"{args.matrix}: {error}")
+b = A @ np.random.default_rng(0).standard_normal(A.shape[0])
 
 print(f"{name} of {A.shape[0]:,} rows; 'one solve' is the backward error of a solve with L")
-print("precision  storage        bytes  one solve  iterations  final error       ms")
-figure = Figure(figsize=(11, 3.2), layout="constrained")
-panels = dict(zip(FORMATS, figure.subplots(1, 4, sharex=True, sharey=True), strict=True))
+print("precision  storage   plan bytes  one solve  iterations  final error       ms")
+curves = {}
 for precision, storage in product(FORMATS, repeat=2):
     options = {"precision": precision, "storage": storage, "device": args.device}
     try:
-        M = trisolve.from_factors(L, U, **options)
+        M = build(**options)
     except (OverflowError, ValueError) as error:
         print(f"{precision:10} {storage:9} {error}")
         continue
@@ -55,9 +68,19 @@ for precision, storage in product(FORMATS, repeat=2):
         f"{len(result.history):11} {min(result.history):12.1e} {1e3 * elapsed:8.1f}"
         f"{'' if result.converged else '  did not converge'}"
     )
-    panels[precision].semilogy(result.history, label=f"storage {storage}")
-    panels[precision].set(title=f"precision {precision}", xlabel="iteration")
-panels["float64"].set_ylabel("backward error")
-panels["float64"].legend()
-figure.savefig(args.plot)
-print(f"wrote {args.plot}")
+    curves[precision, storage] = result.history
+
+if not find_spec("matplotlib"):
+    print("Skipped the plot, which needs Matplotlib: install trisolve with the extra [plot].")
+else:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    panels = dict(zip(FORMATS, figure.subplots(1, 4, sharex=True, sharey=True), strict=True))
+    for (precision, storage), history in curves.items():
+        panels[precision].semilogy(history, label=f"storage {storage}")
+        panels[precision].set(title=f"precision {precision}", xlabel="iteration")
+    panels["float64"].set_ylabel("backward error")
+    panels["float64"].legend()
+    figure.savefig(args.plot)
+    print(f"wrote {args.plot}")

@@ -1,11 +1,11 @@
 """Conjugate gradients with several preconditioners, on either device, and their convergence."""
 
 import argparse
+from importlib.util import find_spec
 from time import perf_counter
 
 import numpy as np
 import scipy.sparse as sp
-from matplotlib.figure import Figure
 from scipy.sparse.linalg import cg
 
 import trisolve
@@ -33,20 +33,28 @@ def residuals(M):
     return np.array(history) / float(xp.linalg.norm(b))
 
 
-figure = Figure(layout="constrained")
-axes = figure.subplots(subplot_kw={"xlabel": "iteration", "ylabel": "relative residual"})
+curves = {}
 for name, M in {
     "none": None,
     "IC(0)": trisolve.ic0(A),
     "IC(0) in float16": trisolve.ic0(A, storage="float16"),
     "SSOR, omega = 1.9": trisolve.ssor(A, omega=1.9),
 }.items():
-    history = residuals(M)
-    axes.semilogy(history, label=name)
+    curves[name] = history = residuals(M)
     start = perf_counter()
     cg(A, b, M=M, rtol=1e-8)
     ms = 1e3 * (perf_counter() - start)
     print(f"{name:18} {len(history):5} iterations, {ms:5.0f} ms, residual {history[-1]:.1e}")
-axes.legend()
-figure.savefig(args.plot)
-print(f"wrote {args.plot}")
+
+if not find_spec("matplotlib"):
+    print("Skipped the plot, which needs Matplotlib: install trisolve with the extra [plot].")
+else:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "iteration", "ylabel": "relative residual"})
+    for name, history in curves.items():
+        axes.semilogy(history, label=name)
+    axes.legend()
+    figure.savefig(args.plot)
+    print(f"wrote {args.plot}")

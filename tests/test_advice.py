@@ -370,6 +370,7 @@ def test_every_message_has_a_case():
     assert set(messages.values()) - reached == set()
 
 
+@pytest.mark.cuda_tools
 def test_the_advice_on_a_missing_gpu_works(emulated, monkeypatch):
     import cupy
 
@@ -396,6 +397,7 @@ def test_the_advice_on_a_missing_gpu_works(emulated, monkeypatch):
             assert all(ones(solve(L, b, device=name)) for name in ("cpu", "auto"))
 
 
+@pytest.mark.cuda_tools
 def test_the_advice_on_an_array_elsewhere_works(emulated):
     import cupy
 
@@ -408,6 +410,7 @@ def test_the_advice_on_an_array_elsewhere_works(emulated):
         assert ones((solver @ cupy.asarray(elsewhere)).get())
 
 
+@pytest.mark.cuda_tools
 def test_the_advice_on_a_full_gpu_works(emulated, monkeypatch):
     import cupy
 

@@ -14,6 +14,7 @@ import gpu
 import launch
 import patterns
 import plans
+import precision
 import pytest
 import scaling
 import scipy.io
@@ -135,7 +136,12 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
 
 @pytest.mark.parametrize(
     ("script", "rows"),
-    [(plans, 9), (scaling, 4), pytest.param(launch, 4, marks=pytest.mark.cuda_tools)],
+    [
+        (plans, 9),
+        (scaling, 4),
+        (precision, 8),
+        pytest.param(launch, 4, marks=pytest.mark.cuda_tools),
+    ],
 )
 def test_a_benchmark_on_the_host_writes_its_table(script, rows, tmp_path):
     script.main(["--toy", f"--out={tmp_path}"])

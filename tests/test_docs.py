@@ -88,3 +88,28 @@ def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, 
     output = example("mixed_precision.py", "--device=cpu", *["A.mtx"] * with_file)
     assert len(re.findall(r"^b?float\d+ +b?float\d+ +[\d,]+ .*\d$", output, re.M)) == 16
     assert (tmp_path / "mixed_precision.png").stat().st_size
+
+
+def test_the_mixed_precision_example_falls_back_to_splu_and_says_so(example, tmp_path):
+    scipy.io.mmwrite(tmp_path / "A.mtx", patterns.system(hermitian=False)[::-1])
+    output = example("mixed_precision.py", "--device=cpu", "A.mtx")
+    assert "splu" in output.splitlines()[0]
+    assert len(re.findall(r"^b?float\d+ +b?float\d+ +[\d,]+ .*\d$", output, re.M)) == 16
+
+
+@pytest.mark.parametrize(
+    "matrix", [np.ones((2, 2)), np.ones((2, 3)), None], ids=["singular", "wide", "missing"]
+)
+def test_the_mixed_precision_example_ends_in_one_line_on_a_useless_file(example, tmp_path, matrix):
+    if matrix is not None:
+        scipy.io.mmwrite(tmp_path / "A.mtx", np.tril(matrix, -1))
+    with pytest.raises(SystemExit, match=r"^A\.mtx: .*(singular|square|exist)"):
+        example("mixed_precision.py", "A.mtx")
+
+
+@pytest.mark.parametrize("name", ["mixed_precision.py", "preconditioned_cg.py"])
+def test_an_example_runs_without_matplotlib_and_names_the_extra(example, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    *results, last = example(name, "--device=cpu").splitlines()
+    assert len(results) >= 4
+    assert "[plot]" in last
