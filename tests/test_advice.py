@@ -26,8 +26,6 @@ from trisolve import from_factors, from_superlu, ic0, ilu0, refine, ssor
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
 
-pytestmark = pytest.mark.filterwarnings("ignore:splu")  # It converts to CSC, and says so.
-
 L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
 STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
 KERSHAW = np.array([[3.0, -2, 0, 2], [-2, 3, -2, 0], [0, -2, 3, -2], [2, 0, -2, 3]])
@@ -35,6 +33,11 @@ PATH = laplacian(sp.eye_array(4, k=1) + sp.eye_array(4, k=-1))
 ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
 MASKED = np.ma.array([0.0, 4], mask=[True, False])
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
+
+
+class Variable:
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
 
 
 def ones(x):
@@ -56,7 +59,7 @@ def solves(A, **options):
 
 
 def pivoted(A):
-    return helps(from_superlu(splu(A)), A)
+    return helps(from_superlu(splu(sp.csc_array(A, dtype=float))), A)
 
 
 def shifted(build, A, **options):
@@ -128,9 +131,17 @@ CASES = {
         lambda: ones(solve(L * 1j, b * 1j, precision="float32", storage="float32")),
     ),
     "mask": (
-        lambda: solve(L, [MASKED, MASKED]),
-        r"numpy.ma.array\(b\).filled\(0\)",
-        lambda: solve(L, np.ma.array([MASKED, MASKED]).filled(0)).tolist() == [[0, 2], [0, 0.5]],
+        lambda: solve(L, Variable()),
+        r"numpy.ma.filled\(numpy.asanyarray\(b\), 0\)",
+        lambda: all(
+            solve(L, np.ma.filled(np.asanyarray(given), 0)).tolist() == [0, 1]
+            for given in (Variable(), MASKED)
+        ),
+    ),
+    "masked items": (
+        lambda: solve([MASKED[::-1], [1, 4]], [4, 5]),
+        "put numbers in their place",
+        lambda: ones(solve([[4, 0], [1, 4]], [4, 5])),
     ),
     "operator for a matrix": (
         lambda: solve(aslinearoperator(L), b),
@@ -156,7 +167,10 @@ CASES = {
     "both triangles": (
         lambda: Solver(F),
         "tril or triu.*lower=.*check_triangular=False",
-        lambda: ones(Solver(sp.tril(F)) @ b) and ones(Solver(F, True, check_triangular=False) @ b),
+        lambda: (
+            ones(Solver(sp.tril(sp.coo_array(F))) @ b)
+            and ones(Solver(F, True, check_triangular=False) @ b)
+        ),
     ),
     "other triangle": (
         lambda: solve(L.T, [3, 4]),
@@ -335,7 +349,11 @@ CASES = {
         "from 0 up",
         lambda: ones(refine(L, b, Solver(L), rtol=0).x),
     ),
-    "no matvec": (lambda: refine(F, b, splu(F)), r"from_superlu\(lu\)", lambda: pivoted(F)),
+    "no matvec": (
+        lambda: refine(F, b, splu(sp.csc_array(F))),
+        r"from_superlu\(lu\)",
+        lambda: pivoted(F),
+    ),
     "shape of M": (lambda: refine(F, b, ic0(KERSHAW)), "from A", lambda: helps(ic0(F), F)),
 }
 ERRORS = ValueError, TypeError, OverflowError, pickle.UnpicklingError

@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from collections import deque
 
 import numpy as np
 import patterns
@@ -181,9 +182,10 @@ class Variable:
     [
         Variable,
         lambda values: list(Variable(values).values),
-        lambda values: [*map(Variable, np.atleast_2d(values))],
+        lambda values: deque(map(Variable, np.atleast_2d(values))),
+        lambda values: [[*row] for row in Variable(np.atleast_2d(values)).values],
     ],
-    ids=["object", "list of masked items", "list of objects"],
+    ids=["object", "list of masked items", "deque of objects", "nested lists"],
 )
 def test_a_mask_that_appears_on_conversion_is_refused(device, hidden):
     solver, vector, matrix = device.solver(L), hidden([2.0, 4]), hidden(L.toarray())

@@ -107,8 +107,9 @@ def look_alike(lu, **changes):
 def test_a_look_alike_that_also_scales_the_rows_is_refused(rows, dtype):
     lu, scales = splu(matrix_for("lu").astype(dtype).tocsc()), np.ones(200, dtype)
     scales[rows] = 1.25
-    with pytest.raises(TypeError, match="scaling the rows"):
-        trisolve.from_superlu(look_alike(lu, solve=lambda b: lu.solve(scales * b)))
+    for solve in lambda b: lu.solve(scales * b), lambda B: lu.solve(scales * B[:, 0]):
+        with pytest.raises(TypeError, match="scaling the rows"):
+            trisolve.from_superlu(look_alike(lu, solve=solve))
 
 
 @pytest.mark.parametrize("kind", ["same", "none", "raises", "column", "float32", "overwrites"])
@@ -125,7 +126,7 @@ def test_a_look_alike_that_is_right_is_accepted(matrix, kind):
         "none": None,
         "raises": lambda b, trans: lu.solve(b, trans),
         "column": lambda b: lu.solve(b)[:, None],
-        "float32": lambda b: lu.solve(b).astype(np.float32),
+        "float32": lambda b: lu.solve(b).astype(np.float32).astype(float),
         "overwrites": lambda b: (lu.solve(b), b.fill(0))[0],
     }[kind]
     M = trisolve.from_superlu(look_alike(lu, solve=solve))

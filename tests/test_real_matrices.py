@@ -165,3 +165,9 @@ def test_a_zero_pivot_is_sent_to_a_factorisation_that_works(A, name, build):
     with pytest.raises(LinAlgError, match=r"Instead use from_superlu\(splu\(A\)\)"):
         build(A)
     assert trisolve.refine(A, right_hand_side(A), trisolve.from_superlu(splu(A.tocsc()))).converged
+
+
+@pytest.mark.parametrize("name", ["west0479"])
+def test_hiding_solved_rows_from_m_does_not_stall_plain_refinement(A, name):
+    M = trisolve.from_superlu(splu(A.tocsc()), precision="bfloat16")
+    assert trisolve.refine(A, np.ones(479), M).converged

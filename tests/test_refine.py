@@ -138,14 +138,27 @@ def test_rounding_that_cancels_b_by_chance_is_not_convergence():
     assert fooled
 
 
+@pytest.mark.parametrize("phase", [1, 1 + 1j])
+@pytest.mark.parametrize("size", [1e20, 1e24, 1e40, 1e100, 1e305])
+def test_no_x_is_too_huge_to_be_checked(device, size, phase):
+    """In float64 the last row's b is lost beside 4 x[1], and so is its residual."""
+    matrix, rhs = np.array([[1, 0, 0], [-1, 1 / size, 0], [0, 4, 3]]) * phase, np.ones(3)
+    assert not trisolve.refine(matrix, device.array(rhs), device.solver(matrix)).converged
+
+
+def test_a_singular_system_does_not_converge_with_a_shifted_factorisation():
+    matrix = np.array([[-3.0, -12], [-1, -4]])
+    M = trisolve.from_superlu(splu(sp.csc_array(matrix + 1e-8 * np.eye(2))))
+    assert not trisolve.refine(matrix, [3, 2], M, method="fgmres").converged
+
+
 @methods
-def test_a_huge_x_that_is_right_has_converged(method):
-    matrix = sp.eye_array(80) - 2 * sp.eye_array(80, k=-1)
-    result = trisolve.refine(
-        matrix, np.eye(80)[0], trisolve.TriangularSolver(matrix), method=method
-    )
+@pytest.mark.parametrize("phase", [1, 1j])
+def test_a_huge_x_that_is_right_has_converged(device, phase, method):
+    matrix, rhs = sp.eye_array(80) - 2 * phase * sp.eye_array(80, k=-1), np.eye(80)[0]
+    result = trisolve.refine(matrix, device.array(rhs), device.solver(matrix), method=method)
     assert result.converged
-    assert_array_equal(result.x, 2.0 ** np.arange(80))
+    assert_array_equal(host(result.x), np.cumprod([1.0, *[2 * phase] * 79]))
 
 
 @methods

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import scipy.sparse as sp
 
-METHODS = "add", "sub", "isub", "mul", "rmul", "truediv", "gt", "abs"
+METHODS = "add", "sub", "isub", "mul", "rmul", "truediv", "gt", "lt", "or", "abs"
 
 
 def supply(cupy, device):

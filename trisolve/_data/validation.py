@@ -4,6 +4,9 @@ SciPy's and CuPy's conversions follow index arrays without checking them, so the
 Nothing here writes to the user's arrays or to the flags that their matrix caches.
 """
 
+from collections.abc import MutableSequence, Sequence
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,29 +17,36 @@ from .arrays import is_device_sparse, on_device, to_host
 from .formats import FLOAT32, DType, numeric, own_format, promote
 
 MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
+_NESTED = MutableSequence, tuple
 
 
 def is_sparse(A: Any) -> bool:
     return sp.issparse(A) or is_device_sparse(A)
 
 
-def _hides_entries(given: Any) -> bool:
-    """Whether there is a mask, be it in a list's items or in what ``__array__`` returns."""
-    if isinstance(given, list | tuple):
-        return any(_hides_entries(item) for item in given if not np.isscalar(item))
-    return bool(np.ma.is_masked(given) or np.ma.is_masked(np.asanyarray(given)))
+def _masks_an_item(items: Sequence[Any]) -> bool:
+    """At any depth, and in what an item's ``__array__`` returns."""
+    kinds = set(map(type, items))
+    if all(issubclass(kind, Number | np.generic | str | bytes) for kind in kinds):
+        return False
+    if kinds <= {list, tuple}:
+        return _masks_an_item([*chain.from_iterable(items)])
+    return any(
+        _masks_an_item(item) if isinstance(item, _NESTED) else np.ma.is_masked(np.asanyarray(item))
+        for item in items
+    )
 
 
 def _dense(given: Any, name: str) -> Array:
     """An array of any subclass."""
     array = np.asanyarray(given)
-    if any(map(np.ma.is_masked, (given, array))) or (
-        isinstance(given, list | tuple) and _hides_entries(given)
-    ):
+    if np.ma.is_masked(given) or np.ma.is_masked(array):
         raise ValueError(
             f"{name} has masked entries; choose values for them, as with "
-            f"numpy.ma.array({name}).filled(0)"
+            f"numpy.ma.filled(numpy.asanyarray({name}), 0)"
         )
+    if isinstance(given, _NESTED) and _masks_an_item(given):
+        raise ValueError(f"{name} has masked entries in its items; put numbers in their place")
     if array.dtype == object and array.ndim == 0:
         raise TypeError(
             f"{name} has type {type(given).__name__}, whose entries cannot be read; "
@@ -82,7 +92,7 @@ def as_columns(b: Any, n: int, name: str = "b") -> Any:
 
 
 def as_permutation(order: Any, n: int, name: str) -> Array:
-    order = np.asarray(to_host(order))
+    order = np.asarray(_dense(to_host(order), name))
     if not np.array_equal(np.sort(order), np.arange(n)):
         raise ValueError(f"{name} is not a permutation of 0 to {n - 1}; factorise the matrix again")
     return order.astype(np.int32)

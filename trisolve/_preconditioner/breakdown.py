@@ -32,5 +32,8 @@ def explained(error: BreakdownError, ilu0_works: bool, one_triangle: bool) -> Li
     advice = f"{error.hint}. Otherwise" if error.hint else "Instead"
     if one_triangle:
         advice += ", with both triangles in A,"
-    other = f"from_superlu(splu(A)), which pivots; if A is singular, {_REGULARISE}"
+    other = (
+        "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider; "
+        f"if A is singular, {_REGULARISE}"
+    )
     return LinAlgError(f"{error.fault}. {advice} use {'ilu0(A)' if ilu0_works else other}")

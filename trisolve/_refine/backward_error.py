@@ -1,7 +1,9 @@
-"""The normwise backward error, the measure by which every solve is judged."""
+"""The normwise backward error, by which every solve is judged, and the exact residual."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,27 @@ def normwise(residual: float, matrix: float, x: float, b: float) -> float:
     if residual == 0:
         return 0.0
     return float(Fraction(residual) / (Fraction(matrix) * Fraction(x) + Fraction(b)))
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    """Arrays that add up to this one, each real or imaginary and of 26 bits (Veltkamp's split)."""
+    for part in (array.real, 1j * array.imag) if array.dtype.kind == "c" else (array,):
+        spread = part * (2.0**27 + 1)
+        high = spread - (spread - part)
+        yield from (high, part - high)
+
+
+def exact_residual(matrix: Any, x: Array, b: Array) -> Array:
+    """b - A x with one rounding, for CSR with entries of 1 or less. Inf if x is too large."""
+    products = [a * z[matrix.indices] for a, z in product(_pieces(matrix.data), _pieces(x))]
+    terms, residual = -np.stack(products, axis=1), np.full_like(b, np.inf)
+    if np.isfinite(np.abs(terms).sum()):
+        for i, (begin, end) in enumerate(pairwise(matrix.indptr)):
+            row = np.append(terms[begin:end], b[i])
+            residual[i] = math.fsum(row.real) + (
+                1j * math.fsum(row.imag) if row.dtype.kind == "c" else 0
+            )
+    return residual
 
 
 def _exponent(array: Array) -> Any:

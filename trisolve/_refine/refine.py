@@ -55,10 +55,13 @@ def _by_rows(
 ) -> tuple[bool, _Rank]:
     """Whether an iterate of the second stage has converged, and its rank."""
     level, allowed = max(rtol, ROUNDING), max(rtol, UNEXPLAINED)
-    rows, left = system.row_error(b, at), system.unexplained(b, at)
+    rows = system.row_error(b, at)
+    solved = max(error, rows) <= rtol
+    if (left := system.unexplained(b, at)) <= allowed and solved:
+        left = system.unexplained(b, at, certain=True)
     explains = left <= allowed
     rank = _Rank(False, not explains, explains and error > level, max(rows, left * level / allowed))
-    return explains and max(error, rows) <= rtol, rank
+    return explains and solved, rank
 
 
 def _refine_column(system: System, given: Any, settings: _Settings) -> Refinement:

@@ -18,10 +18,12 @@ from .._backends.cpu.backend import CpuBackend, convert
 from .._backends.cuda.backend import CudaBackend
 from .._data.arrays import on_device, to_host
 from .._data.formats import DType
+from .._data.validation import as_dense
 from ..kernels.cpu.jit import Array, import_late
-from .backward_error import largest_parts, normwise
+from .backward_error import exact_residual, largest_parts, normwise
 
 _WIDEST_SPREAD = 1000  # Of the rows' exponents in ``weights``. Smaller rows count as this small.
+_DROWNS = 16  # A solved row whose residual is this many times the unsolved ones is hidden from M.
 _HUGE = 2.0**36  # A smaller x, beside b / d, leaves rounding errors far below 1% of b.
 
 
@@ -50,13 +52,6 @@ def _row_exponents(matrix: Any) -> Array:
     exponents = np.frexp(sizes)[1].astype(np.int16)
     exponents[sizes == 0] = exponents[sizes > 0].min(initial=1024)
     return exponents
-
-
-def _precise_residual(matrix: Any, x: Array, b: Array) -> Array:
-    """b - A x for scaled rows, with 20 more bits: the leading 20 of A and of x multiply exactly."""
-    unit = math.ldexp(1, math.frexp(largest(x))[1] - 20)
-    x_high, high = np.rint(x / unit) * unit, (matrix * 2.0**20).rint() / 2.0**20
-    return b - high @ x_high - (high @ (x - x_high) + (matrix - high) @ x)
 
 
 class System:
@@ -113,7 +108,7 @@ class System:
         peak = self._backend.peaks(residual, self._to_one)
         solved = self._M.matvec(self._converted(residual, shifts=self._up, peaks=peak))
         solved = self._backend.adopt(
-            solved if on_device(solved) else np.asarray(solved, self.dtype)
+            solved if on_device(solved) else np.asarray(as_dense(solved, "M @ b"), self.dtype)
         )
         return self._converted(solved.reshape(self._n), peaks=peak, undo=True)
 
@@ -140,16 +135,22 @@ class System:
         return abs(at.residual) / (scales + sys.float_info.min)
 
     def unsolved(self, b: Column, at: Iterate, floor: float) -> Any:
-        """The residual of the rows whose error is above the floor, and zero in the others."""
-        return at.residual * (self._row_errors(b, at) > floor) if floor else at.residual
+        """The residual, without the rows at or below the floor that would drown the others."""
+        if not floor:
+            return at.residual
+        sizes, above = self.weights * abs(at.residual), self._row_errors(b, at) > floor
+        return at.residual * (above | (_DROWNS * largest(sizes * above) > sizes))
 
     def row_error(self, b: Column, at: Iterate) -> float:
         return largest(self._row_errors(b, at))
 
-    def unexplained(self, b: Column, at: Iterate) -> float:
-        """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows."""
+    def unexplained(self, b: Column, at: Iterate, certain: bool = False) -> float:
+        """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows.
+
+        Rounding in A x can cancel b by chance if x is huge. ``certain`` rules that out, slowly.
+        """
         size, residual = largest(b.values / self._divisors), at.residual
-        if largest(at.x) > _HUGE * size:  # Rounding in A x could cancel b by chance.
-            precise = _precise_residual(self._scaled, to_host(at.x), to_host(b.values))
-            residual = self._backend.adopt(precise)
+        if certain and largest(at.x) > _HUGE * size:
+            exact = exact_residual(self._scaled, to_host(at.x), to_host(b.values))
+            residual = self._backend.adopt(exact)
         return largest(residual / self._divisors) / size
