@@ -84,6 +84,26 @@ def row_errors(A, x, b):
     return float(rows), float((residual / sums).max() / (abs(b) / sums).max())
 
 
+def read_triangle(A, lower, unit_diagonal, check_triangular):
+    """The dense triangle that CSR or CSC arrays stand for; None if they must be refused."""
+    n, starts = A.shape[0], A.indptr.tolist()
+    if starts[0] != 0 or starts != sorted(starts) or starts[-1] > len(A.indices):
+        return None
+    dense = np.zeros((n, n))
+    for major in range(n):
+        for at in range(starts[major], starts[major + 1]):
+            if not 0 <= A.indices[at] < n:
+                return None
+            dense[major, A.indices[at]] += A.data[at]
+    dense = dense if A.format == "csr" else dense.T
+    triangle = np.tril(dense) if lower else np.triu(dense)
+    if check_triangular and (triangle != dense).any():
+        return None
+    if unit_diagonal:
+        np.fill_diagonal(triangle, 1)
+    return triangle if triangle.diagonal().all() else None
+
+
 def dependants(A, sources, lower):
     """Which rows depend on the marked ones, through stored entries."""
     reached = sources.copy()

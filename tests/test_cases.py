@@ -227,6 +227,6 @@ def test_a_huge_matrix_of_one_entry_is_singular_in_little_memory(call, form):
     try:
         with pytest.raises(LinAlgError, match=r"singular.*row 1 |row 1 .*singular"):
             call(A)
-        assert tracemalloc.get_traced_memory()[1] < 10**6
+        assert tracemalloc.get_traced_memory()[1] < 10**6  # A hundredth of a byte for each row.
     finally:
         tracemalloc.stop()

@@ -167,5 +167,6 @@ def test_little_lies_between_a_poll_and_its_publish(architecture, tmp_path):
         [sum(not line.startswith(".") for line in part.splitlines()) for part in path[1:]]
         for path in paths
     )
+    # Design limits, a few instructions above what the compiler gives.
     assert head + poll <= 20
     assert poll + tail <= 25

@@ -11,6 +11,7 @@ import trisolve
 A = cases.poisson(16, 2)
 b = patterns.numbers(256)
 RTOL = 1e-8
+GAIN = 0.6  # Of the products without M. It is no theorem: it tells a working M from a useless one.
 METHODS = ["cg", "minres", "gmres", "lgmres", "gcrotmk", "bicg", "bicgstab", "cgs"]
 
 
@@ -25,7 +26,7 @@ def products(method, matrix, M):
     operator = sla.LinearOperator(matrix.shape, multiply, matrix.conj().T.dot, dtype=matrix.dtype)
     x, failed = getattr(sla, method)(operator, b, M=M, rtol=RTOL)
     assert not failed
-    # Some of them test a preconditioned residual, which can hide M's condition number.
+    # Some of them test a preconditioned residual, which can hide M's condition number; A's is 116.
     assert trisolve.backward_error(matrix, x, b) < 100 * RTOL
     return len(count)
 
@@ -34,14 +35,14 @@ def products(method, matrix, M):
 @pytest.mark.parametrize("method", METHODS)
 def test_each_solver_gains_from_ic0(device, method, storage):
     M = trisolve.ic0(A, storage=storage, device=device.name)
-    assert products(method, A, M) < 0.6 * products(method, A, None)
+    assert products(method, A, M) < GAIN * products(method, A, None)
 
 
 @pytest.mark.parametrize("build", [trisolve.ilu0, trisolve.ssor])
 @pytest.mark.parametrize("method", METHODS[2:])
 def test_each_unsymmetric_solver_gains_on_a_complex_matrix(method, build):
     matrix = A + 0.2j * abs(patterns.triangle("chain", 256)) / 2
-    assert products(method, matrix, build(matrix)) < 0.6 * products(method, matrix, None)
+    assert products(method, matrix, build(matrix)) < GAIN * products(method, matrix, None)
 
 
 def test_tfqmr_takes_the_operator_as_it_would_the_same_matrix(device):

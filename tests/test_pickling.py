@@ -75,6 +75,7 @@ def test_a_pickle_names_few_classes_and_holds_no_plan():
     L = patterns.triangle("grid", 5000)
     solver = trisolve.TriangularSolver(L)
     solver.T @ np.ones(5000)
+    # CSR's arrays, and room for the keys and the options.
     assert len(pickle.dumps(solver)) < 12 * L.nnz + 8 * 5000 + 1000
 
 

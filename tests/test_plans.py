@@ -1,4 +1,7 @@
-"""GPU plans are proved free of deadlock, and keep the counts that make them fast."""
+"""GPU plans are proved free of deadlock, and keep the counts that make them fast.
+
+The limits on counts, bytes and modelled time are the planner's design limits, not derived bounds.
+"""
 
 from functools import partial, reduce
 from itertools import pairwise

@@ -5,7 +5,7 @@ import patterns
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
-from oracle import FORMATS, assert_stable, flipped, normwise_error, roundoff
+from oracle import FORMATS, assert_stable, flipped, normwise_error, read_triangle, roundoff
 
 import trisolve
 
@@ -61,6 +61,7 @@ def test_a_random_case_is_backward_stable(device, seed):
         return
     arithmetic = "float64" if "float64" in (precision, storage) else "float32"
     entries = np.diff(sp.csr_array(A).indptr).max()
+    # That of ``assert_stable``, and the rounding of A and b, which the formats no longer hold.
     bound = (entries + 6) * roundoff(arithmetic) + 2 * roundoff(precision) + roundoff(storage)
     assert normwise_error(A, x / size if unit else x, b) <= (3 if is_complex else 1) * bound
 
@@ -78,11 +79,12 @@ def test_random_damage_gives_the_verdict_of_the_gate(device, seed):
         array[at] = pick(0, -1, n, array[at] + 1, array[at] - 1, rng.integers(n), 2**30)
     options = {"unit_diagonal": pick(True, False), "check_triangular": pick(True, False)}
     b = patterns.numbers((n, pick(1, 20)))
-    try:
-        triangle = trisolve.TriangularSolver(A, lower, **options)._factor.triangle.to_scipy()
-    except ValueError as error:
-        with pytest.raises(type(error)) as raised:
+    if (triangle := read_triangle(A, lower, **options)) is None:
+        with pytest.raises(ValueError, match=r"not a valid|triangular|singular") as gate:
+            trisolve.TriangularSolver(A, lower, **options)
+        with pytest.raises(gate.type) as raised:
             device.direct(A, b, lower, **options)
-        assert_array_equal(raised.value.args, error.args)
+        assert_array_equal(raised.value.args, gate.value.args)
     else:
+        assert_stable(triangle, trisolve.TriangularSolver(A, lower, **options).solve(b), b)
         assert_stable(triangle, device.direct(A, b, lower, **options), b)

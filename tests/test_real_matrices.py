@@ -3,10 +3,10 @@
 from functools import lru_cache
 
 import cases
-import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import textbook
 from numpy.linalg import LinAlgError
 from oracle import (
     FORMATS,
@@ -28,7 +28,10 @@ SMALL = ["1138_bus", "bcsstk13", "sherman5", "sherman3", "ex15", "bcsstk18", "po
 LARGE = ["wang4", "cage11", "Andrews", "shallow_water1", "epb3", "G3_circuit"]
 BEYOND_THE_EMULATOR = [pytest.param(name, marks=pytest.mark.large) for name in LARGE]
 SINGULAR = ["west0479", "adder_dcop_05", "bayer10", "onetone1", "juba40k"]
-# Iterations of an independent float64 model, for seed 0: cg with SSOR and IC(0), gmres with ILU(0).
+BEYOND_FLOAT16 = ["bcsstk13", "sherman3", "ex15", "bcsstk18", "shallow_water1"]
+SHIFTS = {"bcsstk13": 0.256, "bcsstk18": 0.032, "ex15": 0.256}  # What IC(0) needs.
+# The iterations that both trisolve and ``textbook`` must take: cg with SSOR and with IC(0), and
+# gmres with ILU(0).
 CG = {
     "1138_bus": (429, 127),
     "bcsstk13": (443, 348),
@@ -60,18 +63,22 @@ def iterations(method, A, M, seeds=6, **options):
     return len(steps) / seeds
 
 
+def about(count):
+    """Rounding alone moves a count, by about a tenth on ex15, and by a step or two on any."""
+    return pytest.approx(count, abs=0.1 * count + 2)
+
+
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("name", COMPLEX + SMALL + BEYOND_THE_EMULATOR)
-def test_both_triangles_are_backward_stable_in_each_format_that_they_fit(solve, A, name, lower):
-    triangle = (sp.tril if lower else sp.triu)(A, format="csr")
+def test_both_triangles_are_backward_stable_in_every_format(solve, A, name, lower):
+    """Where the entries overflow float16, it gets rows whose largest entry is 1."""
     for dtype in FORMATS[: 2 if name in COMPLEX else 4]:
-        info, rounded = ml_dtypes.finfo(np.dtype(dtype)), triangle.copy()
-        b = right_hand_side(triangle) / 16
-        if max(abs(triangle.data).max(), abs(b).max()) > float(info.max):
-            continue
-        rounded.data, b = representable(triangle.data, dtype), representable(b, dtype)
-        if rounded.diagonal().all():
-            assert_stable(rounded, solve(rounded, b, lower, precision=dtype, scale=False), b, dtype)
+        triangle = (sp.tril if lower else sp.triu)(A, format="csr")
+        if dtype == "float16" and name in BEYOND_FLOAT16:
+            triangle = sp.diags_array(1 / abs(triangle).max(axis=1).toarray()) @ triangle
+        b = representable(right_hand_side(triangle) / 16, dtype)
+        triangle.data = representable(triangle.data, dtype)
+        assert_stable(triangle, solve(triangle, b, lower, precision=dtype, scale=False), b, dtype)
 
 
 @pytest.mark.parametrize("lower", [True, False])
@@ -94,6 +101,7 @@ def test_the_first_zero_diagonal_is_named(solve, A, name, lower):
 @pytest.mark.parametrize("size", [1, 1e20, 1e-20])
 @pytest.mark.parametrize("name", SMALL + BEYOND_THE_EMULATOR)
 def test_scaling_makes_every_format_solve(device, A, name, size):
+    """A, b and x are each rounded once, and one more roundoff is left for the arithmetic."""
     triangle = sp.tril(A, format="csr")
     b, triangle = right_hand_side(triangle), triangle * size
     for dtype in FORMATS:
@@ -104,7 +112,7 @@ def test_scaling_makes_every_format_solve(device, A, name, size):
 @pytest.mark.parametrize("name", [*CG, "mhd1280b"])
 def test_ic0_matches_the_shifted_matrix(A, name):
     M = trisolve.ic0(A)
-    assert M.shift == {"bcsstk13": 0.256, "bcsstk18": 0.032, "ex15": 0.256}.get(name, 0)
+    assert M.shift == SHIFTS.get(name, 0)
     assert_factors_match(M, A + M.shift * sp.diags_array(A.diagonal()))
 
 
@@ -114,22 +122,32 @@ def test_ilu0_matches_the_matrix(A, name):
 
 
 @pytest.mark.parametrize("name", CG)
+def test_the_textbook_takes_the_expected_iterations_of_cg(A, name):
+    shifted = A + SHIFTS.get(name, 0) * sp.diags_array(A.diagonal())
+    found = [iterations(cg, A, M) for M in (textbook.ssor(A), textbook.ilu0(shifted))]
+    assert found == [*map(about, CG[name])]
+
+
+@pytest.mark.parametrize("name", CG)
 def test_cg_takes_the_expected_iterations_in_every_format(A, name):
+    """Narrow storage may cost what rounding does. 2.2 is the most that docs/precision.md gives."""
     found = [iterations(cg, A, build(A)) for build in (trisolve.ssor, trisolve.ic0)]
-    assert found == [pytest.approx(count, abs=0.1 * count + 2) for count in CG[name]]
+    assert found == [*map(about, CG[name])]
     for dtype in FORMATS[1:]:
         assert iterations(cg, A, trisolve.ic0(A, storage=dtype)) <= 1.1 * found[1] + 2
         assert iterations(cg, A, trisolve.ic0(A, precision=dtype)) <= 2.2 * found[1]
 
 
+@pytest.mark.parametrize("build", [trisolve.ilu0, textbook.ilu0], ids=["trisolve", "textbook"])
 @pytest.mark.parametrize("name", GMRES)
-def test_gmres_takes_the_expected_iterations(A, name):
-    found = iterations(gmres, A, trisolve.ilu0(A), 1, restart=30, callback_type="pr_norm")
-    assert found == pytest.approx(GMRES[name], abs=0.1 * GMRES[name] + 2)
+def test_gmres_takes_the_expected_iterations(A, name, build):
+    found = iterations(gmres, A, build(A), 1, restart=30, callback_type="pr_norm")
+    assert found == about(GMRES[name])
 
 
 @pytest.mark.parametrize("name", ["sherman5", "shallow_water1", "epb3", "ex15"])
 def test_narrow_lu_factors_are_refined_unless_a_is_too_ill_conditioned(A, name):
+    """The limits on solves guard against a slowdown: they are what these take, with some room."""
     lu, b = splu(A.tocsc()), right_hand_side(A)
     for precision, solves in {"float32": 4, "float16": 10, "bfloat16": 13}.items():
         M = trisolve.from_superlu(lu, precision=precision)

@@ -59,6 +59,7 @@ def penalised(side, penalty, boundary):
 
 
 def assert_converged(result, matrix, rhs, expected):
+    """1e-10 is the default ``rtol`` times 10^4, above these condition numbers with scaled rows."""
     assert result.converged
     assert row_errors(matrix, host(result.x), rhs)[0] <= 1e-14 + SLACK
     assert abs(host(result.x) - expected).max() <= 1e-10 * abs(expected).max()
@@ -101,6 +102,7 @@ def test_a_small_normwise_error_alone_is_not_convergence():
     short, longer = (trisolve.refine(matrix, rhs, M, method="fgmres", maxiter=m) for m in (3, 20))
     assert short.history[-1] <= 1e-14
     assert not short.converged
+    # Three digits tell an iteration that went on from one that only moved by rounding.
     assert row_errors(matrix, longer.x, rhs)[0] < row_errors(matrix, short.x, rhs)[0] / 1000
 
 
