@@ -1,8 +1,6 @@
 """The CPU back end, through the public interface, against MKL and SciPy in the same run."""
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import cases
 import mkl_peer
@@ -109,12 +107,9 @@ def tiny_overhead(seconds):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser = report.parser(__doc__)
     parser.add_argument("--min-rows", type=int, default=10_000, help="of a real matrix")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each comparison")
-    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
     rows = []
     for name, matrix in cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]):

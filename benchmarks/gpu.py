@@ -3,7 +3,6 @@
 Each case runs in a process of its own, so that a hang or a crash costs only the rest of that case.
 """
 
-import argparse
 import json
 import sys
 import time
@@ -99,14 +98,11 @@ def summarise(results, folder, stem):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--case-seconds", type=float, default=90)
     parser.add_argument("--total-seconds", type=float, default=420)
-    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
     parser.add_argument("--emulate", action="store_true", help="the same, without a GPU")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
     args.toy |= args.emulate
     stem, deadline = "toy" if args.toy else "gpu", time.monotonic() + args.total_seconds

@@ -4,7 +4,6 @@ The peer is the least that CuPy needs for any kernel: one allocation and one lau
 the emulated runtime's own Python, and neither says anything of time on a GPU.
 """
 
-import argparse
 import sys
 from functools import partial
 from pathlib import Path
@@ -31,10 +30,7 @@ def calls():
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="few calls, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
-    args = parser.parse_args(arguments)
+    args = report.parser(__doc__, matrices=False).parse_args(arguments)
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import emulator
 

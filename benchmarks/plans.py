@@ -1,9 +1,7 @@
 """What a GPU plan promises, read from the plan alone. It needs no GPU and measures none."""
 
-import argparse
 import json
 from functools import cache, partial
-from pathlib import Path
 
 import cases
 import plan_graph
@@ -85,11 +83,8 @@ def _heading(key):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
-    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
     rows, records = [], []
     others = [name for name in cases.names(args.matrices) if args.only not in name]

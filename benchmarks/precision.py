@@ -3,9 +3,7 @@
 A symmetric matrix gets IC(0), any other ILU(0). Every method stops by the rule of ``refine``.
 """
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import cases
 import numpy as np
@@ -77,11 +75,8 @@ def memory(A):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser = report.parser(__doc__)
     parser.add_argument("--max-rows", type=int, default=30_000, help="of a real matrix")
-    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
     small, large = (6, 9) if args.toy else (100, 1000)
     rows = solves(f"Poisson {small}^2", cases.poisson(small, 2))

@@ -4,10 +4,8 @@ A symmetric matrix gets IC(0) and cg, any other ILU(0) and gmres(30). ``spilu`` 
 so it always gets gmres. ilupp has no shift, and is given the matrix that trisolve shifted.
 """
 
-import argparse
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import cases
 import ilupp
@@ -79,11 +77,8 @@ def measure(A, limit):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    parser = report.parser(__doc__)
     parser.add_argument("--limit", type=float, default=40, help="seconds for each contestant")
-    parser.add_argument("--toy", action="store_true", help="a tiny case, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
     args = parser.parse_args(arguments)
     builders = {"Poisson 100^3": partial(cases.poisson, 6 if args.toy else 100, 3)}
     for name, path in cases.matrix_files(args.matrices).items():

@@ -1,5 +1,6 @@
-"""Timing on the host, and the tables and plots that the benchmarks write."""
+"""What the benchmarks share: their options, timing on the host, and their tables and plots."""
 
+import argparse
 import platform
 import re
 import time
@@ -20,6 +21,15 @@ def machine():
     name = fields.get("model name", platform.processor())
     family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
     return f"{usable_cores()} cores of {name}{family}"
+
+
+def parser(description, matrices=True):
+    found = argparse.ArgumentParser(description=description)
+    if matrices:
+        found.add_argument("--matrices", type=Path, help="a folder of Matrix Market files")
+    found.add_argument("--toy", action="store_true", help="a tiny run, to try the script")
+    found.add_argument("--out", type=Path, default=RESULTS)
+    return found
 
 
 def option(args):

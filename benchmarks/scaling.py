@@ -1,9 +1,7 @@
 """Time and memory at ten million rows over those at one million, which is 10 if they are linear."""
 
-import argparse
 import tracemalloc
 from functools import partial
-from pathlib import Path
 
 import cases
 import numpy as np
@@ -62,10 +60,7 @@ def growth(small, large):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="tiny cases, to try the script")
-    parser.add_argument("--out", type=Path, default=report.RESULTS)
-    args = parser.parse_args(arguments)
+    args = report.parser(__doc__, matrices=False).parse_args(arguments)
     rows, n = [], 10**4 if args.toy else 10**6
     for name, build in SHAPES.items():
         rows.append({"case": name, **growth(calls_for(build(n)), calls_for(build(10 * n)))})

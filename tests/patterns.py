@@ -95,9 +95,3 @@ def restored(A, dtype):
     result = A.copy()
     result.data = A.data.astype(dtype)
     return result
-
-
-def laplacian(side):
-    """Of five points, on a square grid."""
-    line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    return sp.kronsum(line, line, format="csc")

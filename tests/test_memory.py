@@ -5,16 +5,16 @@ import pickle
 import tracemalloc
 from contextlib import nullcontext
 
+import cases
 import numpy as np
-import patterns
 import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
 import trisolve
 
-A = patterns.laplacian(80) * 1e9
-L, LU = sp.tril(A, format="csr"), splu(patterns.laplacian(40))
+A = cases.poisson(80, 2) * 1e9
+L, LU = sp.tril(A, format="csr"), splu(cases.poisson(40, 2).tocsc())
 BUILDERS = {
     "solver": lambda **options: trisolve.TriangularSolver(L, **options),
     "half of A": lambda **o: trisolve.TriangularSolver(A, False, check_triangular=False, **o),

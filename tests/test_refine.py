@@ -3,6 +3,7 @@
 from fractions import Fraction
 from types import SimpleNamespace
 
+import cases
 import numpy as np
 import patterns
 import pytest
@@ -52,7 +53,7 @@ def test_complex_blocks_are_refined_column_by_column(device, complex_matrix, met
 
 def penalised(side, penalty, boundary):
     """A grid whose first line is held at the boundary's value by huge diagonals."""
-    matrix, rhs = patterns.laplacian(side), np.ones(side**2)
+    matrix, rhs = cases.poisson(side, 2).tocsc(), np.ones(side**2)
     matrix.setdiag(np.full(side, penalty))
     rhs[:side] = penalty * boundary * np.linspace(1, 2, side)
     return matrix, rhs
@@ -115,7 +116,7 @@ def test_a_tolerance_out_of_reach_still_gives_the_best_x():
 
 @methods
 def test_a_huge_x_does_not_solve_a_singular_system(device, method):
-    matrix = patterns.laplacian(8)
+    matrix = cases.poisson(8, 2)
     matrix -= sp.diags_array(matrix.sum(axis=1))
     rhs = device.array(np.arange(64.0))
     result = trisolve.refine(matrix, rhs, exact(matrix, device), method=method, maxiter=12)

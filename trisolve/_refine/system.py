@@ -33,6 +33,7 @@ class Column(NamedTuple):
     values: Any
     peak: Any  # From ``Backend.peaks``: it leads from the caller's x to this column's, and back.
     size: float  # Its norm with ``System.weights``.
+    size_by_rows: float  # max|b / d|
 
 
 class Iterate(NamedTuple):
@@ -94,7 +95,8 @@ class System:
         b = self._converted(b)
         peak = self._backend.peaks(b, self._down)
         values = self._converted(b, shifts=self._down, peaks=peak)
-        return Column(values, peak, largest(self.weights * values))
+        sizes = largest(self.weights * values), largest(values / self._divisors)
+        return Column(values, peak, *sizes)
 
     def solution(self, b: Column, x: Any) -> Any:
         """x in the caller's units."""
@@ -149,8 +151,8 @@ class System:
 
         Rounding in A x can cancel b by chance if x is huge. ``certain`` rules that out, slowly.
         """
-        size, residual = largest(b.values / self._divisors), at.residual
-        if certain and largest(at.x) > _HUGE * size:
+        residual = at.residual
+        if certain and largest(at.x) > _HUGE * b.size_by_rows:
             exact = exact_residual(self._scaled, to_host(at.x), to_host(b.values))
             residual = self._backend.adopt(exact)
-        return largest(residual / self._divisors) / size
+        return largest(residual / self._divisors) / b.size_by_rows
