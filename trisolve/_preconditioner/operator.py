@@ -18,6 +18,7 @@ from .._solve.pickling import (
     damaged,
     dump_options,
     dump_triangle,
+    load_options,
     load_triangle,
 )
 from ..kernels.cpu.jit import Array
@@ -163,7 +164,7 @@ class Preconditioner(Inverse):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
-        options = Options.checked(**state["options"])
+        options = load_options(state["options"])
         lower, upper = (stored and load_triangle(stored) for stored in state["triangles"])
         if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
             raise damaged(

@@ -9,10 +9,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import scipy.sparse as sp
 
 from .._data.formats import as_dtype
+from .._data.options import Options
 from .._data.triangle import Triangle, triangle_of
 from .._data.validation import working_dtype
 from .factor import Factor
@@ -38,15 +38,30 @@ def damaged(fault: str) -> ValueError:
 
 def dump_options(factor: Factor) -> dict[str, Any]:
     """A solver that followed its matrix to a GPU is stored as one for the current GPU."""
-    options = {
-        name: value.name if isinstance(value, np.dtype) else value
-        for name, value in vars(factor.options).items()
+    options = factor.options
+    return {
+        "precision": None if options.precision is None else options.precision.name,
+        "storage": None if options.storage is None else options.storage.name,
+        "scale": options.scale,
+        "device": options.device or factor.backend.name.partition(":")[0],
+        "threads": options.threads,
     }
-    return {**options, "device": options["device"] or factor.backend.name.partition(":")[0]}
+
+
+def load_options(state: dict[str, Any]) -> Options:
+    return Options.checked(
+        state["precision"], state["storage"], state["scale"], state["device"], state["threads"]
+    )
 
 
 def dump_triangle(triangle: Triangle) -> dict[str, Any]:
-    return {**vars(triangle), "dtype": triangle.dtype.name}
+    return {
+        "indptr": triangle.indptr,
+        "indices": triangle.indices,
+        "data": triangle.data,
+        "lower": triangle.lower,
+        "dtype": triangle.dtype.name,
+    }
 
 
 def load_triangle(state: dict[str, Any]) -> Triangle:

@@ -11,7 +11,14 @@ from .._data.triangle import on_pattern_of, triangle_of
 from .._data.validation import as_matrix
 from .factor import Factor
 from .operator import Inverse, same_options
-from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
+from .pickling import (
+    VERSION,
+    checked_state,
+    dump_options,
+    dump_triangle,
+    load_options,
+    load_triangle,
+)
 
 
 class TriangularSolver(Inverse):
@@ -124,7 +131,7 @@ class TriangularSolver(Inverse):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = Options.checked(**checked_state(state)["options"])
+        options = load_options(checked_state(state)["options"])
         backend = backend_for(options)
         with backend.active():
             factor = Factor(load_triangle(state["triangle"]), options, backend)
