@@ -14,7 +14,7 @@ from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
-from trisolve._solve.factor import Factor
+from trisolve._solve.prepared import PreparedTriangle
 
 # What goes into plans.json. The model's time is no measurement, so the table leaves it out.
 COUNTS = "levels", "global_hops", "waits", "serial_loads", "serial_loads_8", "model_us"
@@ -43,21 +43,21 @@ def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
     backend = CudaBackend(None, lambda *_: candidate)
     solver = TriangularSolver.__new__(TriangularSolver)
     with backend.active():
-        factor = Factor(_triangle(matrix), options, backend)
-    solver._adopt(factor, unit=False, check=True)
+        prepared = PreparedTriangle(_triangle(matrix), options, backend)
+    solver._set_up(prepared, unit=False, check=True)
     return solver
 
 
-def counts(candidate, arrays):
-    return plan_graph.counts(plan_graph.checked_graph(arrays, candidate.estimate.columns))
+def counts(arrays):
+    return plan_graph.counts(plan_graph.read_graph(arrays))
 
 
 def figures(matrix):
     plan_for = cache(partial(choose.choose, _triangle(matrix)))
     candidate, arrays, values = planned(matrix, plan_for(1))
     block = choose.for_columns(plan_for, 8)
-    single = counts(candidate, arrays)
-    wide = single if block is candidate else counts(block, lay_out(block.graph, block.cut)[0])
+    single = counts(arrays)
+    wide = single if block is candidate else counts(lay_out(block.graph, block.cut)[0])
     pattern, held = sum(array.nbytes for array in arrays), sum(array.size for array in values)
     return {
         "tiling": candidate.tiling,

@@ -10,16 +10,16 @@ import pytest
 from oracle import FORMATS
 
 from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS, THREADS
-from trisolve._backends.cuda.source import COMPILE_OPTIONS, Unit, read
+from trisolve._backends.cuda.source import COMPILE_OPTIONS, KernelSpec, read
 
 pytestmark = pytest.mark.cuda_tools
 
 ARCHITECTURES = 75, 80, 90, 100, 120
 COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
-UNITS = [Unit(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
-UNITS += [Unit("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
-UNITS += [Unit("convert")]
+SPECS = [KernelSpec(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
+SPECS += [KernelSpec("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
+SPECS += [KernelSpec("convert")]
 
 # A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.
 PRIMITIVES = {
@@ -84,32 +84,32 @@ def launch_bounds(ptx):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.kernel)
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.kernel)
 def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
-    unit, architecture, tmp_path
+    spec, architecture, tmp_path
 ):
-    ptx, cubin = compiled(unit.source(), architecture)
+    ptx, cubin = compiled(spec.source(), architecture)
     sass = disassembled(cubin, tmp_path)
     assert launch_bounds(ptx) == {THREADS}
     assert set(re.findall(r"begin inline asm\s+([a-z]\S+)", ptx)) <= INSTRUCTIONS
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
     assert not re.search(r"\b(FFMA|FMUL|F2F|HADD2)\S*\.FTZ", sass)
     assert not own_arithmetic(ptx)
-    if unit.stored.kind != "c":
+    if spec.stored.kind != "c":
         assert not re.search(r"\b(LDL|STL)\b", sass)
-    if unit.file in ("planned", "direct"):
+    if spec.file in ("planned", "direct"):
         width = {2: r"\.U16", 4: "", 8: r"\.64"}[
-            unit.solved.itemsize // (1 + (unit.solved.kind == "c"))
+            spec.solved.itemsize // (1 + (spec.solved.kind == "c"))
         ]
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert "NANOSLEEP" in sass
-        assert unit.file == "direct" or "ld.relaxed.cta.shared" in ptx
+        assert spec.file == "direct" or "ld.relaxed.cta.shared" in ptx
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
 
 def test_float32_arithmetic_outside_the_primitives_would_be_seen(tmp_path):
-    source = Unit("planned", np.dtype("float32"), np.dtype("float32")).source()
+    source = KernelSpec("planned", np.dtype("float32"), np.dtype("float32")).source()
     ptx, cubin = compiled(source.replace("product(total, operand)", "total * operand"), 90)
     assert "mul.ftz.f32" in ptx
     assert "FMUL.FTZ" in disassembled(cubin, tmp_path)
@@ -118,11 +118,13 @@ def test_float32_arithmetic_outside_the_primitives_would_be_seen(tmp_path):
 def test_a_sign_that_is_cleared_by_floating_point_arithmetic_would_be_seen():
     opaque = 'UNARY(bits_of, "mov.b64", u64, "l", double, "d")'
     plain = "INLINE u64 bits_of(double value) { return __double_as_longlong(value); }"
-    assert "abs" in own_arithmetic(compiled(Unit("direct").source().replace(opaque, plain), 120)[0])
+    assert "abs" in own_arithmetic(
+        compiled(KernelSpec("direct").source().replace(opaque, plain), 120)[0]
+    )
 
 
 def test_launch_bounds_below_the_block_size_would_be_seen():
-    source = Unit("convert").source().replace("bounds__(THREADS)", "bounds__(THREADS / 2)", 1)
+    source = KernelSpec("convert").source().replace("bounds__(THREADS)", "bounds__(THREADS / 2)", 1)
     assert launch_bounds(compiled(source, 90)[0]) == {THREADS // 2, THREADS}
 
 
@@ -157,7 +159,7 @@ def test_swapped_operands_would_be_seen(right, wrong):
 @pytest.mark.parametrize("architecture", [90, 100, 120])
 def test_little_lies_between_a_poll_and_its_publish(architecture, tmp_path):
     """In float64, with one column and one lane a row: the path with a product and no shuffle."""
-    sass = disassembled(compiled(Unit("planned").source(), architecture)[1], tmp_path)
+    sass = disassembled(compiled(KernelSpec("planned").source(), architecture)[1], tmp_path)
     lines = re.findall(r"^(\.L_x_\d+):|\*/\s+(.*?) ?;", sass, re.M)
     code = "\n".join(label or instruction for label, instruction in lines)
     plain = r"(?:(?!.*(?:LDS|STS|SHFL|NANOSLEEP|CALL)).*\n)*?"

@@ -120,7 +120,7 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
     for view, trans in cases + cases[::-1]:
         fresh = cuda.planned(L * 1j, view, trans=trans, precision="float32")
         assert_array_equal(cuda.apply(solver, view, trans), fresh, strict=True)
-    assert 0 < len(solver._factor.sweep(True).plan._solves) < len(cases)
+    assert 0 < len(solver._prepared.sweep(True).plan._solves) < len(cases)
 
 
 def test_construction_ends_with_the_plan_on_the_device(emulated):

@@ -76,7 +76,7 @@ def test_a_one_shot_solve_takes_more_than_2_31_nonzeros():
 @pytest.mark.huge
 def test_a_plan_may_lie_past_2_31(device):
     solver = device.solver(L, storage="float16")
-    plan, expected = solver._factor.sweep(False).plan, device.apply(solver, b)
+    plan, expected = solver._prepared.sweep(False).plan, device.apply(solver, b)
     if device.kind == "cpu":
         tiles = plan.tiles.copy()
         tiles[:, [cpu_encode.CODE, cpu_encode.VALUES]] += FAR
@@ -129,7 +129,7 @@ def test_the_direct_kernel_reaches_rows_times_columns_past_2_31(emulated, monkey
     def one_group(source):
         return source.replace("((k - 1) >> log_columns) + 1", "1")
 
-    k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._factor
+    k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._prepared
     monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_first_columns)
     matrix = Compressed.of(factor._rounded(False).triangle)
     with emulated.emulator.planted(one_group):

@@ -13,7 +13,8 @@ import plans
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
-from plan_graph import PlanError, checked_graph, counts
+from plan_checker import PlanError, checked_graph
+from plan_graph import counts
 
 from trisolve._backends.cuda.planner.layout import CHAIN, SOLVE, SUM, Arrays
 
@@ -100,6 +101,11 @@ def test_the_checker_refuses_chains_in_a_plan_for_blocks():
         checked_graph(by_hand(), columns=8)
 
 
+def proved_figures(A):
+    checked_graph(plans.planned(A)[1])
+    return plans.figures(A)
+
+
 def brick(sides, box):
     """The lower triangle of a 7-point or 27-point stencil."""
     lines = [sp.diags_array([1.0, 3, 1], offsets=[-1, 0, 1], shape=(s, s)) for s in sides]
@@ -115,7 +121,7 @@ def brick(sides, box):
 )
 def test_a_3d_grid_keeps_its_critical_path_in_shared_memory(sides, box, hops, upper):
     A = brick(sides, box)
-    figures = plans.figures(cases.tidy(A.T if upper else A))
+    figures = proved_figures(cases.tidy(A.T if upper else A))
     assert figures["tiling"].startswith("boxes")
     assert figures["global_hops"] <= hops * figures["levels"]
     assert figures["serial_loads"] <= 0.35 * figures["levels"]
@@ -133,7 +139,7 @@ def test_a_3d_grid_keeps_its_critical_path_in_shared_memory(sides, box, hops, up
     ],
 )
 def test_a_deep_factor_has_few_hops_and_waits(build, hops, waits):
-    figures = plans.figures(build())
+    figures = proved_figures(build())
     assert 0 < figures["global_hops"] <= hops * figures["levels"]
     assert figures["waits"] <= waits * figures["levels"]
     assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5
@@ -142,13 +148,13 @@ def test_a_deep_factor_has_few_hops_and_waits(build, hops, waits):
 def test_a_wide_factor_keeps_its_parallelism():
     candidate, arrays, _ = plans.planned(cases.red_black(300))
     assert candidate.tiling == "levels"
-    assert plans.counts(candidate, arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
+    assert plans.counts(arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
     assert candidate.estimate.blocks >= len(arrays.tiles) - 1
 
 
 @pytest.mark.parametrize("pattern", patterns.PATTERNS)
 def test_the_choice_is_near_the_best_candidate_and_small(pattern):
     A = patterns.triangle(pattern, 30_000)
-    figures = plans.figures(A)
+    figures = proved_figures(A)
     assert 1000 * figures["model_us"] <= 1.05 * min(found.time for found in plans.candidates(A))
     assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5

@@ -66,8 +66,8 @@ def test_a_random_case_is_backward_stable(device, seed):
     assert normwise_error(A, x / size if unit else x, b) <= (3 if is_complex else 1) * bound
 
 
-def test_random_damage_gives_the_verdict_of_the_gate(device, seed):
-    """The direct kernels check as they go; they must accept and refuse just what the gate does."""
+def test_random_damage_gives_the_verdict_of_validation(device, seed):
+    """The direct kernels check as they go; they accept and refuse just what validation does."""
     rng, pick = chooser(seed)
     n, lower = int(rng.integers(1, 70)), pick(True, False)
     A = patterns.triangle(pick(*patterns.PATTERNS), n, lower, seed=seed).asformat(
@@ -80,11 +80,11 @@ def test_random_damage_gives_the_verdict_of_the_gate(device, seed):
     options = {"unit_diagonal": pick(True, False), "check_triangular": pick(True, False)}
     b = patterns.numbers((n, pick(1, 20)))
     if (triangle := read_triangle(A, lower, **options)) is None:
-        with pytest.raises(ValueError, match=r"not a valid|triangular|singular") as gate:
+        with pytest.raises(ValueError, match=r"not a valid|triangular|singular") as refused:
             trisolve.TriangularSolver(A, lower, **options)
-        with pytest.raises(gate.type) as raised:
+        with pytest.raises(refused.type) as raised:
             device.direct(A, b, lower, **options)
-        assert_array_equal(raised.value.args, gate.value.args)
+        assert_array_equal(raised.value.args, refused.value.args)
     else:
         assert_stable(triangle, trisolve.TriangularSolver(A, lower, **options).solve(b), b)
         assert_stable(triangle, device.direct(A, b, lower, **options), b)

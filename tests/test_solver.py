@@ -98,7 +98,7 @@ def test_new_values_give_the_bits_of_a_new_solver(device, pattern, precision):
 
 def test_new_values_share_the_analysis(device):
     first = device.solver(L)
-    plans = [solver._factor.sweep(False).plan for solver in (first, first.with_values(2 * L))]
+    plans = [solver._prepared.sweep(False).plan for solver in (first, first.with_values(2 * L))]
     old, new = (p.code if device.kind == "cpu" else p.schedules[1].pattern for p in plans)
     assert old is new
 

@@ -43,8 +43,8 @@ class Scaling(NamedTuple):
         return sum(array.nbytes for array in self if array is not None)
 
 
-class NeedsGateError(Exception):
-    """A direct kernel met input that only the validation gate can repair or explain."""
+class NeedsValidationError(Exception):
+    """A direct kernel met input that only validation can repair or explain."""
 
 
 class Plan(Protocol):
@@ -67,10 +67,10 @@ class Backend(Protocol):
     def active(self) -> AbstractContextManager[Any]:
         """The context in which every other method is called."""
 
-    def adopt(self, array: Any) -> Any:
+    def to_device(self, array: Any) -> Any:
         """A user's NumPy or CuPy array as the back end's own; a copy only if it must move."""
 
-    def keep(self, array: Array) -> Any:
+    def persistent(self, array: Array) -> Any:
         """A host array as the back end's own, for as long as a solver lives."""
 
     def synchronize(self) -> None: ...
@@ -88,11 +88,11 @@ class Backend(Protocol):
         peaks: Any = None,
         undo: bool = False,
         conjugate: bool = False,
-        sticky: bool = False,
+        round_to_odd: bool = False,
     ) -> Any:
         """Row-major round(source[take[i], j] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
 
-        ``undo`` negates the columns' part of the exponent. ``sticky`` rounds float32 to odd, for a
+        ``undo`` negates the columns' part of the exponent. ``round_to_odd`` is for a float32
         value on its way to 16 bits. If there is nothing to do, the result is ``source`` itself.
         """
 
@@ -102,4 +102,4 @@ class Backend(Protocol):
         """What ``pipeline.run`` does, with one of this back end's plans as the kernel."""
 
     def direct(self, matrix: Compressed, b: Any, dtype: DType) -> Any:
-        """Solve without a plan, or raise ``NeedsGateError``. The matrix may be on the host."""
+        """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""

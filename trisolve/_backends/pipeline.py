@@ -18,7 +18,7 @@ def run(
         shifts=scaling.rows,
         peaks=peaks,
         conjugate=conjugate,
-        sticky=route.x.itemsize == 2,
+        round_to_odd=route.x.itemsize == 2,
     )
     if route.split:
         # No 16-bit format has a complex dtype, so the parts are widened before they are paired.

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from ..kernels.cpu import halves
+from ..kernels.cpu import triangles
 from ..kernels.cpu.jit import Array
 from .arrays import packed
 from .formats import DType, numeric
@@ -36,7 +36,7 @@ class Triangle:
         return len(self.indptr) - 1
 
     @property
-    def diagonal_places(self) -> Array:
+    def diagonal_offsets(self) -> Array:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
     @property
@@ -61,9 +61,9 @@ class Triangle:
         )
 
 
-def entry_at(matrix: Any, place: int) -> tuple[int, int]:
-    """The row and column of the entry matrix.data[place] of CSR."""
-    return int(np.searchsorted(matrix.indptr, place, "right")) - 1, int(matrix.indices[place])
+def entry_at(matrix: Any, offset: int) -> tuple[int, int]:
+    """The row and column of the entry matrix.data[offset] of CSR."""
+    return int(np.searchsorted(matrix.indptr, offset, "right")) - 1, int(matrix.indices[offset])
 
 
 def rows_of(matrix: Any) -> Array:
@@ -80,39 +80,37 @@ def _is_bare(matrix: Any, lower: bool) -> bool:
     """Whether every row ends, or begins, with its diagonal."""
     if not np.diff(matrix.indptr).all():
         return False
-    places = matrix.indptr[1:] - 1 if lower else matrix.indptr[:-1]
-    return np.array_equal(matrix.indices[places], np.arange(matrix.shape[0]))
+    offsets = matrix.indptr[1:] - 1 if lower else matrix.indptr[:-1]
+    return np.array_equal(matrix.indices[offsets], np.arange(matrix.shape[0]))
 
 
-def half_of(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
-    """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``halves.cut``."""
+def cut_triangle(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
+    """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``triangles.cut``."""
     if _is_bare(matrix, lower):
         return Triangle.of(matrix, lower, dtype, copy=True), -1
     n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
-    half = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
-    stray = halves.cut(arrays_of(matrix), lower, half)
-    for array in half[1:]:
-        array.resize(half[0][-1], refcheck=False)
-    return Triangle(*half, lower, dtype), stray
+    part = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
+    stray = triangles.cut(arrays_of(matrix), lower, part)
+    for array in part[1:]:
+        array.resize(part[0][-1], refcheck=False)
+    return Triangle(*part, lower, dtype), stray
 
 
-def _checked_half(
-    matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str
-) -> Triangle:
+def _checked_cut(matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str) -> Triangle:
     """The triangle asked for; by default the one with nonzeros, or else with stored zeros."""
     n = matrix.shape[0]
     if lower is None and _is_bare(matrix, False):
         lower = matrix.nnz == n
-    triangle, stray = half_of(matrix, lower is not False, dtype)
+    triangle, stray = cut_triangle(matrix, lower is not False, dtype)
     if lower is None and (stray >= 0 or len(triangle.indices) == n):
-        upper = half_of(matrix, False, dtype)
+        upper = cut_triangle(matrix, False, dtype)
         if upper[1] < 0 and len(upper[0].indices) > n:
             triangle, stray = upper
     if check and stray >= 0:
         remedy = "Pass the triangle you mean (scipy.sparse.tril or triu)"
         if name == "A":
             remedy += ", or name it with lower= and ignore the other with check_triangular=False"
-            if half_of(matrix, not triangle.lower, dtype)[1] < 0:
+            if cut_triangle(matrix, not triangle.lower, dtype)[1] < 0:
                 remedy = f"It is the other triangle, which takes lower={not triangle.lower}"
         raise LinAlgError(
             f"{name} is not {'lower' if triangle.lower else 'upper'} triangular: entry "
@@ -138,10 +136,10 @@ def triangle_of(A: Any, lower: bool | None, unit: bool, check: bool, name: str =
         )
     if not unit and (few := few_entries(A, name)) is not None:
         raise _singular(first_missing(few.row[few.row == few.col]), name)
-    triangle = _checked_half(canonical(A, name), lower, check, numeric(A.dtype, name), name)
+    triangle = _checked_cut(canonical(A, name), lower, check, numeric(A.dtype, name), name)
     if unit:
-        triangle.data[triangle.diagonal_places] = 1
-    elif (zeros := triangle.data[triangle.diagonal_places] == 0).any():
+        triangle.data[triangle.diagonal_offsets] = 1
+    elif (zeros := triangle.data[triangle.diagonal_offsets] == 0).any():
         raise _singular(int(zeros.argmax()), name)
     return triangle
 
@@ -155,13 +153,13 @@ def on_pattern_of(model: Triangle, triangle: Triangle) -> Triangle:
             f"the new matrix has {triangle.n} rows and the solver {model.n}; build a new solver"
         )
     known, given = (rows_of(t).astype(np.int64) * t.n + t.indices for t in (model, triangle))
-    places = np.minimum(np.searchsorted(known, given), len(known) - 1)
-    inside = known[places] == given
+    offsets = np.minimum(np.searchsorted(known, given), len(known) - 1)
+    inside = known[offsets] == given
     if (stray := ~inside & (triangle.data != 0)).any():
         raise ValueError(
             f"entry {entry_at(triangle, int(stray.argmax()))} of the new matrix is outside the "
             "pattern that was analysed; build a new solver"
         )
     data = np.zeros(len(known), triangle.data.dtype)
-    data[places[inside]] = triangle.data[inside]
+    data[offsets[inside]] = triangle.data[inside]
     return replace(model, data=data, dtype=triangle.dtype)

@@ -1,4 +1,4 @@
-"""The validation gate: whatever a user passes becomes a clean array here, or an error.
+"""Validation: whatever a user passes becomes a clean array here, or an error.
 
 SciPy's and CuPy's conversions follow index arrays without checking them, so the checks come first.
 Nothing here writes to the user's arrays or to the flags that their matrix caches.

@@ -12,7 +12,8 @@ from .._data.formats import promote
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, as_permutation
-from .factorise import Factors, Recipe, factorise
+from .factorise import factorise
+from .factors import Factors, Recipe
 from .operator import Preconditioner
 from .superlu import check_solve
 

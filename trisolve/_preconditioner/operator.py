@@ -10,7 +10,6 @@ from .._data.arrays import host_bytes
 from .._data.formats import FLOAT32, DType
 from .._data.options import Options
 from .._data.validation import as_matrix, as_permutation
-from .._solve.factor import Factor
 from .._solve.operator import Inverse, same_options
 from .._solve.pickling import (
     VERSION,
@@ -21,8 +20,10 @@ from .._solve.pickling import (
     load_options,
     load_triangle,
 )
+from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.jit import Array
-from .factorise import METHODS, Factors, Recipe, factorise
+from .factorise import METHODS, factorise
+from .factors import Factors, Recipe
 
 
 class Preconditioner(Inverse):
@@ -54,15 +55,17 @@ class Preconditioner(Inverse):
         super().__init__(lower.data.dtype, lower.n, backend)
         self._recipe, self._shift = recipe, factors.shift
         with backend.active():
-            self._lower: Factor = Factor(lower, options, backend, model and model._lower)
-            self._upper: Factor | None = None
+            self._lower: PreparedTriangle = PreparedTriangle(
+                lower, options, backend, model and model._lower
+            )
+            self._upper: PreparedTriangle | None = None
             if upper is None:
                 self._lower.sweep(transpose=True)  # Now, so that no application waits for it.
             else:
-                self._upper = Factor(upper, options, backend, model and model._upper)
+                self._upper = PreparedTriangle(upper, options, backend, model and model._upper)
             # For rows and for columns: what to take on the way in, and on the way out.
             self._takes = [
-                (backend.keep(np.argsort(order).astype(np.int32)), backend.keep(order))
+                (backend.persistent(np.argsort(order).astype(np.int32)), backend.persistent(order))
                 for order in recipe.permutations or ()
             ]
 

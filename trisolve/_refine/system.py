@@ -76,11 +76,11 @@ class System:
 
             sparse = None if gpu is None else import_late("cupyx.scipy.sparse")
             self._scaled, self._matrix = scaled, sparse.csr_matrix(scaled) if sparse else scaled
-            adopt = self._backend.adopt
-            self.weights, self._sums = adopt(weights), adopt(sums)
-            self._divisors = adopt(np.where(sums == 0, 1, sums))
-            self._up, self._down = adopt(exponents), adopt(-exponents)
-            self._to_one = adopt(exponents + PEAK_EXPONENT)
+            to_device = self._backend.to_device
+            self.weights, self._sums = to_device(weights), to_device(sums)
+            self._divisors = to_device(np.where(sums == 0, 1, sums))
+            self._up, self._down = to_device(exponents), to_device(-exponents)
+            self._to_one = to_device(exponents + PEAK_EXPONENT)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -109,7 +109,7 @@ class System:
         """Apply M, to a vector whose largest entry is near 1: M may have little range."""
         peak = self._backend.peaks(residual, self._to_one)
         solved = self._M.matvec(self._converted(residual, shifts=self._up, peaks=peak))
-        solved = self._backend.adopt(
+        solved = self._backend.to_device(
             solved if on_device(solved) else np.asarray(as_dense(solved, "M @ b"), self.dtype)
         )
         return self._converted(solved.reshape(self._n), peaks=peak, undo=True)
@@ -154,5 +154,5 @@ class System:
         residual = at.residual
         if certain and largest(at.x) > _HUGE * b.size_by_rows:
             exact = exact_residual(self._scaled, to_host(at.x), to_host(b.values))
-            residual = self._backend.adopt(exact)
+            residual = self._backend.to_device(exact)
         return largest(residual / self._divisors) / b.size_by_rows

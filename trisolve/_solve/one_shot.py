@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._backends.base import Compressed, NeedsGateError, Scaling
+from .._backends.base import Compressed, NeedsValidationError, Scaling
 from .._backends.choose import backend_for
 from .._backends.pipeline import run
 from .._data.arrays import like
@@ -102,7 +102,7 @@ def spsolve_triangular(
     route = options.route(numeric(A.dtype, "A"), b.dtype)
     backend = backend_for(options, A)
     with backend.active():
-        rhs = backend.adopt(b)
+        rhs = backend.to_device(b)
 
         def solve(matrix: Compressed, scaling: Scaling) -> Any:
             x = run(backend, partial(backend.direct, matrix), scaling, route, rhs)
@@ -110,7 +110,7 @@ def spsolve_triangular(
             return like(b, x)
 
         if b.size and _usable_as_it_is(A, options, route):
-            with suppress(NeedsGateError):
+            with suppress(NeedsValidationError):
                 arrays = A.indptr, A.indices, A.data
                 return solve(Compressed(*arrays, A.format == "csr", lower, unit, check), Scaling())
 

@@ -55,7 +55,7 @@ class Inverse(LinearOperator):
         with self._backend.active():
             if not b.size:
                 return like(b, np.empty(b.shape, self._result_dtype(b.dtype)))
-            return like(b, self._apply(self._backend.adopt(b), *_MODES[trans]))
+            return like(b, self._apply(self._backend.to_device(b), *_MODES[trans]))
 
     def _batched(self, x: Any, trans: str, axis: int) -> Any:
         """Solve along one axis of x; SciPy 1.18 passes batches in the leading ones."""

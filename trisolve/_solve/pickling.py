@@ -15,7 +15,7 @@ from .._data.formats import as_dtype
 from .._data.options import Options
 from .._data.triangle import Triangle, triangle_of
 from .._data.validation import working_dtype
-from .factor import Factor
+from .prepared import PreparedTriangle
 
 VERSION = 2
 
@@ -36,14 +36,14 @@ def damaged(fault: str) -> ValueError:
     return ValueError(f"the stored data is damaged: {fault}; build it again from the matrix")
 
 
-def dump_options(factor: Factor) -> dict[str, Any]:
+def dump_options(prepared: PreparedTriangle) -> dict[str, Any]:
     """A solver that followed its matrix to a GPU is stored as one for the current GPU."""
-    options = factor.options
+    options = prepared.options
     return {
         "precision": None if options.precision is None else options.precision.name,
         "storage": None if options.storage is None else options.storage.name,
         "scale": options.scale,
-        "device": options.device or factor.backend.name.partition(":")[0],
+        "device": options.device or prepared.backend.name.partition(":")[0],
         "threads": options.threads,
     }
 
@@ -65,7 +65,7 @@ def dump_triangle(triangle: Triangle) -> dict[str, Any]:
 
 
 def load_triangle(state: dict[str, Any]) -> Triangle:
-    """The stored arrays pass the gate again: a damaged file must not reach a kernel."""
+    """The stored arrays are validated again: a damaged file must not reach a kernel."""
     n = len(state["indptr"]) - 1
     try:
         matrix = sp.csr_array((state["data"], state["indices"], state["indptr"]), shape=(n, n))

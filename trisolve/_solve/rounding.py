@@ -35,7 +35,7 @@ class Rounded:
 
     def weights(self) -> Array:
         """For each row, what turns the exponent of b[i] into that of b[i] / a[i, i]."""
-        diagonal = self.triangle.data[self.triangle.diagonal_places]
+        diagonal = self.triangle.data[self.triangle.diagonal_offsets]
         sizes = _sizes(diagonal)
         weights = -_exponents(sizes)
         weights[sizes == 0] = _WEIGHTLESS  # An Inf or a NaN must not set the other rows' scale.
@@ -44,7 +44,7 @@ class Rounded:
     def scaling(self, options: Options, backend: Backend) -> Scaling:
         may_normalise = options.scale and options.precision not in (None, FLOAT64)
         arrays = self.rows, self.columns, self.weights() if may_normalise else None
-        return Scaling(*(None if array is None else backend.keep(array) for array in arrays))
+        return Scaling(*(None if array is None else backend.persistent(array) for array in arrays))
 
 
 def _sizes(values: Array) -> Array:
@@ -100,16 +100,16 @@ def _rounded(
 
     wide = convert(data, triangle.data.dtype)
     if (overflows := np.isinf(wide) & np.isfinite(triangle.data)).any():
-        place = int(overflows.argmax())
+        offset = int(overflows.argmax())
         raise OverflowError(
-            f"entry {entry_at(triangle, place)} is {triangle.data[place]}, beyond {storage}'s "
+            f"entry {entry_at(triangle, offset)} is {triangle.data[offset]}, beyond {storage}'s "
             f"largest number, {float(limits(storage).max):g}; {_remedy(storage, options)}"
         )
-    if (lost := wide[triangle.diagonal_places] == 0).any():
+    if (lost := wide[triangle.diagonal_offsets] == 0).any():
         row = int(lost.argmax())
         raise OverflowError(
-            f"the diagonal of row {row}, {triangle.data[triangle.diagonal_places[row]]}, rounds to "
-            f"zero in {storage}; {_remedy(storage, options)}"
+            f"the diagonal of row {row}, {triangle.data[triangle.diagonal_offsets[row]]}, rounds "
+            f"to zero in {storage}; {_remedy(storage, options)}"
         )
     underflows = np.count_nonzero(triangle.data) - np.count_nonzero(wide)
     return Rounded(triangle.with_data(data), rows, columns, int(underflows), _subnormals(data))
@@ -138,5 +138,5 @@ def round_transpose(triangle: Triangle, options: Options) -> Rounded:
     except OverflowError:
         return exact
     if options.precision == FLOAT16:
-        return exact if _subnormals(own.triangle.data[transpose.diagonal_places]) else own
+        return exact if _subnormals(own.triangle.data[transpose.diagonal_offsets]) else own
     return exact if any(r.underflows or r.subnormals for r in (own, exact)) else own

@@ -9,7 +9,6 @@ from .._data.formats import FLOAT32, DType, promote
 from .._data.options import Options, as_flag
 from .._data.triangle import on_pattern_of, triangle_of
 from .._data.validation import as_matrix
-from .factor import Factor
 from .operator import Inverse, same_options
 from .pickling import (
     VERSION,
@@ -19,6 +18,7 @@ from .pickling import (
     load_options,
     load_triangle,
 )
+from .prepared import PreparedTriangle
 
 
 class TriangularSolver(Inverse):
@@ -86,17 +86,21 @@ class TriangularSolver(Inverse):
         A = as_matrix(A)
         backend = backend_for(options, A)
         with backend.active():
-            self._adopt(Factor(triangle_of(A, side, unit, check), options, backend), unit, check)
+            self._set_up(
+                PreparedTriangle(triangle_of(A, side, unit, check), options, backend), unit, check
+            )
 
-    def _adopt(self, factor: Factor, unit: bool, check: bool) -> None:
-        super().__init__(promote(factor.triangle.dtype, FLOAT32), factor.triangle.n, factor.backend)
-        self._factor, self._unit, self._check = factor, unit, check
+    def _set_up(self, prepared: PreparedTriangle, unit: bool, check: bool) -> None:
+        super().__init__(
+            promote(prepared.triangle.dtype, FLOAT32), prepared.triangle.n, prepared.backend
+        )
+        self._prepared, self._unit, self._check = prepared, unit, check
 
     def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        return self._factor.solve(b, transpose, conjugate)
+        return self._prepared.solve(b, transpose, conjugate)
 
     def _result_dtype(self, b: DType) -> DType:
-        return self._factor.result_dtype(b)
+        return self._prepared.result_dtype(b)
 
     def with_values(self, A: Any) -> "TriangularSolver":
         """Return a solver for a matrix of the same pattern, sharing this one's analysis.
@@ -108,31 +112,33 @@ class TriangularSolver(Inverse):
         ValueError
             If A has a nonzero outside the pattern.
         """
-        old = self._factor
+        old = self._prepared
         with self._backend.active(), same_options():
             triangle = triangle_of(as_matrix(A), old.triangle.lower, self._unit, self._check)
-            factor = Factor(on_pattern_of(old.triangle, triangle), old.options, old.backend, old)
+            prepared = PreparedTriangle(
+                on_pattern_of(old.triangle, triangle), old.options, old.backend, old
+            )
         solver = type(self).__new__(type(self))
-        solver._adopt(factor, self._unit, self._check)
+        solver._set_up(prepared, self._unit, self._check)
         return solver
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: device, formats, bytes held, underflows. Its keys may change."""
-        return self._factor.info
+        return self._prepared.info
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": VERSION,
-            "triangle": dump_triangle(self._factor.triangle),
+            "triangle": dump_triangle(self._prepared.triangle),
             "unit_diagonal": self._unit,
             "check_triangular": self._check,
-            "options": dump_options(self._factor),
+            "options": dump_options(self._prepared),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = load_options(checked_state(state)["options"])
         backend = backend_for(options)
         with backend.active():
-            factor = Factor(load_triangle(state["triangle"]), options, backend)
-        self._adopt(factor, state["unit_diagonal"], state["check_triangular"])
+            prepared = PreparedTriangle(load_triangle(state["triangle"]), options, backend)
+        self._set_up(prepared, state["unit_diagonal"], state["check_triangular"])

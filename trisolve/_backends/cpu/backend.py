@@ -12,7 +12,7 @@ from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
 from ...kernels.cpu.jit import Array
 from ...kernels.cpu.lanes import COLUMNS
-from ..base import PEAK_EXPONENT, Compressed, NeedsGateError, Scaling
+from ..base import PEAK_EXPONENT, Compressed, NeedsValidationError, Scaling
 from ..pipeline import run
 from .plan import CpuPlan
 from .threads import share, threads_for
@@ -40,7 +40,7 @@ def convert(
     peaks: Array | None = None,
     undo: bool = False,
     conjugate: bool = False,
-    sticky: bool = False,
+    round_to_odd: bool = False,
 ) -> Array:
     """See ``Backend.convert``."""
     if take is not None:
@@ -60,7 +60,7 @@ def convert(
         columns += np.repeat(PEAK_EXPONENT - peaks, len(columns) // len(peaks)) * (
             -1 if undo else 1
         )
-    rescale(parts, shifts, columns, sticky, _real_columns(result))
+    rescale(parts, shifts, columns, round_to_odd, _real_columns(result))
     return result
 
 
@@ -70,7 +70,7 @@ class CpuBackend:
     name = "cpu"
     # More columns pay for lanes of their own, and the matrix's own order streams them best.
     planned_columns: float = 3
-    adopt = staticmethod(to_host)
+    to_device = staticmethod(to_host)
     convert = staticmethod(convert)
 
     def __init__(self, threads: int | None) -> None:
@@ -79,7 +79,7 @@ class CpuBackend:
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def keep(self, array: Array) -> Array:
+    def persistent(self, array: Array) -> Array:
         return array
 
     def synchronize(self) -> None:
@@ -104,7 +104,7 @@ class CpuBackend:
     def direct(self, matrix: Compressed, b: Array, dtype: DType) -> Array:
         indptr, indices, data = (np.ascontiguousarray(to_host(array)) for array in matrix[:3])
         if indptr[0] != 0:
-            raise NeedsGateError
+            raise NeedsValidationError
         upper, k = None if matrix.lower else True, b.shape[1] if b.ndim == 2 else None
         arguments = indptr, indices, carrier(data), upper, matrix.unit or None, matrix.check
         x = np.empty(b.shape, dtype) if matrix.by_rows else b.copy()
@@ -124,5 +124,5 @@ class CpuBackend:
 
         share(take_columns, threads)
         if not all(clean):
-            raise NeedsGateError
+            raise NeedsValidationError
         return x

@@ -8,13 +8,13 @@ import numpy as np
 from ..._data.arrays import to_current_device, to_host
 from ..._data.formats import DType
 from ..._data.triangle import Triangle
-from ..base import Compressed, NeedsGateError
+from ..base import Compressed, NeedsValidationError
 from .plan import CudaPlan, Planner
 from .planner.choose import choose
 from .planner.layout import BATCH, BLOCK_COLUMNS, THREADS, WARP
 from .runtime import find_gpu
 from .scaling import peak_finder, rescale
-from .source import Unit
+from .source import KernelSpec
 
 
 def _log_lanes_for(entries: int, rows: int, most: int) -> int:
@@ -30,10 +30,10 @@ class CudaBackend:
     def __init__(self, ordinal: int | None, planner: Planner = choose) -> None:
         self.gpu, self._planner = find_gpu(ordinal), planner
         self.name = f"cuda:{self.gpu.ordinal}"
-        self.active, self.keep = self.gpu.active, self.gpu.keep
+        self.active, self.persistent = self.gpu.active, self.gpu.persistent
         self.synchronize = self.gpu.synchronize
 
-    def adopt(self, array: Any) -> Any:
+    def to_device(self, array: Any) -> Any:
         if not isinstance(array, self.gpu.cupy.ndarray):
             return to_current_device(array)
         if array.data.device_id != self.gpu.ordinal:
@@ -58,12 +58,12 @@ class CudaBackend:
         peaks: Any = None,
         undo: bool = False,
         conjugate: bool = False,
-        sticky: bool = False,
+        round_to_odd: bool = False,
     ) -> Any:
         unchanged = take is None and shifts is None and peaks is None and not conjugate
         if unchanged and source.dtype == dtype and source.flags.c_contiguous:
             return source
-        flags = -1 if undo else 1, int(conjugate), int(sticky)
+        flags = -1 if undo else 1, int(conjugate), int(round_to_odd)
         return rescale(self.gpu, source, dtype, take, shifts, peaks, *flags)
 
     def plan(self, triangle: Triangle) -> CudaPlan:
@@ -73,19 +73,19 @@ class CudaBackend:
 
     def direct(self, matrix: Compressed, b: Any, dtype: DType) -> Any:
         if not (matrix.by_rows and all(array.flags.c_contiguous for array in matrix[:3])):
-            raise NeedsGateError
-        indptr, indices, data = map(self.adopt, matrix[:3])
+            raise NeedsValidationError
+        indptr, indices, data = map(self.to_device, matrix[:3])
         n, k = len(b), b.size // len(b)
         log_columns = (min(k, BLOCK_COLUMNS) - 1).bit_length()
         log_lanes = _log_lanes_for(data.size, n, WARP >> log_columns)
         tiles = -(-n // (THREADS >> log_columns + log_lanes))
         x, state = self.gpu.filled(b.shape, dtype, 0xFF), self.gpu.filled(2, np.uint64, 0xFF)
-        self.gpu.kernel(Unit("direct", data.dtype, dtype)).launch(
+        self.gpu.kernel(KernelSpec("direct", data.dtype, dtype)).launch(
             tiles * -(-k >> log_columns),
             *(indptr, int(indptr.itemsize == 8), indices, int(indices.itemsize == 8), data),
             *(n, data.size, int(matrix.lower), int(matrix.unit), int(matrix.check)),
             *(b, x, state, k, log_columns, log_lanes),
         )
         if to_host(state)[1] == 0:
-            raise NeedsGateError
+            raise NeedsValidationError
         return x

@@ -13,7 +13,7 @@ from .planner.encode import Sources, lay_out
 from .planner.layout import CACHE_LINE, Arrays
 from .runtime import Gpu
 from .scaling import format_of, peak_finder, strided
-from .source import Unit
+from .source import KernelSpec
 
 Planner = Callable[[Triangle, int], Candidate]  # For so many columns at a time.
 Solve = Callable[[Any], Any]
@@ -34,10 +34,10 @@ class Schedule(NamedTuple):
     def of(cls, gpu: Gpu, triangle: Triangle, candidate: Candidate) -> "Schedule":
         arrays, sources = lay_out(candidate.graph, candidate.cut)
         facts = candidate.tiling, candidate.levels, candidate.estimate
-        return cls(*facts, sources, Arrays(*map(gpu.keep, arrays))).with_values(gpu, triangle)
+        return cls(*facts, sources, Arrays(*map(gpu.persistent, arrays))).with_values(gpu, triangle)
 
     def with_values(self, gpu: Gpu, triangle: Triangle) -> "Schedule":
-        return self._replace(values=tuple(map(gpu.keep, self.sources.values(triangle))))
+        return self._replace(values=tuple(map(gpu.persistent, self.sources.values(triangle))))
 
 
 class CudaPlan:
@@ -87,7 +87,9 @@ class CudaPlan:
         schedule = for_columns(self._planned, k)
         columns = schedule.estimate.columns
         groups, tiles = -(-k // columns), len(schedule.pattern.tiles) - 1
-        launch = gpu.kernel(Unit("planned", self._triangle.data.dtype, route.x, columns)).prepared(
+        launch = gpu.kernel(
+            KernelSpec("planned", self._triangle.data.dtype, route.x, columns)
+        ).prepared(
             min(schedule.estimate.blocks, tiles) * groups,
             *(*schedule.pattern, *schedule.values, tiles, *layout, n, k),
             *(format_of(route.result), scaling.rows, scaling.columns, int(conjugate)),

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...kernels.cpu.jit import Array, import_late
 from .planner.layout import THREADS
-from .source import COMPILE_OPTIONS, Unit
+from .source import COMPILE_OPTIONS, KernelSpec
 
 _INSTALL = (
     "install trisolve with the extra [cuda12] or [cuda13], whichever CUDA version nvidia-smi "
@@ -33,15 +33,15 @@ def _cupy() -> Any:
 
 
 @cache
-def _module(unit: Unit) -> Any:
-    return _cupy().RawModule(code=unit.source(), options=COMPILE_OPTIONS)
+def _module(spec: KernelSpec) -> Any:
+    return _cupy().RawModule(code=spec.source(), options=COMPILE_OPTIONS)
 
 
 class Kernel:
     """A compiled kernel on the current GPU."""
 
-    def __init__(self, unit: Unit, name: str | None, processors: int) -> None:
-        self._function = _module(unit).get_function(name or unit.kernel).kernel
+    def __init__(self, spec: KernelSpec, name: str | None, processors: int) -> None:
+        self._function = _module(spec).get_function(name or spec.kernel).kernel
         occupancy = _cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         self.resident_blocks: int = processors * occupancy(self._function.ptr, THREADS, 0)
 
@@ -108,7 +108,7 @@ class Gpu:
         self.current_device, self.set_device = cuda.runtime.getDevice, cuda.runtime.setDevice
         self.current_stream, self._allocate = cuda.get_current_stream, cuda.alloc
         self.active = partial(_Activation, self)
-        self._kernels: dict[tuple[Unit, str | None], Kernel] = {}
+        self._kernels: dict[tuple[KernelSpec, str | None], Kernel] = {}
         self._busy: deque[tuple[Any, Any]] = deque()  # (event, stream)
         self._lock = threading.Lock()
         try:
@@ -123,7 +123,7 @@ class Gpu:
 
     def _check_compiler(self) -> None:
         try:
-            self.kernel(Unit("convert"), "rescale")
+            self.kernel(KernelSpec("convert"), "rescale")
         except Exception as error:  # NVRTC's loader, NVRTC and the driver share no base class.
             raise NoGpuError(
                 f"kernels cannot be compiled for GPU {self.ordinal} ({error}); it needs compute "
@@ -157,7 +157,7 @@ class Gpu:
         memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
         return memory
 
-    def keep(self, array: Array) -> Any:
+    def persistent(self, array: Array) -> Any:
         """A copy that any stream may read at once, and that outlasts the kernels reading it.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
@@ -182,9 +182,9 @@ class Gpu:
             self._uploads.synchronize()
         return result
 
-    def kernel(self, unit: Unit, name: str | None = None) -> Kernel:
-        if (found := self._kernels.get((unit, name))) is None:
-            found = self._kernels[unit, name] = Kernel(unit, name, self._processors)
+    def kernel(self, spec: KernelSpec, name: str | None = None) -> Kernel:
+        if (found := self._kernels.get((spec, name))) is None:
+            found = self._kernels[spec, name] = Kernel(spec, name, self._processors)
         return found
 
 

@@ -16,6 +16,7 @@ _CONSTANTS = (
     "TILE_VALUES",
     "TILE_STEPS",
     "TILE_LINKS",
+    "TILE_FIELDS",
     "SOLVE",
     "SUM",
 )
@@ -42,7 +43,7 @@ def _c_type(dtype: DType) -> str:
     return f"Complex<{name}>" if dtype.kind == "c" else name
 
 
-class Unit(NamedTuple):
+class KernelSpec(NamedTuple):
     """A file of ``kernels``, instantiated for the dtypes of the matrix's values and of x."""
 
     file: str

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from .emit import Value, convert, escape, operation, round_to_odd, word
+from .emit import convert, escape, round_to_odd
+from .intrinsics import Value, operation, word
 from .jit import Array, helper, kernel
 
 NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
@@ -17,12 +18,12 @@ def _read(builder: Any, array: Value, at: Value) -> Any:
     return convert(builder, found, array.kind.dtype, types.float64)
 
 
-@operation(lambda array, at, value, sticky: types.none)
-def _write(builder: Any, array: Value, at: Value, value: Value, sticky: Value) -> None:
+@operation(lambda array, at, value, to_odd: types.none)
+def _write(builder: Any, array: Value, at: Value, value: Value, to_odd: Value) -> None:
     dtype = array.kind.dtype
     narrow = convert(builder, value.ir, types.float64, dtype)
     if dtype == types.float32:
-        narrow = builder.select(sticky.ir, round_to_odd(builder, value.ir), narrow)
+        narrow = builder.select(to_odd.ir, round_to_odd(builder, value.ir), narrow)
     builder.store(escape(builder, narrow, dtype), builder.gep(array.ir, [at.ir]))
 
 
@@ -44,20 +45,20 @@ def _exponent(value: float) -> int:
 
 
 @kernel
-def rescale(source: Array, rows: Array | None, columns: Array, sticky: bool, result: Array) -> None:
-    """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``sticky``."""
+def rescale(source: Array, rows: Array | None, columns: Array, to_odd: bool, result: Array) -> None:
+    """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``to_odd``."""
     n, k = source.shape
     if k == 1:  # A loop of its own, so that it is vectorised along the rows.
         common = word(columns, 0)
         for i in range(n):
             shift = common if rows is None else common + word(rows, i)
-            _write(result, i, _shifted(_read(source, i), shift), sticky)
+            _write(result, i, _shifted(_read(source, i), shift), to_odd)
         return
     for i in range(n):
         common = 0 if rows is None else word(rows, i)
         for j in range(k):
             value = _shifted(_read(source, i * k + j), common + word(columns, j))
-            _write(result, i * k + j, value, sticky)
+            _write(result, i * k + j, value, to_odd)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The direct CPU solve: substitution on CSR or CSC as the user has it. Overwrites x.
 
 Each kernel checks an index before following it, and returns False at the first thing that is not a
-sorted triangle with a nonzero diagonal. The caller then asks the validation gate, which repairs the
+sorted triangle with a nonzero diagonal. The caller then turns to validation, which repairs the
 input or names the fault. b and x are row-major with ``k`` columns, None standing for one, of which
 ``width`` are solved, with the lanes across them.
 
@@ -10,7 +10,7 @@ share one loop. ``upper`` and ``unit`` are None or True, so that each gets its o
 Along a chain, the value that the next row needs stays in a register.
 """
 
-from .emit import word
+from .intrinsics import word
 from .jit import Array, helper, kernel
 from .lanes import (
     COLUMNS,

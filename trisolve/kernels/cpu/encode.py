@@ -19,7 +19,7 @@ rows repeats its last. A run is WIDTH consecutive columns. A row's columns go fr
 the nearest, which is the last to be solved.
 """
 
-from .emit import word
+from .intrinsics import word
 from .jit import Array, helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal

@@ -6,7 +6,7 @@ or column does not make them quadratic. Each returns the first row that breaks d
 
 import numpy as np
 
-from .emit import word
+from .intrinsics import word
 from .jit import Array, helper, kernel
 
 _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
@@ -14,7 +14,7 @@ _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal 
 
 @helper
 def _seek(indices: Array, at: int, end: int, column: int) -> int:
-    """The first place after ``at`` whose column is at least ``column``, or ``end``."""
+    """The first offset after ``at`` whose column is at least ``column``, or ``end``."""
     step = 1
     while at + step < end and word(indices, at + step) < column:
         at, step = at + step, 2 * step
@@ -27,7 +27,7 @@ def _seek(indices: Array, at: int, end: int, column: int) -> int:
 
 @helper
 def _meet(first: Array, a: int, a_end: int, second: Array, b: int, b_end: int) -> tuple[int, int]:
-    """The next places at which two rows hold the same column; ``a_end`` if there are none."""
+    """The next offsets at which two rows hold the same column; ``a_end`` if there are none."""
     while a < a_end and b < b_end:
         left, right = word(first, a), word(second, b)
         if left == right:

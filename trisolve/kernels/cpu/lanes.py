@@ -15,21 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from .emit import (
-    I32,
-    I64,
-    Value,
-    call,
-    component,
-    convert,
-    element,
-    escape,
-    filled,
-    magnitude,
-    operation,
-    read_word,
-    shaped,
-)
+from .emit import call, component, convert, element, escape, filled, magnitude, shaped
+from .intrinsics import I32, I64, Value, operation, read_word
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.

@@ -6,7 +6,7 @@ Here and in the planners a triangle is sorted CSR whose every row holds its diag
 
 import numpy as np
 
-from .emit import word
+from .intrinsics import word
 from .jit import Array, helper, kernel
 
 

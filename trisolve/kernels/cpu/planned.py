@@ -3,8 +3,8 @@
 ``encode`` describes the plan. b is in the arithmetic's format and x in ``precision``.
 """
 
-from .emit import word
 from .encode import BASE, CODE, FIRST, LONG, PACK, ROWS, SHORT, SPREAD, VALUES
+from .intrinsics import word
 from .jit import Array, helper, kernel
 from .lanes import (
     WIDTH,

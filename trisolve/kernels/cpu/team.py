@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .emit import I1, I32, I64, Value, component, operation
+from .emit import component
+from .intrinsics import I1, I32, I64, Value, operation
 from .jit import Array, helper
 
 TICKET, FILLED, COUNTERS = 0, 8, 16

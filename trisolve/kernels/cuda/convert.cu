@@ -8,11 +8,11 @@ INLINE int exponent_of(double value) {
 }
 
 // result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(j))), row-major.
-// take, shifts and peaks may be null. `sticky` rounds float32 to odd.
+// take, shifts and peaks may be null. `to_odd` rounds float32 to odd.
 extern "C" __global__ void __launch_bounds__(THREADS)
     rescale(const void *array, i64 format, i64 row_stride, i64 column_stride, i64 n, i64 k,
             const int *take, const short *shifts, const int *peaks, i64 sign, i64 conjugate,
-            i64 sticky, void *result, i64 result_format) {
+            i64 to_odd, void *result, i64 result_format) {
     const Strided source = {array, Format(format), row_stride, column_stride};
     for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at < n * k;
          at += i64(gridDim.x) * blockDim.x) {
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const int shift = row_shift(shifts, i) + sign * column_shift(peaks, j);
         const Complex<double> number =
             shifted(source.number(take ? take[i] : i, j), shift, conjugate);
-        put_number(result, Format(result_format), at, number, sticky);
+        put_number(result, Format(result_format), at, number, to_odd);
     }
 }
 

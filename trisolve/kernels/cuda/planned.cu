@@ -12,6 +12,7 @@
 struct Origin {
     i64 place, step, entry, value;
 };
+static_assert(sizeof(Origin) == TILE_FIELDS * sizeof(i64), "a row of the table of tiles");
 
 // b and the result, with the powers of two that lie between them and the solve. A real matrix takes
 // the parts of a complex b as columns, so `k` counts those.

@@ -77,18 +77,18 @@ template <class T> INLINE void put(void *array, i64 at, T value) {
     static_cast<T *>(array)[at] = escaped(value);
 }
 
-// `sticky` rounds float32 to odd.
-INLINE void put_part(void *array, Format format, i64 at, double value, bool sticky = false) {
+// `to_odd` rounds float32 to odd.
+INLINE void put_part(void *array, Format format, i64 at, double value, bool to_odd = false) {
     if (format.size == 8) put(array, at, value);
     else if (format.size == 4)
-        put(array, at, sticky ? round_to_odd(value) : converted<float>(value));
+        put(array, at, to_odd ? round_to_odd(value) : converted<float>(value));
     else if (format.kind == 'V') put(array, at, converted<BFloat>(value));
     else put(array, at, converted<Half>(value));
 }
 
 INLINE void put_number(void *array, Format format, i64 at, Complex<double> value,
-                       bool sticky = false) {
+                       bool to_odd = false) {
     const int parts = 1 + format.is_complex();
-    put_part(array, format.component(), parts * at, value.re, sticky);
-    if (parts == 2) put_part(array, format.component(), 2 * at + 1, value.im, sticky);
+    put_part(array, format.component(), parts * at, value.re, to_odd);
+    if (parts == 2) put_part(array, format.component(), 2 * at + 1, value.im, to_odd);
 }

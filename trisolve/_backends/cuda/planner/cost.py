@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....kernels.cpu.emit import word
+from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
 from .graph import Graph

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ...._data.triangle import Triangle
-from ....kernels.cpu.emit import word
+from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
 from .graph import Graph

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._data.triangle import Triangle
-from ....kernels.cpu.emit import word
+from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, kernel
 from ....kernels.cpu.ordering import dependency_order, off_diagonal
 from .layout import BATCH, TILE_ENTRIES, WARP

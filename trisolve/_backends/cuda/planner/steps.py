@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....kernels.cpu.emit import word
+from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, helper, kernel
 from .graph import Graph
 from .layout import (

@@ -1,16 +1,16 @@
 """The two triangles of sorted CSR without duplicates: cutting one out, and comparing them."""
 
-from .emit import word
+from .intrinsics import word
 from .jit import Array, kernel
 
 
 @kernel
-def cut(matrix: tuple[Array, ...], lower: bool, half: tuple[Array, ...]) -> int:
-    """Write one triangle into ``half``, with a zero wherever the diagonal has no entry.
+def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
+    """Write one triangle into ``part``, with a zero wherever the diagonal has no entry.
 
-    Returns the place of the first nonzero in the other triangle, or -1.
+    Returns the offset of the first nonzero in the other triangle, or -1.
     """
-    (indptr, indices, data), (starts, columns, values) = matrix, half
+    (indptr, indices, data), (starts, columns, values) = matrix, part
     stray, to = -1, 0
     for row in range(indptr.size - 1):
         starts[row], diagonal = to, -1
@@ -24,8 +24,8 @@ def cut(matrix: tuple[Array, ...], lower: bool, half: tuple[Array, ...]) -> int:
                 to += 1
             elif stray < 0 and data[at] != 0:
                 stray = at
-        place = to if lower else word(starts, row)
-        columns[place], values[place] = row, 0 if diagonal < 0 else data[diagonal]
+        offset = to if lower else word(starts, row)
+        columns[offset], values[offset] = row, 0 if diagonal < 0 else data[diagonal]
         to += lower
     starts[indptr.size - 1] = to
     return stray

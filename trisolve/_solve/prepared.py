@@ -1,4 +1,4 @@
-"""A triangle with its plans: the state behind a solver and behind each half of a preconditioner."""
+"""A triangle with its plans: the state behind a solver and each factor of a preconditioner."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,13 +21,17 @@ class _Sweep(NamedTuple):
     losses: dict[str, int]
 
 
-class Factor:
+class PreparedTriangle:
     """Call everything inside ``backend.active()``."""
 
     triangle: Triangle
 
     def __init__(
-        self, triangle: Triangle, options: Options, backend: Backend, model: "Factor | None" = None
+        self,
+        triangle: Triangle,
+        options: Options,
+        backend: Backend,
+        model: "PreparedTriangle | None" = None,
     ) -> None:
         """Plan the solve with the triangle, reusing the analyses of a model of the same pattern."""
         known = {}

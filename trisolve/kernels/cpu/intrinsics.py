@@ -1,0 +1,56 @@
+"""Operations written in LLVM IR that Numba code can call, and the one that every kernel uses."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+
+
+def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Turn ``emit(builder, *values)`` into a function that Numba code can call.
+
+    ``returns`` maps the Numba types of the arguments to that of the result. Each value carries its
+    Numba type as ``.kind`` and its IR as ``.ir``; for an array, that is the pointer to its data.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(signature.args, values, strict=True)
+            result = emit(builder, *(Value(context, builder, *pair) for pair in pairs))
+            return context.get_dummy_value() if result is None else result
+
+        def typer(_: Any, *kinds: Any) -> Any:
+            return returns(*kinds)(*kinds), generate
+
+        typer.__name__ = typer.__qualname__ = emit.__name__
+        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(prefer_literal=True)(typer)
+
+    return decorate
+
+
+class Value:
+    """An argument of an operation. Integers arrive as int64."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self.kind, self.ir = kind, value
+        if isinstance(kind, types.Array):
+            self.ir = context.make_array(kind)(context, builder, value).data
+        elif isinstance(kind, types.Integer | types.Optional):  # Optional: `None if ... else int`.
+            self.ir = context.cast(builder, value, kind, types.int64)
+
+
+def read_word(builder: Any, array: Value, at: Any) -> Any:
+    extend = builder.sext if array.kind.dtype.signed else builder.zext
+    return extend(builder.load(builder.gep(array.ir, [at])), I64)
+
+
+@operation(lambda array, at: types.int64)
+def word(builder: Any, array: Value, at: Value) -> Any:
+    """array[at], for integers, without Numba's test for a negative index."""
+    return read_word(builder, array, at.ir)
