@@ -64,6 +64,22 @@ def bidiagonal(n):
     return tidy(sp.diags_array([-1.0, 2.0], offsets=[-1, 0], shape=(n, n)))
 
 
+def river(n):
+    """A drainage network, upstream first: each reach flows into one of the next few."""
+    rng, reaches = np.random.default_rng(0), np.arange(n - 1)
+    downstream = np.minimum(reaches + rng.geometric(0.3, n - 1), n - 1)
+    flows = sp.coo_array((-rng.uniform(0.2, 0.9, n - 1), (downstream, reaches)), shape=(n, n))
+    return tidy(flows + sp.eye_array(n))
+
+
+def neighbours(n, per_row=15):
+    """As in Vecchia's factor of a Gaussian process: a row needs a few of the earlier points."""
+    rng, rows = np.random.default_rng(0), np.repeat(np.arange(1, n), per_row - 1)
+    columns = rows - 1 - rng.integers(np.minimum(rows, 2000))
+    entries = sp.coo_array((rng.uniform(-1, 1, len(rows)), (rows, columns)), shape=(n, n))
+    return tidy(entries + per_row * sp.eye_array(n))
+
+
 def generated(toy=False):
     """Name -> builder. Toy sizes are for trying a script out, under the same names."""
     plane, cube, big, lu, rows = (24, 8, 9, 12, 600) if toy else (1000, 100, 256, 300, 10**6)

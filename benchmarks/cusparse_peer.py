@@ -9,6 +9,7 @@ import numpy as np
 NON_TRANSPOSE, DEFAULT_ALGORITHM, REAL_64, INDEX_32, BASE_ZERO = 0, 0, 1, 2, 0
 FILL_MODE, DIAG_TYPE, NON_UNIT = 0, 1, 0
 COLUMN_MAJOR, ROW_MAJOR = 1, 2
+EVERY_VALUE = 0
 
 
 @cache
@@ -72,6 +73,11 @@ class Solver:
         _call(f"{self._kind}_bufferSize", *self._arguments, byref(size := c_size_t()))
         self._buffer = cupy.empty(size.value, np.uint8)
         _call(f"{self._kind}_analysis", *self._arguments, _pointer(self._buffer))
+
+    def with_values(self, values):
+        """Take new values into the analysis, and solve."""
+        _call("SpSV_updateMatrix", _handle(), self._arguments[-1], _pointer(values), EVERY_VALUE)
+        return self()
 
     def __call__(self):
         if self.zeroing:

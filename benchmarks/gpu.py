@@ -48,6 +48,7 @@ def ratios(case, machine):
         "SpSV": over("trisolve", "cusparse"),
         **{f"SpSM, {k}": over(*keys) for k, keys in blocks.items()},
         "SpSV, back to back": over("trisolve_back_to_back", "cusparse_back_to_back"),
+        "SpSV, new values": over("pattern", "cusparse_update"),
         "one-shot / cupyx": over("direct", "cupyx"),
         "analysis": over("analysis", "cusparse_analysis"),
         **{name: over(name, "trisolve") for name in cases.NARROW},

@@ -102,6 +102,17 @@ class Case:
             call = partial(solve, self.device_matrix, rhs := upload(self.b), self.lower)
             self.measure(key, call, self.b, rhs, own=own)
 
+    def new_values(self):
+        """A solve that brings its values, on an analysis that was made with others."""
+        other, values = device_csr(2 * self.matrix), self.device_matrix.data
+        with self.attempt(key := "pattern"):
+            call = partial(trisolve.Pattern(other).solve, values, rhs := upload(self.b))
+            call()  # It plans.
+            self.measure(key, call, self.b, rhs)
+        with self.attempt(key := "cusparse_update"):
+            solver = cusparse_peer.Solver(other, self.lower, rhs := upload(self.b))
+            self.measure(key, partial(solver.with_values, values), self.b, rhs, own=False)
+
     def candidates(self, b):
         """Each plan's time on the GPU alone, which is what the cost model predicts."""
         k, rhs = b.size // len(b), upload(b)
@@ -130,6 +141,7 @@ class Case:
         self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
         self.own("trisolve", lambda: solver, self.b)
         self.peer("cusparse", self.b)
+        self.new_values()
         self.candidates(self.b)
         for k in (k for k in cases.GPU_COLUMNS if k * len(self.b) <= MAX_BLOCK):
             B = cases.right_hand_side(self.matrix, k)

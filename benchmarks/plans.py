@@ -15,6 +15,7 @@ from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
 from trisolve._solve.prepared import PreparedTriangle
+from trisolve._solve.update import Updater
 
 # What goes into plans.json. The model's time is no measurement, so the table leaves it out.
 COUNTS = "levels", "global_hops", "waits", "serial_loads", "serial_loads_8", "model_us"
@@ -26,15 +27,15 @@ def _triangle(matrix):
 
 def candidates(matrix, columns=1):
     """Every plan that the planner could choose for so many columns at a time."""
-    return choose.candidates(_triangle(matrix), columns)
+    return choose.candidates(_triangle(matrix).sparsity, columns)
 
 
 def planned(matrix, candidate=None):
     """All the host's work for a solver on a GPU: the candidate, its arrays and its values."""
     triangle = _triangle(matrix)
-    candidate = candidate or choose.choose(triangle, 1)
+    candidate = candidate or choose.choose(triangle.sparsity, 1)
     arrays, sources = lay_out(candidate.graph, candidate.cut)
-    return candidate, arrays, sources.values(triangle)
+    return candidate, arrays, triangle.data[sources]
 
 
 def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
@@ -43,8 +44,8 @@ def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
     backend = CudaBackend(None, lambda *_: candidate)
     solver = TriangularSolver.__new__(TriangularSolver)
     with backend.active():
-        prepared = PreparedTriangle(_triangle(matrix), options, backend)
-    solver._set_up(prepared, unit=False, check=True)
+        prepared = PreparedTriangle.of(_triangle(matrix), options, backend)
+    solver._set_up(prepared, Updater(prepared, unit=False, check=True))
     return solver
 
 
@@ -53,12 +54,12 @@ def counts(arrays):
 
 
 def figures(matrix):
-    plan_for = cache(partial(choose.choose, _triangle(matrix)))
+    plan_for = cache(partial(choose.choose, _triangle(matrix).sparsity))
     candidate, arrays, values = planned(matrix, plan_for(1))
     block = choose.for_columns(plan_for, 8)
     single = counts(arrays)
     wide = single if block is candidate else counts(lay_out(block.graph, block.cut)[0])
-    pattern, held = sum(array.nbytes for array in arrays), sum(array.size for array in values)
+    pattern, held = sum(array.nbytes for array in arrays), values.size
     return {
         "tiling": candidate.tiling,
         "levels": candidate.levels,

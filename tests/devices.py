@@ -9,7 +9,7 @@ INDEX_ARRAYS = {"csr": ("indices", "indptr"), "csc": ("indices", "indptr"), "coo
 
 
 def host(array):
-    return array if isinstance(array, np.ndarray) else array.get()
+    return array if isinstance(array, np.ndarray) else array.get(order="A")
 
 
 class Device:

@@ -95,3 +95,43 @@ def restored(A, dtype):
     result = A.copy()
     result.data = A.data.astype(dtype)
     return result
+
+
+def _shuffled(A):
+    A, order = A.tocoo(), np.random.default_rng(3).permutation(A.nnz)
+    return sp.coo_array((A.data[order], (A.row[order], A.col[order])), A.shape)
+
+
+def _duplicated(A):
+    """Every other entry in three parts. They add up exactly in float64 if float32 holds A."""
+    A = A.tocoo()
+    copies = np.r_[: A.nnz, : A.nnz : 2, : A.nnz : 2]
+    data = (
+        A.data[copies] * np.r_[1 - np.arange(1, A.nnz + 1) % 2 / 2, [0.25] * (len(copies) - A.nnz)]
+    )
+    return _shuffled(sp.coo_array((data, (A.row[copies], A.col[copies])), A.shape))
+
+
+def _unsorted(A):
+    """CSR with duplicates and 64-bit indices."""
+    A = _duplicated(A)
+    order = np.argsort(A.row, kind="stable")
+    indptr = np.searchsorted(A.row[order], np.arange(A.shape[0] + 1))
+    return sp.csr_array((A.data[order], A.col[order].astype(np.int64), indptr), A.shape)
+
+
+# Ways to list the entries of one matrix.
+LISTINGS = {
+    "csr": lambda A: sp.csr_array(A, copy=True),
+    "csc": sp.csc_matrix,
+    "coo": lambda A: sp.coo_array(A, copy=True),
+    "shuffled": _shuffled,
+    "duplicated": _duplicated,
+    "unsorted": _unsorted,
+}
+
+
+def scrambled(A, seed=4):
+    """A with its unknowns in random order, and that order."""
+    order = np.random.default_rng(seed).permutation(A.shape[0])
+    return sp.csr_array(A)[order][:, order], order

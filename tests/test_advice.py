@@ -21,8 +21,8 @@ from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import aslinearoperator, splu
 
 import trisolve
+from trisolve import Pattern, from_factors, from_superlu, ic0, ilu0, refine, ssor
 from trisolve import TriangularSolver as Solver
-from trisolve import from_factors, from_superlu, ic0, ilu0, refine, ssor
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
 
@@ -32,6 +32,7 @@ KERSHAW = np.array([[3.0, -2, 0, 2], [-2, 3, -2, 0], [0, -2, 3, -2], [2, 0, -2, 
 PATH = laplacian(sp.eye_array(4, k=1) + sp.eye_array(4, k=-1))
 ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
 MASKED = np.ma.array([0.0, 4], mask=[True, False])
+MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 
 
@@ -69,6 +70,11 @@ def shifted(build, A, **options):
 def with_index(A, index):
     A = sp.csr_array(A)
     A.indices[0] = index
+    return A
+
+
+def without_zeros(A):
+    A.eliminate_zeros()
     return A
 
 
@@ -181,6 +187,86 @@ CASES = {
         lambda: Solver(L).with_values(L.T),
         "takes lower=False.*build anew",
         lambda: ones(Solver(L.T, lower=False).solve([3, 4])),
+    ),
+    "permuted triangle": (
+        lambda: solve(MIXED, np.ones(4)),
+        r"use TriangularSolver\(A, reorder=True\)$",
+        lambda: (Solver(MIXED, reorder=True).solve([3, 4, 2, 5]) == 1).all(),
+    ),
+    "permuted pattern": (
+        lambda: Pattern(MIXED),
+        r"use Pattern\(A, reorder=True\)$",
+        lambda: (Pattern(MIXED, reorder=True).solve(MIXED.data, [3, 4, 2, 5]) == 1).all(),
+    ),
+    "permuted factor": (
+        lambda: from_factors(MIXED),
+        r"use TriangularSolver\(L, reorder=True\)$",
+        lambda: (Solver(MIXED, reorder=True).solve([3, 4, 2, 5]) == 1).all(),
+    ),
+    "swapped factors": (
+        lambda: from_factors(L.T, L),
+        "the lower factor as L and the upper one as U",
+        lambda: ones(from_factors(L, L.T) @ (L @ L.T).sum(axis=1)),
+    ),
+    "reorder with lower": (
+        lambda: Solver(L, True, reorder=True),
+        "leave out lower=",
+        lambda: ones(Solver(L, reorder=True) @ b),
+    ),
+    "cycle": (
+        lambda: Solver(F, reorder=True),
+        "rows 0, 1 form a cycle.*Remove one entry.*splu",
+        lambda: ones(Solver(L, reorder=True) @ b) and pivoted(F),
+    ),
+    "both triangles in a pattern": (
+        lambda: Pattern(sp.coo_array(F)),
+        r"is stored.*eliminate_zeros.*tril or triu\)$",
+        lambda: ones(Pattern(A := sp.tril(sp.coo_array(F))).solve(A.data, b)),
+    ),
+    "stored zeros in a pattern": (
+        lambda: Pattern(sp.block_diag([L])),
+        r"A.eliminate_zeros\(\)",
+        lambda: ones(Pattern(A := without_zeros(sp.block_diag([L]))).solve(A.data, b)),
+    ),
+    "no diagonal in a pattern": (
+        lambda: Pattern(sp.csr_array(STRICT)),
+        "pass unit_diagonal=True",
+        lambda: ones(Pattern(sp.csr_array(STRICT), unit_diagonal=True).solve([1.5], [1, 2.5])),
+    ),
+    "pattern without a list": (
+        lambda: Pattern(sp.dok_array(L)),
+        r"scipy.sparse.csr_array\(A\), and then values in the order of A.data",
+        lambda: ones(Pattern(A := sp.csr_array(sp.dok_array(L))).solve(A.data, b)),
+    ),
+    "matrix for values": (
+        lambda: Pattern(LISTED).solve(LISTED, b),
+        "pass its .data",
+        lambda: ones(Pattern(LISTED).solve(LISTED.data, b)),
+    ),
+    "shape of values": (
+        lambda: Pattern(LISTED).solve(L, b),
+        r"pass shape \(3,\) or \(..., 3\)",
+        lambda: ones(Pattern(LISTED).solve([LISTED.data], b)[0]),
+    ),
+    "batch of vectors": (
+        lambda: Pattern(LISTED).solve(LISTED.data, np.stack([b] * 3)),
+        r"b\[..., None\] makes columns",
+        lambda: ones(Pattern(LISTED).solve(LISTED.data, np.stack([b] * 3)[..., None])[2, :, 0]),
+    ),
+    "two batches": (
+        lambda: Pattern(LISTED).solve([LISTED.data] * 2, [b[:, None]] * 3),
+        "same length in both, or length 1 in one",
+        lambda: ones(Pattern(LISTED).solve([LISTED.data], [b[:, None]] * 3)[2, :, 0]),
+    ),
+    "wrong out": (
+        lambda: Solver(L).solve([2, 5], out=np.zeros(2, int)),
+        r"x is a NumPy array of shape \(2,\) and dtype float64; pass such an array",
+        lambda: ones(Solver(L).solve([2, 5], out=np.zeros(2, "float64"))),
+    ),
+    "read-only out": (
+        lambda: Solver(L).solve(b, out=np.broadcast_to(0.0, 2)),
+        r"pass out.copy\(\)",
+        lambda: ones(Solver(L).solve(b, out=np.broadcast_to(0.0, 2).copy())),
     ),
     "no checks": (
         lambda: Solver(F, check_triangular=False),

@@ -18,6 +18,7 @@ import precision
 import pytest
 import scaling
 import scipy.io
+import updates
 from isolation import isolated, watched
 
 
@@ -139,6 +140,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
     [
         (plans, 9),
         (scaling, 4),
+        (updates, 13),
         (precision, 8),
         pytest.param(launch, 4, marks=pytest.mark.cuda_tools),
     ],

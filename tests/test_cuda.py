@@ -101,8 +101,9 @@ def test_a_wide_block_gets_a_plan_of_its_own_which_new_values_share(cuda):
     assert_stable(wide, cuda.apply(solver, B), B)
     assert solver.info["bytes"] > alone
     doubled = solver.with_values(2 * wide)
-    assert doubled.info["bytes"] == solver.info["bytes"]
+    assert doubled.info["bytes"] == alone
     assert_array_equal(2 * cuda.apply(doubled, B), cuda.apply(solver, B))
+    assert doubled.info["bytes"] == solver.info["bytes"]
 
 
 def test_a_solver_takes_many_layouts_in_turn(cuda):
@@ -120,7 +121,7 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
     for view, trans in cases + cases[::-1]:
         fresh = cuda.planned(L * 1j, view, trans=trans, precision="float32")
         assert_array_equal(cuda.apply(solver, view, trans), fresh, strict=True)
-    assert 0 < len(solver._prepared.sweep(True).plan._solves) < len(cases)
+    assert 0 < len(solver._prepared.analysis.plan(True, 1)._solves) < len(cases)
 
 
 def test_construction_ends_with_the_plan_on_the_device(emulated):
@@ -128,7 +129,7 @@ def test_construction_ends_with_the_plan_on_the_device(emulated):
     assert emulated.emulator.log[-1][0] == "synchronize"
     emulated.emulator.reset()
     solver.with_values(2 * L)
-    assert [what for what, _ in emulated.emulator.log] == ["upload", "synchronize"] * 2
+    assert [what for what, _ in emulated.emulator.log] == ["upload", "synchronize"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])

@@ -77,6 +77,14 @@ def test_broken_arrays_are_refused_before_they_are_followed(solve, form, array, 
                 solve(A, b, lower, **options)
 
 
+@pytest.mark.parametrize(("form", "array", "fault"), [c for c in BROKEN if c[0] != "bsr"])
+def test_a_pattern_and_a_remembered_listing_refuse_broken_arrays(device, form, array, fault):
+    solver = device.solver(L).with_values(device.matrix(L.asformat(form)))
+    for call in trisolve.Pattern, solver.with_values:
+        with pytest.raises(ValueError, match=f"not a valid sparse matrix.*{array}.*rebuild"):
+            call(device.matrix(broken(L, form, array, fault)))
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -84,6 +92,8 @@ def test_broken_arrays_are_refused_before_they_are_followed(solve, form, array, 
         trisolve.ilu0,
         trisolve.ssor,
         trisolve.from_factors,
+        trisolve.Pattern,
+        lambda A: trisolve.TriangularSolver(A, reorder=True),
         lambda A: trisolve.TriangularSolver(L).with_values(A),
         lambda A: trisolve.backward_error(A, b, b),
         lambda A: trisolve.refine(A, b, trisolve.TriangularSolver(L)),

@@ -52,12 +52,12 @@ def test_the_back_ends_keep_to_their_own_kernels():
     """The GPU's planner is compiled for the host, but needs none of the CPU's vector code."""
     cuda, cpu = ({m for m, _ in imports(PACKAGE / "_backends" / side)} for side in ("cuda", "cpu"))
     borrowed = {module.rpartition(".")[2] for module in cuda if ".cpu" in module}
-    assert borrowed == {"intrinsics", "jit", "ordering"}
+    assert borrowed == {"gather", "intrinsics", "jit", "ordering"}
     assert not any(".cuda" in module for module in cpu)
 
 
 def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
-    """Those are its own folder and ``kernels/cpu``. ``Triangle`` cannot enter a kernel."""
+    """Those are its own folder and ``kernels/cpu``. ``Sparsity`` cannot enter a kernel."""
     folders = {path.parent for path in PACKAGE.rglob("*.py") if "@kernel" in path.read_text()}
     assert folders
     for folder in folders:
@@ -67,4 +67,4 @@ def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
             for module, name in imports(folder)
             if not checked & {module, module.rpartition(".")[0]}
         }
-        assert others <= {"Triangle"}
+        assert others <= {"Sparsity"}

@@ -76,34 +76,33 @@ def test_a_one_shot_solve_takes_more_than_2_31_nonzeros():
 @pytest.mark.huge
 def test_a_plan_may_lie_past_2_31(device):
     solver = device.solver(L, storage="float16")
-    plan, expected = solver._prepared.sweep(False).plan, device.apply(solver, b)
+    prepared, expected = solver._prepared, device.apply(solver, b)
+    ((plan, values),) = prepared._values.items()
+
+    def moved(array):
+        if device.kind == "cpu":
+            (result := np.empty(FAR + array.size, array.dtype))[FAR:] = array
+        else:
+            (result := cupy.empty(FAR + array.size, array.dtype))[FAR:].set(array.get())
+        return result
+
     if device.kind == "cpu":
         tiles = plan.tiles.copy()
         tiles[:, [cpu_encode.CODE, cpu_encode.VALUES]] += FAR
-        moved = {name: np.empty(FAR + 10**4, np.uint16) for name in ("code", "values")}
-        for name, array in moved.items():
-            array[FAR:][: len(getattr(plan, name))] = getattr(plan, name)
-        assert_array_equal(replace(plan, tiles=tiles, **moved).solve(b, b.dtype), expected)
+        plan = replace(plan, tiles=tiles, code=moved(plan.code))
+        assert_array_equal(plan.substitute(moved(values), b, b.dtype), expected)
         return
     import cupy
 
-    def moved(array):
-        result = cupy.empty(FAR + array.size, array.dtype)
-        result[FAR:].set(array.get())
-        return result
-
-    schedule = plan.schedules[1]
-    pattern, (values, diagonal), tiles = (
-        schedule.pattern,
-        schedule.values,
-        schedule.pattern.tiles.get(),
-    )
+    tiles = plan._arrays.tiles.get()
     tiles[:, [layout.ENTRY, layout.VALUE]] += FAR
-    pattern = pattern._replace(tiles=device.array(tiles), places=moved(pattern.places))
-    plan.schedules[1] = schedule._replace(pattern=pattern, values=(moved(values), diagonal))
-    plan._solves.clear()
+    plan._arrays = plan._arrays._replace(
+        tiles=device.array(tiles), places=moved(plan._arrays.places)
+    )
+    prepared._values[plan] = moved(values)
+    prepared._ready.clear()
     assert_array_equal(device.apply(solver, b), expected)
-    del solver, plan, pattern
+    del solver, prepared, plan
     cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -114,7 +113,7 @@ def test_the_cpu_reaches_rows_times_columns_past_2_31(form):
     vectors = [np.empty(3 * k, np.float32) for _ in range(2 if form == "csr" else 1)]
     vectors[0].reshape(3, k)[:, :16] = 1
     solve = cpu_direct.solve_by_rows if form == "csr" else cpu_direct.solve_by_columns
-    assert solve(A.indptr, A.indices, A.data, None, None, True, *vectors, k, 16)
+    assert solve(A.indptr, A.indices, None, None, True, True, A.data, *vectors, k, 16)
     assert_array_equal(vectors[-1].reshape(3, k)[:, 15], [1, 2, 3])
 
 
@@ -131,9 +130,9 @@ def test_the_direct_kernel_reaches_rows_times_columns_past_2_31(emulated, monkey
 
     k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._prepared
     monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_first_columns)
-    matrix = Compressed.of(factor._rounded(False).triangle)
+    matrix = Compressed.of(factor.triangle.sparsity), factor._rounded(False).data
     with emulated.emulator.planted(one_group):
-        x = factor.backend.direct(matrix, ones_in(slice(8), k, np.float32), np.dtype(np.float16))
+        x = factor.backend.direct(*matrix, ones_in(slice(8), k, np.float32), np.dtype(np.float16))
     assert [row[:8].get()[7] for row in x] == [1, 2, 3]
 
 

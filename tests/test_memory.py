@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import cases
 import numpy as np
+import patterns
 import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
@@ -15,10 +16,13 @@ import trisolve
 
 A = cases.poisson(80, 2) * 1e9
 L, LU = sp.tril(A, format="csr"), splu(cases.poisson(40, 2).tocsc())
+MIXED = patterns.scrambled(L)[0]
 BUILDERS = {
     "solver": lambda **options: trisolve.TriangularSolver(L, **options),
     "half of A": lambda **o: trisolve.TriangularSolver(A, False, check_triangular=False, **o),
     "new values": lambda **options: trisolve.ilu0(A, **options).with_values(2 * A),
+    "updated": lambda **options: trisolve.TriangularSolver(L, **options).with_values(L.tocsc()),
+    "reordered": lambda **options: trisolve.TriangularSolver(MIXED, reorder=True, **options),
     "loaded": lambda **options: pickle.loads(pickle.dumps(trisolve.ssor(A, **options))),
     "ic0": lambda **options: trisolve.ic0(A, **options),
     "ilu0": lambda **options: trisolve.ilu0(A, **options),

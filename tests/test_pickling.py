@@ -18,12 +18,15 @@ from trisolve._solve.pickling import VERSION
 DATA = Path(__file__).parent / "data"
 A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
 b = np.array([1.0, 2, 3])
+MIXED = sp.coo_array(([2.0, 1, 4, 3, 1, 1], ([2, 1, 0, 1, 1, 1], [2, 1, 0, 2, 0, 1])))
 
 
 def operators(version=VERSION):
     """``data/version_N.pickle`` is this dictionary as format N wrote it. Never rewrite one."""
     flags = {"lower": False, "unit_diagonal": True, "check_triangular": False}
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
+    if version > 2:
+        later["reordered"] = trisolve.TriangularSolver(MIXED, reorder=True, precision="float32")
     return later | {
         "solver": trisolve.TriangularSolver(sp.tril(A) * 1e9, precision="float16", threads=2),
         "flags": trisolve.TriangularSolver(
@@ -43,6 +46,8 @@ def behaviour(name, operator):
     found += [getattr(operator, "shift", None), getattr(operator, "info", None)]
     if name in ("flags", "ic0", "ilu0", "ssor"):
         found.append(operator.with_values(3 * A).solve(b).tolist())
+    if name == "reordered":
+        found.append(operator.with_values(3 * MIXED).solve(b).tolist())
     if name == "half":
         found.append(operator.with_values(3 * sp.triu(A)).solve(b).tolist())
     return found
@@ -54,6 +59,26 @@ def test_a_stored_fixture_opens_whole(version):
     assert stored.keys() == operators(version).keys()
     for name, operator in operators(version).items():
         assert behaviour(name, stored[name]) == behaviour(name, operator)
+
+
+def test_stored_patterns_open_whole_and_are_stored_under_the_same_name():
+    """They are those of MIXED with ``reorder``, and of A's strict upper triangle as CSC."""
+    mixed, unit = pickle.loads((DATA / "version_3_patterns.pickle").read_bytes())
+    assert (mixed.shape, mixed.nnz, unit.shape, unit.nnz) == ((3, 3), 6, (3, 3), 2)
+    assert_array_equal(mixed.solve(MIXED.data, [4, 6, 2]), [1, 1, 1])
+    assert_array_equal(unit.solve([1, 2], [2, 3, 1]), [1, 1, 1])
+    assert b"ctrisolve\nPattern\n" in pickle.dumps(mixed, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"n": 2}, {"n": 4}, {"nnz": 5}, {"rows": np.arange(5)}, {"columns": np.full(6, -1)}],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_damaged_pattern_is_refused(change):
+    P = trisolve.Pattern(MIXED, reorder=True)
+    with pytest.raises(ValueError, match="damaged"):
+        P.__setstate__(P.__getstate__() | change)
 
 
 def test_a_stored_result_opens_whole_and_is_stored_under_the_same_name():
@@ -114,6 +139,7 @@ def test_other_parts_that_do_not_match_are_refused():
     solver, M = trisolve.TriangularSolver(sp.tril(A) * 1j), operators()["superlu"]
     for operator, change in [
         (solver, {"triangle": triangle_state(sp.tril(A) * 1j) | {"dtype": "float64"}}),
+        (solver, {"order": np.array([0, 1, 1])}),
         (M, {"permutations": (np.arange(4), np.arange(4))}),
         (M, {"permutations": (np.arange(3),)}),
     ]:

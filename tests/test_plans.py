@@ -19,8 +19,9 @@ from plan_graph import counts
 from trisolve._backends.cuda.planner.layout import CHAIN, SOLVE, SUM, Arrays
 
 
-def rebuilt(arrays, values, diagonal):
+def rebuilt(arrays, values):
     """The matrix that a plan holds, by the description of the layout."""
+    diagonal = values[arrays.tiles[-1, -1] :]
     entries = [(row, row, value) for row, value in zip(arrays.rows, diagonal, strict=True)]
     for (place, _, entry, value), (end, _, last_entry, _) in pairwise(arrays.tiles):
         link, begin = value + last_entry - entry, 0
@@ -43,8 +44,8 @@ def test_every_candidate_is_sound_and_holds_the_matrix(seed, columns):
     for candidate in plans.candidates(A, columns):
         _, arrays, values = plans.planned(A, candidate)
         checked_graph(arrays, columns)
-        assert sum(map(len, values)) == A.nnz
-        assert (rebuilt(arrays, *values) != A).nnz == 0
+        assert len(values) == A.nnz
+        assert (rebuilt(arrays, values) != A).nnz == 0
 
 
 def step(first, rows, kind=SOLVE, link=0):

@@ -1,4 +1,4 @@
-"""``TriangularSolver`` as a ``LinearOperator``, and ``with_values``."""
+"""``TriangularSolver`` as a ``LinearOperator``."""
 
 import numpy as np
 import patterns
@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from devices import host
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
-from oracle import assert_stable, flipped
+from oracle import assert_stable
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import trisolve
@@ -79,46 +79,3 @@ def test_the_triangle_is_detected():
     assert found == [True, False, True, False]
     with pytest.raises(LinAlgError, match="not lower triangular"):
         trisolve.TriangularSolver(L + L.T)
-
-
-@pytest.mark.parametrize("precision", ["float64", "float16"])
-@pytest.mark.parametrize("pattern", ["ragged", "dense tail"])
-def test_new_values_give_the_bits_of_a_new_solver(device, pattern, precision):
-    A, rhs = patterns.triangle(pattern, 300, lower=False), patterns.numbers((300, 5))
-    new = A.copy()
-    new.data *= 1e9 * abs(patterns.numbers(A.nnz))
-    first = device.solver(A, precision=precision)
-    before = device.apply(first, rhs, "T")
-    second, fresh = first.with_values(new.tocoo()), device.solver(new, precision=precision)
-    for trans in "NT":
-        for v in rhs, rhs[:, 0]:
-            assert_array_equal(device.apply(second, v, trans), device.apply(fresh, v, trans))
-    assert_array_equal(device.apply(first, rhs, "T"), before)
-
-
-def test_new_values_share_the_analysis(device):
-    first = device.solver(L)
-    plans = [solver._prepared.sweep(False).plan for solver in (first, first.with_values(2 * L))]
-    old, new = (p.code if device.kind == "cpu" else p.schedules[1].pattern for p in plans)
-    assert old is new
-
-
-@pytest.mark.parametrize("trans", "NH")
-def test_new_values_may_lack_entries_and_change_dtype(device, trans):
-    fewer = sp.triu(L, -9)
-    solver = device.solver(abs(L).astype("float32")).with_values(fewer)
-    assert solver.dtype == np.complex128
-    assert_stable(flipped(fewer, trans), device.apply(solver, b, trans), b)
-
-
-def test_new_values_keep_the_flags_and_are_checked(device):
-    solver = device.solver(np.tri(2), True, True, check_triangular=False)
-    assert_array_equal(device.apply(solver.with_values([[0, 9], [3, 0]]), np.ones(2)), [1, -2])
-    diagonal = device.solver(np.eye(2))
-    for A, error, message in [
-        (np.tri(2), ValueError, r"entry \(1, 0\).*outside the pattern"),
-        (np.eye(3), ValueError, "3 rows"),
-        (np.diag([1, 0]), LinAlgError, "row 1"),
-    ]:
-        with pytest.raises(error, match=message):
-            diagonal.with_values(A)

@@ -5,9 +5,11 @@ from ._preconditioner.builders import from_factors, from_superlu, ic0, ilu0, sso
 from ._refine.backward_error import backward_error
 from ._refine.refine import refine
 from ._solve.one_shot import spsolve_triangular
+from ._solve.pattern import Pattern
 from ._solve.solver import TriangularSolver
 
 __all__ = [
+    "Pattern",
     "TriangularSolver",
     "backward_error",
     "from_factors",

@@ -18,6 +18,7 @@ struct cusparseDnMatDescr {
 struct cusparseDnVecDescr : cusparseDnMatDescr {};
 struct cusparseSpSVDescr {
     bool analysed;
+    const double *values;  // In place of the matrix's own.
 };
 struct cusparseSpSMDescr : cusparseSpSVDescr {};
 
@@ -88,9 +89,17 @@ static void substitute(const cusparseSpMatDescr &A, double alpha, const cusparse
         return valid(state->analysed = buffer);                                                    \
     }                                                                                              \
     cusparseStatus_t cusparse##Kind##_solve(PARAMETERS(Kind, __VA_ARGS__)) {                       \
-        substitute(*A, *(const double *)alpha, *b, *x);                                            \
+        cusparseSpMatDescr current = *A;                                                           \
+        if (state->values) current.data = state->values;                                           \
+        substitute(current, *(const double *)alpha, *b, *x);                                       \
         return valid(state->analysed && op == CUSPARSE_OPERATION_NON_TRANSPOSE &&                  \
                      type == CUDA_R_64F);                                                          \
     }
 SOLVER(SpSV, DnVec, cusparseOperation_t op)
 SOLVER(SpSM, DnMat, cusparseOperation_t op, cusparseOperation_t)
+
+cusparseStatus_t cusparseSpSV_updateMatrix(cusparseHandle_t, cusparseSpSVDescr_t state,
+                                           void *values, cusparseSpSVUpdate_t part) {
+    state->values = (const double *)values;
+    return valid(state->analysed && part == CUSPARSE_SPSV_UPDATE_GENERAL);
+}

@@ -19,6 +19,7 @@ from .kernels import KernelError, kernel
 from .operations import supply
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+DEVICE_TO_DEVICE = 3  # cudaMemcpyDeviceToDevice
 ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # Processors, and the compute capability.
 
 
@@ -30,6 +31,7 @@ class HostDevice:
         self._events, self._buffers = {}, {}
         self._fault = None
         self.log = deque(maxlen=256)  # (what, stream)
+        self.transferred = 0  # Bytes to and from the host.
         self.capturing = set()
         self.capacity = 2**62
         self.occupancy = 3  # Blocks on a processor.
@@ -131,6 +133,7 @@ class HostDevice:
 
     def memcpyAsync(self, target, source, size, kind, stream):
         self.log.append(({1: "upload", 2: "download"}.get(kind, "copy"), stream))
+        self.transferred += size * (kind != DEVICE_TO_DEVICE)
         ctypes.memmove(target, source, size)
 
     def memcpy(self, target, source, size, kind):

@@ -10,6 +10,11 @@ from .cuda.backend import CudaBackend
 from .cuda.runtime import NoGpuError
 
 
+def backend_at(ordinal: int | None) -> Backend:
+    """The back end of the GPU with this number, or for None of the host."""
+    return CpuBackend(None) if ordinal is None else CudaBackend(ordinal)
+
+
 def backend_for(options: Options, A: Any = None) -> Backend:
     """The back end that ``device`` asks for; by default, the one where A lives."""
     home = device_of(A)

@@ -91,7 +91,12 @@ class Route(NamedTuple):
     result: DType
     normalise: bool  # Whether each column is scaled into the range of x.
     split: bool  # Whether a real matrix takes the parts of a complex b as columns.
-    plain: bool  # Whether b, x and the result have one real dtype.
+    plain: bool  # Whether the kernel reads b and writes x in the result's own dtype.
+
+    @property
+    def rounds_x(self) -> bool:
+        """Whether x is narrower than the arithmetic."""
+        return component(self.x) != component(self.arithmetic)
 
 
 @cache
@@ -103,13 +108,14 @@ def route(matrix: DType, storage: DType, precision: DType | None, b: DType, scal
     arithmetic = FLOAT64 if FLOAT64 in (storage, precision) else FLOAT32
     # A result in `precision` itself has no more range than x: scaling would only round it twice.
     normalise = scale and component(result) != precision
+    split = result.kind == "c" and not is_complex
     return Route(
         complex_if(result.kind == "c", arithmetic),
         complex_if(is_complex, precision),
         result,
         normalise,
-        result.kind == "c" and not is_complex,
-        result == arithmetic == precision,
+        split,
+        component(result) == arithmetic == precision and not split,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .formats import DType, Route, as_format, own_format, route
+from .formats import FLOAT64, DType, Route, as_format, own_format, route
 
 
 def as_flag(value: Any, name: str) -> bool:
@@ -54,6 +54,11 @@ class Options:
             device,
             None if threads is None else as_count(threads, "threads"),
         )
+
+    @property
+    def may_normalise(self) -> bool:
+        """Whether a b that is wider than x has its columns scaled."""
+        return self.scale and self.precision not in (None, FLOAT64)
 
     def storage_for(self, matrix: DType) -> DType:
         """The format in which a matrix of this dtype is kept."""

@@ -1,74 +1,48 @@
-"""The host triangle that plans, transposes and pickles are made from."""
+"""From a user's matrix to a triangle, or to the reason why it is none."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
 from ..kernels.cpu import triangles
 from ..kernels.cpu.jit import Array
 from .arrays import packed
 from .formats import DType, numeric
+from .maps import located
+from .reorder import is_permuted_triangle, permuted, triangular_order
+from .sparsity import Sparsity, entry_at, rows_of
 from .validation import canonical, few_entries, first_missing
+
+PATTERN = "the pattern"  # The name of a matrix whose values do not count.
 
 
 @dataclass(frozen=True)
 class Triangle:
-    """Sorted CSR in which each row holds a nonzero diagonal: last if ``lower``, else first."""
+    """A value for each position of a sparsity."""
 
-    indptr: Array  # int64
-    indices: Array  # int32
+    sparsity: Sparsity
     data: Array
-    lower: bool
     dtype: DType  # Of the user's matrix; it decides how results promote.
-
-    @classmethod
-    def of(cls, matrix: Any, lower: bool, dtype: DType, copy: bool) -> "Triangle":
-        """From a SciPy matrix that is already such a triangle."""
-        indptr = matrix.indptr.astype(np.int64, copy=copy)
-        indices = matrix.indices.astype(np.int32, copy=copy)
-        return cls(indptr, indices, matrix.data.copy() if copy else matrix.data, lower, dtype)
 
     @property
     def n(self) -> int:
-        return len(self.indptr) - 1
+        return self.sparsity.n
 
     @property
-    def diagonal_offsets(self) -> Array:
-        return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
+    def diagonal(self) -> Array:
+        return self.data[self.sparsity.diagonal_offsets]
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
-        return self.indptr, self.indices, self.data
-
-    def same_pattern(self, other: "Triangle") -> bool:
-        return np.array_equal(self.indptr, other.indptr) and np.array_equal(
-            self.indices, other.indices
-        )
+        return self.sparsity.indptr, self.sparsity.indices, self.data
 
     def with_data(self, data: Array) -> "Triangle":
         return replace(self, data=data)
 
     def to_scipy(self, copy: bool = True) -> Any:
-        indptr = self.indptr.astype(sp.get_index_dtype(maxval=len(self.indices)))
-        return sp.csr_array((self.data, self.indices, indptr), shape=(self.n,) * 2, copy=copy)
-
-    def transposed(self) -> "Triangle":
-        return Triangle.of(
-            self.to_scipy(copy=False).tocsc(), not self.lower, self.dtype, copy=False
-        )
-
-
-def entry_at(matrix: Any, offset: int) -> tuple[int, int]:
-    """The row and column of the entry matrix.data[offset] of CSR."""
-    return int(np.searchsorted(matrix.indptr, offset, "right")) - 1, int(matrix.indices[offset])
-
-
-def rows_of(matrix: Any) -> Array:
-    """The row of each entry of CSR."""
-    return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
+        return self.sparsity.to_scipy(self.data, copy)
 
 
 def arrays_of(matrix: Any) -> tuple[Array, ...]:
@@ -87,13 +61,30 @@ def _is_bare(matrix: Any, lower: bool) -> bool:
 def cut_triangle(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
     """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``triangles.cut``."""
     if _is_bare(matrix, lower):
-        return Triangle.of(matrix, lower, dtype, copy=True), -1
+        return Triangle(Sparsity.of(matrix, lower, copy=True), matrix.data.copy(), dtype), -1
     n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
     part = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
     stray = triangles.cut(arrays_of(matrix), lower, part)
     for array in part[1:]:
         array.resize(part[0][-1], refcheck=False)
-    return Triangle(*part, lower, dtype), stray
+    return Triangle(Sparsity(part[0], part[1], lower), part[2], dtype), stray
+
+
+def _remedy(matrix: Any, lower: bool, name: str) -> str:
+    """For a matrix that has a nonzero outside the triangle asked for."""
+    if cut_triangle(matrix, not lower, matrix.dtype)[1] < 0:
+        if name in ("A", PATTERN):
+            return f"It is the other triangle, which takes lower={not lower}"
+        return "It is the other triangle; pass the lower factor as L and the upper one as U"
+    if is_permuted_triangle(matrix):
+        call = "Pattern(A" if name == PATTERN else f"TriangularSolver({name}"
+        return f"It is a triangle in another order of the unknowns; use {call}, reorder=True)"
+    cut = "the triangle you mean (scipy.sparse.tril or triu)"
+    if name == PATTERN:
+        return f"Stored zeros count, so drop any with A.eliminate_zeros(). Otherwise pass {cut}"
+    if name == "A":
+        cut += ", or name it with lower= and ignore the other with check_triangular=False"
+    return f"Pass {cut}"
 
 
 def _checked_cut(matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str) -> Triangle:
@@ -102,64 +93,79 @@ def _checked_cut(matrix: Any, lower: bool | None, check: bool, dtype: DType, nam
     if lower is None and _is_bare(matrix, False):
         lower = matrix.nnz == n
     triangle, stray = cut_triangle(matrix, lower is not False, dtype)
-    if lower is None and (stray >= 0 or len(triangle.indices) == n):
+    if lower is None and (stray >= 0 or triangle.sparsity.nnz == n):
         upper = cut_triangle(matrix, False, dtype)
-        if upper[1] < 0 and len(upper[0].indices) > n:
+        if upper[1] < 0 and upper[0].sparsity.nnz > n:
             triangle, stray = upper
     if check and stray >= 0:
-        remedy = "Pass the triangle you mean (scipy.sparse.tril or triu)"
-        if name == "A":
-            remedy += ", or name it with lower= and ignore the other with check_triangular=False"
-            if cut_triangle(matrix, not triangle.lower, dtype)[1] < 0:
-                remedy = f"It is the other triangle, which takes lower={not triangle.lower}"
+        lower, value = triangle.sparsity.lower, "stored" if name == PATTERN else matrix.data[stray]
         raise LinAlgError(
-            f"{name} is not {'lower' if triangle.lower else 'upper'} triangular: entry "
-            f"{entry_at(matrix, stray)} is {matrix.data[stray]}. {remedy}"
+            f"{name} is not {'lower' if lower else 'upper'} triangular: entry "
+            f"{entry_at(matrix, stray)} is {value}. {_remedy(matrix, lower, name)}"
         )
     return triangle
 
 
-def _singular(row: int, name: str) -> LinAlgError:
-    remedy = "pass unit_diagonal=True" if name == "A" else "add the identity"
+def singular(row: int, name: str = "A") -> LinAlgError:
+    remedy = "pass unit_diagonal=True" if name in ("A", PATTERN) else "add the identity"
     return LinAlgError(
         f"{name} is singular: the diagonal of row {row} is zero or missing. "
         f"Give it a nonzero value, or {remedy} if the diagonal stands for ones"
     )
 
 
-def triangle_of(A: Any, lower: bool | None, unit: bool, check: bool, name: str = "A") -> Triangle:
+def triangle_of(
+    A: Any, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
+) -> Triangle:
     """The triangle of a matrix from ``as_matrix``, in arrays of its own."""
+    if reorder and (lower is not None or not check):
+        raise ValueError(
+            "reorder=True finds the triangle by itself and uses every entry; "
+            "leave out lower= and check_triangular="
+        )
     if lower is None and not check:
         raise ValueError(
             "with check_triangular=False the triangle cannot be detected; "
             "pass lower=True or lower=False"
         )
     if not unit and (few := few_entries(A, name)) is not None:
-        raise _singular(first_missing(few.row[few.row == few.col]), name)
-    triangle = _checked_cut(canonical(A, name), lower, check, numeric(A.dtype, name), name)
+        raise singular(first_missing(few.row[few.row == few.col]), name)
+    matrix, dtype = canonical(A, name), numeric(A.dtype, name)
+    if reorder and (order := triangular_order(matrix)) is not None:
+        triangle = cut_triangle(permuted(matrix, order), True, dtype)[0]
+        triangle = replace(triangle, sparsity=replace(triangle.sparsity, order=order))
+    else:
+        triangle = _checked_cut(matrix, lower, check, dtype, name)
     if unit:
-        triangle.data[triangle.diagonal_offsets] = 1
-    elif (zeros := triangle.data[triangle.diagonal_offsets] == 0).any():
-        raise _singular(int(zeros.argmax()), name)
+        triangle.data[triangle.sparsity.diagonal_offsets] = 1
+    elif (zeros := triangle.diagonal == 0).any():
+        raise singular(int(triangle.sparsity.by_rows_of_a(zeros).argmax()), name)
     return triangle
 
 
-def on_pattern_of(model: Triangle, triangle: Triangle) -> Triangle:
-    """The triangle's values on the model's pattern: SciPy drops zeros, so patterns do drift."""
-    if model.same_pattern(triangle):
-        return triangle
-    if triangle.n != model.n:
+def check_size(sparsity: Sparsity, n: int) -> None:
+    if n != sparsity.n:
         raise ValueError(
-            f"the new matrix has {triangle.n} rows and the solver {model.n}; build a new solver"
+            f"the new matrix has {n} rows and the solver {sparsity.n}; build a new solver"
         )
-    known, given = (rows_of(t).astype(np.int64) * t.n + t.indices for t in (model, triangle))
-    offsets = np.minimum(np.searchsorted(known, given), len(known) - 1)
-    inside = known[offsets] == given
-    if (stray := ~inside & (triangle.data != 0)).any():
-        raise ValueError(
-            f"entry {entry_at(triangle, int(stray.argmax()))} of the new matrix is outside the "
-            "pattern that was analysed; build a new solver"
-        )
-    data = np.zeros(len(known), triangle.data.dtype)
-    data[offsets[inside]] = triangle.data[inside]
-    return replace(model, data=data, dtype=triangle.dtype)
+
+
+def outside(entry: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"entry {entry} of the new matrix is outside the pattern that was analysed; "
+        "build a new solver"
+    )
+
+
+def on_pattern_of(model: Sparsity, triangle: Triangle) -> Triangle:
+    """The triangle's values on another pattern: SciPy drops zeros, so patterns do drift."""
+    given = triangle.sparsity
+    if np.array_equal(model.indptr, given.indptr) and np.array_equal(model.indices, given.indices):
+        return replace(triangle, sparsity=model)
+    check_size(model, given.n)
+    offsets = located(model, rows_of(given), given.indices)
+    if (stray := (offsets < 0) & (triangle.data != 0)).any():
+        raise outside(given.entry(int(stray.argmax())))
+    data = np.zeros(model.nnz, triangle.data.dtype)
+    data[offsets[offsets >= 0]] = triangle.data[offsets >= 0]
+    return Triangle(model, data, triangle.dtype)

@@ -17,6 +17,7 @@ from .arrays import is_device_sparse, on_device, to_host
 from .formats import FLOAT32, DType, numeric, own_format, promote
 
 MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
+INDEX_ARRAYS = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("row", "col")}
 _NESTED = MutableSequence, tuple
 
 
@@ -55,16 +56,20 @@ def _dense(given: Any, name: str) -> Array:
     return array
 
 
+def check_shape(shape: tuple[int, ...], name: str = "A") -> None:
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise ValueError(f"{name} has shape {shape}; pass a square 2-D matrix")
+    if shape[0] > MAX_ROWS:
+        raise ValueError(
+            f"{name} has {shape[0]} rows and the limit is {MAX_ROWS}; solve it in blocks"
+        )
+
+
 def as_matrix(A: Any, name: str = "A") -> Any:
     """A sparse or dense square matrix of a supported dtype and size, still where it was."""
     if not (is_sparse(A) or on_device(A)):
         A = np.asarray(_dense(A, name))
-    if len(A.shape) != 2 or A.shape[0] != A.shape[1]:
-        raise ValueError(f"{name} has shape {A.shape}; pass a square 2-D matrix")
-    if A.shape[0] > MAX_ROWS:
-        raise ValueError(
-            f"{name} has {A.shape[0]} rows and the limit is {MAX_ROWS}; solve it in blocks"
-        )
+    check_shape(A.shape, name)
     numeric(A.dtype, name)
     return A
 
@@ -77,18 +82,6 @@ def as_dense(b: Any, name: str = "b") -> Array:
         return _dense(b, name)
     columns = b if b.ndim == 2 else b.reshape(-1, 1)
     return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
-
-
-def as_columns(b: Any, n: int, name: str = "b") -> Any:
-    """A dense NumPy or CuPy array of shape (n,) or (n, k), in native byte order."""
-    if type(b) is not np.ndarray and not on_device(b):
-        b = np.asarray(as_dense(b, name))
-    dtype = numeric(b.dtype, name)
-    if not 1 <= b.ndim <= 2 or len(b) != n:
-        raise ValueError(
-            f"{name} has shape {b.shape} and the matrix has {n} rows; pass shape ({n},) or ({n}, k)"
-        )
-    return b if b.dtype == dtype else b.astype(dtype)
 
 
 def as_permutation(order: Any, n: int, name: str) -> Array:
@@ -185,6 +178,13 @@ def canonical(A: Any, name: str = "A") -> Any:
         result = result.copy()
         result.sum_duplicates()
     return result
+
+
+def positions(A: Any, name: str = "A") -> tuple[Array, Array]:
+    """The row and column of each value of CSR, CSC or COO, in new arrays. No value is read."""
+    rebuild = _from_coordinates if A.format == "coo" else _from_compressed
+    rows, columns = rebuild(A, np.empty(np.shape(A.data), bool), name).tocoo(copy=False).coords
+    return rows.astype(np.int32), columns.astype(np.int32)
 
 
 def few_entries(A: Any, name: str = "A") -> Any:

@@ -6,7 +6,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.formats import numeric
-from .._data.triangle import Triangle, cut_triangle, entry_at, on_pattern_of
+from .._data.sparsity import entry_at
+from .._data.triangle import Triangle, cut_triangle, on_pattern_of
 from .._data.validation import canonical, few_entries
 from .breakdown import BreakdownError, explained, refuse_empty
 from .factors import Factors, Recipe
@@ -45,7 +46,7 @@ def factorise(A: Any, recipe: Recipe, model: Factors | None = None) -> Factors:
     def cut(lower: bool) -> Triangle:
         triangle = cut_triangle(matrix, lower, dtype)[0]
         pattern = model and (model.lower if lower else model.upper)
-        return on_pattern_of(pattern, triangle) if pattern else triangle
+        return on_pattern_of(pattern.sparsity, triangle) if pattern else triangle
 
     with np.errstate(all="ignore"):  # finished reports what left the range.
         try:

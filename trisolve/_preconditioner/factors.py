@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.formats import FLOAT64, promote
-from .._data.triangle import Triangle, arrays_of, entry_at
+from .._data.triangle import Triangle, arrays_of
 from .._data.validation import working_dtype
 from ..kernels.cpu import triangles
 from ..kernels.cpu.jit import Array
@@ -43,10 +43,10 @@ def finished(factor: Triangle) -> Triangle:
     dtype = working_dtype(factor.dtype)
     data = factor.data.astype(dtype, copy=False)
     broken = ~np.isfinite(data)
-    offsets = factor.diagonal_offsets
+    offsets = factor.sparsity.diagonal_offsets
     broken[offsets[data[offsets] == 0]] = True
     if broken.any():
-        row = entry_at(factor, int(broken.argmax()))[0]
+        row = factor.sparsity.entry(int(broken.argmax()))[0]
         raise BreakdownError(
             f"row {row} of a factor leaves the range of {dtype}",
             "If A's entries lie near the ends of that range, scale them toward 1",

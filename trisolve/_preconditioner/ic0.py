@@ -18,7 +18,7 @@ AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
 def _check_hermitian(matrix: Any, lower: Triangle) -> None:
     """Assembly leaves rounding errors, so the triangles need only share most of their digits."""
     tolerance = float(limits(own_format(lower.dtype)).eps) ** (2 / 3)
-    allowance = np.sqrt(tolerance * np.abs(lower.data[lower.diagonal_offsets]), dtype=float)
+    allowance = np.sqrt(tolerance * np.abs(lower.diagonal), dtype=float)
     i, j = asymmetry(matrix, allowance)
     if i < 0:
         return
@@ -33,7 +33,7 @@ def _check_hermitian(matrix: Any, lower: Triangle) -> None:
 
 def ic0(matrix: Any, cut: Cut, recipe: Recipe) -> Factors:
     lower, shift = cut(True), recipe.parameter
-    diagonal = lower.data[lower.diagonal_offsets]
+    diagonal = lower.diagonal
     both = recipe.reads_lower is None
     _check_hermitian(matrix if both else sp.diags_array(diagonal, format="csr"), lower)
     if (wrong := diagonal.real <= 0).any():

@@ -1,16 +1,20 @@
 """The operator behind every preconditioner: two triangular solves between two permutations."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
+from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
 from .._backends.choose import backend_for
 from .._data.arrays import host_bytes
-from .._data.formats import FLOAT32, DType
+from .._data.formats import FLOAT32, DType, promote
 from .._data.options import Options
+from .._data.sparsity import inverted
+from .._data.triangle import Triangle
 from .._data.validation import as_matrix, as_permutation
-from .._solve.operator import Inverse, same_options
+from .._solve.operator import Inverse, with_same_options
 from .._solve.pickling import (
     VERSION,
     checked_state,
@@ -24,6 +28,16 @@ from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.jit import Array
 from .factorise import METHODS, factorise
 from .factors import Factors, Recipe
+
+
+def _prepared(
+    triangle: Triangle, options: Options, backend: Backend, model: PreparedTriangle | None
+) -> PreparedTriangle:
+    """A factor that has a model is on that one's sparsity, and shares its analysis."""
+    if model is None:
+        return PreparedTriangle.of(triangle, options, backend)
+    model.gatherer.keeps_maps = True
+    return PreparedTriangle(model.gatherer, triangle.data, triangle.dtype, options)
 
 
 class Preconditioner(Inverse):
@@ -55,37 +69,40 @@ class Preconditioner(Inverse):
         super().__init__(lower.data.dtype, lower.n, backend)
         self._recipe, self._shift = recipe, factors.shift
         with backend.active():
-            self._lower: PreparedTriangle = PreparedTriangle(
+            self._lower: PreparedTriangle = _prepared(
                 lower, options, backend, model and model._lower
             )
             self._upper: PreparedTriangle | None = None
             if upper is None:
-                self._lower.sweep(transpose=True)  # Now, so that no application waits for it.
+                self._lower.load(transpose=True, k=1)  # Now, so that no application waits for it.
             else:
-                self._upper = PreparedTriangle(upper, options, backend, model and model._upper)
+                self._upper = _prepared(upper, options, backend, model and model._upper)
             # For rows and for columns: what to take on the way in, and on the way out.
-            self._takes = [
-                (backend.persistent(np.argsort(order).astype(np.int32)), backend.persistent(order))
+            self._takes: list[tuple[Any, Any]] = [
+                (backend.persistent(inverted(order)), backend.persistent(order))
                 for order in recipe.permutations or ()
             ]
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        if b.itemsize <= 2 and (dtype := self._result_dtype(b.dtype)).itemsize == 2:
-            # The vector between the two solves may lie outside the range of the result.
-            x = self._apply(self._backend.convert(b, FLOAT32), transpose, conjugate)
-            return self._backend.convert(x, dtype)
-        if self._takes:
-            dtype = self._result_dtype(b.dtype)
-            b = self._backend.convert(b, dtype, take=self._takes[transpose][0])
+    def _solves(self, transpose: bool, conjugate: bool) -> list[Callable[..., Any]]:
+        """The first and the second."""
         if self._upper is None:  # The transpose of L L^H is its conjugate.
             conjugate ^= transpose
-            b = self._lower.solve(self._lower.solve(b, False, conjugate), True, not conjugate)
-        else:
-            for factor in (self._upper, self._lower) if transpose else (self._lower, self._upper):
-                b = factor.solve(b, transpose, conjugate)
-        if self._takes:
-            b = self._backend.convert(b, dtype, take=self._takes[not transpose][1])
-        return b
+            return [
+                partial(self._lower.solve, False, conjugate),
+                partial(self._lower.solve, True, not conjugate),
+            ]
+        factors = (self._upper, self._lower) if transpose else (self._lower, self._upper)
+        return [partial(factor.solve, transpose, conjugate) for factor in factors]
+
+    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
+        first, second = self._solves(transpose, conjugate)
+        if not self._takes and b.itemsize > 2:  # Neither permutation has anything to do.
+            return second(first(b), out)
+        takes, dtype = self._takes or [(None, None)] * 2, self._result_dtype(b.dtype)
+        # The vector between the two solves may lie outside the range of a 16-bit result.
+        b = self._backend.convert(b, promote(dtype, FLOAT32), take=takes[transpose][0])
+        x = second(first(b))
+        return self._backend.convert(x, dtype, take=takes[not transpose][1], out=out)
 
     def _result_dtype(self, b: DType) -> DType:
         return self._lower.result_dtype(b)
@@ -148,9 +165,12 @@ class Preconditioner(Inverse):
                 "this preconditioner was not built from a matrix; "
                 f"call {recipe.method} with new factors"
             )
-        with same_options():
+        try:
             factors = factorise(as_matrix(A), recipe, self._factors)
             return Preconditioner(factors, recipe, options, self._backend, self)
+        except (LinAlgError, OverflowError) as error:
+            with_same_options(error)
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         lower, upper, shift = self._factors
@@ -173,7 +193,7 @@ class Preconditioner(Inverse):
             raise damaged(
                 f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}"
             )
-        if not lower.lower or (upper and upper.lower):
+        if not lower.sparsity.lower or (upper and upper.sparsity.lower):
             raise damaged("its factors are not a lower and an upper triangle")
         if orders := state["permutations"]:
             rows, columns = orders

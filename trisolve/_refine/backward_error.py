@@ -10,7 +10,8 @@ import numpy as np
 
 from .._data.arrays import to_host
 from .._data.formats import FLOAT64, promote
-from .._data.validation import as_columns, as_matrix, canonical
+from .._data.validation import as_matrix, canonical
+from .._data.vectors import as_columns
 from ..kernels.cpu.jit import Array
 
 

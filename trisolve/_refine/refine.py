@@ -11,7 +11,8 @@ import numpy as np
 from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
 from .._data.options import as_count
-from .._data.validation import as_columns, as_matrix, canonical
+from .._data.validation import as_matrix, canonical
+from .._data.vectors import as_columns
 from .backward_error import in_double
 from .iterations import Aim, flexible_gmres, refinement
 from .system import Column, Iterate, System

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends.base import PEAK_EXPONENT, Backend
-from .._backends.cpu.backend import CpuBackend, convert
-from .._backends.cuda.backend import CudaBackend
+from .._backends.base import PEAK_EXPONENT
+from .._backends.choose import backend_at
+from .._backends.cpu.convert import convert
 from .._data.arrays import on_device, to_host
 from .._data.formats import DType
 from .._data.validation import as_dense
@@ -63,7 +63,7 @@ class System:
 
     def __init__(self, matrix: Any, M: Any, dtype: DType, gpu: int | None) -> None:
         self._M, self.dtype, self._n = M, dtype, matrix.shape[0]
-        self._backend: Backend = CpuBackend(None) if gpu is None else CudaBackend(gpu)
+        self._backend = backend_at(gpu)
         self.xp: Any = np if gpu is None else import_late("cupy")
         with self.active():
             exponents = _row_exponents(matrix)

@@ -9,12 +9,14 @@ from numpy.typing import DTypeLike
 
 from .._backends.base import Compressed, NeedsValidationError, Scaling
 from .._backends.choose import backend_for
-from .._backends.pipeline import run
+from .._backends.cpu.values import HostValues
 from .._data.arrays import like
 from .._data.formats import Route, component, numeric
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
-from .._data.validation import as_columns, as_matrix, is_sparse
+from .._data.validation import as_matrix, is_sparse
+from .._data.vectors import as_columns
+from .pipeline import run
 from .rounding import round_triangle
 
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
@@ -29,7 +31,7 @@ def _usable_as_it_is(A: Any, options: Options, route: Route) -> bool:
         and A.dtype.isnative
         and not isinstance(A.data, np.ma.MaskedArray)
         and options.storage_for(A.dtype) == component(A.dtype)
-        and component(route.x) == component(route.arithmetic)
+        and not route.rounds_x
         and not route.normalise
         and A.indptr.shape == (A.shape[0] + 1,)
         and A.indices.ndim == 1
@@ -104,17 +106,23 @@ def spsolve_triangular(
     with backend.active():
         rhs = backend.to_device(b)
 
-        def solve(matrix: Compressed, scaling: Scaling) -> Any:
-            x = run(backend, partial(backend.direct, matrix), scaling, route, rhs)
+        def solve(matrix: Compressed, data: Any, scaling: Scaling) -> Any:
+            x = run(backend, partial(backend.direct, matrix, data), scaling, route, rhs)
             backend.synchronize()
             return like(b, x)
 
         if b.size and _usable_as_it_is(A, options, route):
             with suppress(NeedsValidationError):
-                arrays = A.indptr, A.indices, A.data
-                return solve(Compressed(*arrays, A.format == "csr", lower, unit, check), Scaling())
+                matrix = Compressed(
+                    A.indptr, A.indices, A.format == "csr", lower, unit, check, True
+                )
+                return solve(matrix, A.data, Scaling())
 
-        rounded = round_triangle(triangle_of(A, lower, unit, check), options)
+        triangle = triangle_of(A, lower, unit, check)
+        rounded, sparsity, weights = round_triangle(triangle, options), triangle.sparsity, None
         if not b.size:
             return like(b, np.empty(b.shape, route.result))
-        return solve(Compressed.of(rounded.triangle), rounded.scaling(options, backend))
+        if route.normalise:
+            weights = HostValues().weights(rounded.data[sparsity.diagonal_offsets])
+        scaling = rounded.scaling(sparsity, weights, backend)
+        return solve(Compressed.of(sparsity), rounded.data, scaling)

@@ -3,21 +3,18 @@
 SciPy's public methods turn their argument into a NumPy array, so they are overridden.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError
 from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
-from .._data.arrays import like, on_device
+from .._backends.choose import backend_at
+from .._data.arrays import device_of, like, on_device
 from .._data.formats import DType
-from .._data.validation import as_columns, as_dense
-
-_MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
+from .._data.validation import as_dense
+from .._data.vectors import as_columns, as_mode, as_out
 
 
 class Inverse(LinearOperator):
@@ -27,14 +24,14 @@ class Inverse(LinearOperator):
         super().__init__(dtype, (n, n))
         self._n, self._backend = n, backend  # Kernels must not rely on `shape`: anyone can set it.
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        """Solve for an array of the back end that is not empty."""
+    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
+        """Solve for an array of the back end that is not empty. ``out`` is b or lies apart."""
         raise NotImplementedError
 
     def _result_dtype(self, b: DType) -> DType:
         raise NotImplementedError
 
-    def solve(self, b: Any, trans: str = "N") -> Any:
+    def solve(self, b: Any, trans: str = "N", *, out: Any = None) -> Any:
         """Solve ``A x = b``, or the same with the transpose or the adjoint of A.
 
         Parameters
@@ -43,19 +40,30 @@ class Inverse(LinearOperator):
             A CuPy array is solved on the current stream, and the call does not wait for it.
         trans : {"N", "T", "H"}
             The first "T" or "H" analyses the transpose, on the host.
+        out : ndarray, optional
+            A writable array of x's kind, shape and dtype, in any layout. It may be b. If the call
+            raises, it is untouched.
 
         Returns
         -------
         x : ndarray
-            A new NumPy or CuPy array, of b's kind and shape.
+            `out`, or a new NumPy or CuPy array of b's kind and shape.
         """
-        if not isinstance(trans, str) or trans not in _MODES:
-            raise ValueError(f"trans={trans!r} is not known; use 'N', 'T' or 'H'")
-        b = as_columns(b, self._n)
+        mode, b = as_mode(trans), as_columns(b, self._n)
+        target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
         with self._backend.active():
             if not b.size:
-                return like(b, np.empty(b.shape, self._result_dtype(b.dtype)))
-            return like(b, self._apply(self._backend.to_device(b), *_MODES[trans]))
+                return (
+                    like(b, np.empty(b.shape, self._result_dtype(b.dtype))) if out is None else out
+                )
+            rhs = self._backend.to_device(b)
+            if target is None:
+                return like(b, self._apply(rhs, *mode))
+            if rhs is b and (target is b or not np.may_share_memory(target, b)):
+                self._apply(rhs, *mode, target)
+            else:
+                _copy_into(target, self._apply(rhs, *mode))
+        return out
 
     def _batched(self, x: Any, trans: str, axis: int) -> Any:
         """Solve along one axis of x; SciPy 1.18 passes batches in the leading ones."""
@@ -115,6 +123,13 @@ class Inverse(LinearOperator):
         return self._flipped(True, True)
 
 
+def _copy_into(out: Any, x: Any) -> None:
+    """Either may be on the host or on a GPU."""
+    backend = backend_at(device_of(out))
+    with backend.active():
+        backend.convert(backend.to_device(x), x.dtype, out=out)
+
+
 def _is_plain(x: Any) -> bool:
     """Whether x can, or must, go round SciPy's own handling."""
     return (type(x) is np.ndarray and x.ndim == 1) or on_device(x)
@@ -125,14 +140,9 @@ def _operand(x: Any) -> Any:
     return x if isinstance(x, LinearOperator) or np.isscalar(x) else as_dense(x)
 
 
-@contextmanager
-def same_options() -> Iterator[None]:
+def with_same_options(error: Exception) -> None:
     """For ``with_values``, which takes none of the options that an error may suggest."""
-    try:
-        yield
-    except (LinAlgError, OverflowError) as error:
-        error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
-        raise
+    error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
 
 
 class _Flipped(Inverse):
@@ -142,8 +152,8 @@ class _Flipped(Inverse):
         super().__init__(base.dtype, base._n, base._backend)
         self._base, self._flags = base, (transpose, conjugate)
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        return self._base._apply(b, transpose ^ self._flags[0], conjugate ^ self._flags[1])
+    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
+        return self._base._apply(b, transpose ^ self._flags[0], conjugate ^ self._flags[1], out)
 
     def _result_dtype(self, b: DType) -> DType:
         return self._base._result_dtype(b)

@@ -6,24 +6,29 @@ a migration in ``checked_state`` and a new fixture in ``tests/data``.
 
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import scipy.sparse as sp
 
+from .._data.arrays import to_host
 from .._data.formats import as_dtype
 from .._data.options import Options
 from .._data.triangle import Triangle, triangle_of
-from .._data.validation import working_dtype
+from .._data.validation import as_permutation, working_dtype
 from .prepared import PreparedTriangle
 
-VERSION = 2
+VERSION = 3
 
 
 def checked_state(state: dict[str, Any]) -> dict[str, Any]:
     """The state in today's format."""
     if state["version"] == 1:  # It had no ic0 that read one triangle alone.
         state = {**state, "version": 2, "reads_lower": None}
+    if state["version"] == 2:  # It had no reordered solvers.
+        state = {**state, "version": 3, "order": None}
     if state["version"] != VERSION:
         raise pickle.UnpicklingError(
             f"this solver was stored in format {state['version']} and this release reads format "
@@ -34,6 +39,15 @@ def checked_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def damaged(fault: str) -> ValueError:
     return ValueError(f"the stored data is damaged: {fault}; build it again from the matrix")
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """Stored arrays are validated again: a damaged file must not reach a kernel."""
+    try:
+        yield
+    except ValueError as error:
+        raise damaged(re.split("[.;] ", str(error))[0]) from None  # The cause, without its remedy.
 
 
 def dump_options(prepared: PreparedTriangle) -> dict[str, Any]:
@@ -56,22 +70,20 @@ def load_options(state: dict[str, Any]) -> Options:
 
 def dump_triangle(triangle: Triangle) -> dict[str, Any]:
     return {
-        "indptr": triangle.indptr,
-        "indices": triangle.indices,
-        "data": triangle.data,
-        "lower": triangle.lower,
+        "indptr": triangle.sparsity.indptr,
+        "indices": triangle.sparsity.indices,
+        "data": to_host(triangle.data),
+        "lower": triangle.sparsity.lower,
         "dtype": triangle.dtype.name,
     }
 
 
-def load_triangle(state: dict[str, Any]) -> Triangle:
-    """The stored arrays are validated again: a damaged file must not reach a kernel."""
+def load_triangle(state: dict[str, Any], order: Any = None) -> Triangle:
     n = len(state["indptr"]) - 1
-    try:
+    with validating():
         matrix = sp.csr_array((state["data"], state["indices"], state["indptr"]), shape=(n, n))
         triangle = triangle_of(matrix, state["lower"], unit=False, check=True)
-    except ValueError as error:
-        raise damaged(re.split("[.;] ", str(error))[0]) from None  # The cause, without its remedy.
+        order = None if order is None else as_permutation(order, n, "its order")
     if working_dtype(dtype := as_dtype(state["dtype"])) != triangle.data.dtype:
         raise damaged(f"a matrix of {dtype} has values of {triangle.data.dtype}")
-    return replace(triangle, dtype=dtype)
+    return Triangle(replace(triangle.sparsity, order=order), triangle.data, dtype)

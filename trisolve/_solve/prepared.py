@@ -1,110 +1,121 @@
-"""A triangle with its plans: the state behind a solver and each factor of a preconditioner."""
+"""The owner of a set of values: the state behind a solver and each factor of a preconditioner."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._backends.base import Backend, Compressed, Plan, Scaling
-from .._backends.pipeline import run
-from .._data.arrays import host_bytes
+from .._backends.base import Backend, Plan, Scaling
+from .._data.arrays import host_bytes, to_host
 from .._data.formats import DType, Route
 from .._data.options import Options
 from .._data.triangle import Triangle
+from .._data.validation import working_dtype
+from .analysis import Analysis
+from .gatherer import Gatherer
 from .rounding import Rounded, round_transpose, round_triangle
 
-
-class _Sweep(NamedTuple):
-    """What a solve in one direction needs."""
-
-    plan: Plan
-    scaling: Scaling
-    losses: dict[str, int]
+MOST_KINDS = 16  # The dtypes and widths of b for which the choice of a plan is remembered.
 
 
 class PreparedTriangle:
-    """Call everything inside ``backend.active()``."""
+    """A triangle's values, rounded and gathered for each plan of an analysis that gets used.
 
-    triangle: Triangle
+    ``data`` is its own. It is on the host and in the sparsity's order; or, if it needs no rounding,
+    it may be the first plan's values. ``dtype`` is that of the user's matrix. Call everything
+    inside ``backend.active()``. Threads may race here as in ``Analysis``.
+    """
 
-    def __init__(
-        self,
-        triangle: Triangle,
-        options: Options,
-        backend: Backend,
-        model: "PreparedTriangle | None" = None,
-    ) -> None:
-        """Plan the solve with the triangle, reusing the analyses of a model of the same pattern."""
-        known = {}
-        if model is not None and model.triangle.same_pattern(triangle):
-            triangle = replace(model.triangle, data=triangle.data, dtype=triangle.dtype)
-            known = model._sweeps.copy()
-        self.triangle, self.options, self.backend = triangle, options, backend
-        self._sweeps: dict[bool, _Sweep] = {}
-        self._rows: dict[bool, Compressed] = {}  # For blocks that the back end does not plan.
-        self._most_planned = backend.planned_columns * triangle.n  # Entries of b.
-        self._routes: dict[DType, Route] = {}  # By b's dtype.
-        for transpose in {False, *known}:
-            self._sweeps[transpose] = self._build(transpose, known.get(transpose))
+    def __init__(self, gatherer: Gatherer, data: Any, dtype: DType, options: Options) -> None:
+        self.gatherer, self._data, self.dtype, self.options = gatherer, data, dtype, options
+        self.analysis = gatherer.analysis
+        self.sparsity, self.backend = self.analysis.sparsity, self.analysis.backend
+        self._values: dict[Plan, Any] = {}
+        self._scalings: dict[bool, Scaling] = {}  # This and the next are by direction.
+        self._losses: dict[bool, tuple[int, int]] = {}
+        self._ready: dict[tuple[Any, ...], tuple[Plan, Any, Scaling, Route]] = {}
+        self.plan = self.load(transpose=False, k=1)
+
+    @classmethod
+    def of(cls, triangle: Triangle, options: Options, backend: Backend) -> "PreparedTriangle":
+        """With a new analysis."""
+        gatherer = Gatherer(Analysis(triangle.sparsity, backend))
+        return cls(gatherer, triangle.data, triangle.dtype, options)
+
+    @property
+    def triangle(self) -> Triangle:
+        """On the host, and before rounding. This alone may be used outside ``active()``."""
+        data = self._data
+        if self.gatherer.origin is not None:
+            data = self.gatherer.for_sparsity(to_host(data), working_dtype(self.dtype))
+        return Triangle(self.sparsity, data, self.dtype)
 
     def _rounded(self, transpose: bool) -> Rounded:
+        if self.gatherer.origin is not None:
+            return Rounded(self._data)
         return (round_transpose if transpose else round_triangle)(self.triangle, self.options)
 
-    def _build(self, transpose: bool, model: _Sweep | None) -> _Sweep:
-        rounded = self._rounded(transpose)
-        analyse = self.backend.plan if model is None else model.plan.with_values
-        scaling = rounded.scaling(self.options, self.backend)
-        losses = {"underflows": rounded.underflows, "subnormals": rounded.subnormals}
-        return _Sweep(analyse(rounded.triangle), scaling, losses)
+    def _scaling(self, rounded: Rounded) -> Scaling:
+        weights = None
+        if self.options.may_normalise:
+            weights = self.gatherer.home(rounded.data).weights(self.gatherer.diagonal(rounded.data))
+        return rounded.scaling(self.sparsity, weights, self.backend)
 
-    def sweep(self, transpose: bool) -> _Sweep:
-        """The transpose is planned on first use.
-
-        Threads that race here each build the same plan and one is kept. A lock would be left held
-        in a child that is forked meanwhile.
-        """
-        if transpose not in self._sweeps:
-            self._sweeps.setdefault(transpose, self._build(transpose, None))
-        return self._sweeps[transpose]
+    def load(self, transpose: bool, k: int) -> Plan:
+        """The plan for k right-hand sides, which gets its values here when it is first used."""
+        plan = self.analysis.plan(transpose, k)
+        if plan not in self._values:
+            rounded = self._rounded(transpose)
+            with self.backend.aside():
+                if transpose not in self._scalings:
+                    self._losses[transpose] = rounded.underflows, rounded.subnormals
+                    self._scalings.setdefault(transpose, self._scaling(rounded))
+                values = self.gatherer.for_plan(plan, rounded.data, rounded.data.dtype, True)
+            self._values.setdefault(plan, values)
+        return plan
 
     def result_dtype(self, b: DType) -> DType:
-        return self.options.route(self.triangle.dtype, b).result
+        return self.options.route(self.dtype, b).result
 
-    def solve(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        plan, scaling, _ = self._sweeps.get(transpose) or self.sweep(transpose)
-        if (route := self._routes.get(b.dtype)) is None:
-            route = self._routes[b.dtype] = self.options.route(self.triangle.dtype, b.dtype)
-        if b.size << route.split <= self._most_planned:
-            return self.backend.solve(plan, scaling, route, b, conjugate)
-        if transpose not in self._rows:
-            self._rows[transpose] = Compressed.of(self._rounded(transpose).triangle)
-        core = partial(self.backend.direct, self._rows[transpose])
-        return run(self.backend, core, scaling, route, b, conjugate)
+    def solve(self, transpose: bool, conjugate: bool, b: Any, out: Any = None) -> Any:
+        key = transpose, b.dtype, b.size
+        if (ready := self._ready.get(key)) is None:
+            if len(self._ready) >= MOST_KINDS:
+                self._ready.clear()
+            route = self.options.route(self.dtype, b.dtype)
+            plan = self.load(transpose, b.size // len(b) << route.split)
+            ready = self._ready[key] = plan, self._values[plan], self._scalings[transpose], route
+        return self.analysis.solve(*ready, b, conjugate, out)
+
+    def _read_by_solves(self) -> list[Any]:
+        arrays = [
+            array for plan, own in self._values.copy().items() for array in (*plan.arrays, own)
+        ]
+        scalings = self._scalings.copy().values()
+        return arrays + [array for scaling in scalings for array in scaling if array is not None]
 
     @property
     def arrays(self) -> list[Any]:
         """Among them is every NumPy array that this holds."""
-        found = [*self.triangle.arrays]
-        for plan, scaling, _ in list(self._sweeps.values()):
-            found += *plan.host_arrays, *scaling
-        return found + [array for rows in list(self._rows.values()) for array in rows[:3]]
+        return [self._data, *self._read_by_solves(), *self.gatherer.arrays, *self.analysis.arrays]
 
     @property
     def info(self) -> dict[str, Any]:
-        sweeps, precision = list(self._sweeps.values()), self.options.precision
-        held = [sweep.plan.info["bytes"] + sweep.scaling.nbytes for sweep in sweeps]
-        for rows in list(self._rows.values()):
-            pairs = zip(rows[:3], self.triangle.arrays, strict=True)
-            held += [array.nbytes for array, host in pairs if array is not host]
+        sparsity, precision = self.sparsity, self.options.precision
+        underflows, subnormals = map(max, zip(*self._losses.copy().values(), strict=True))
+        # A block on the CPU reads the triangle itself, which does not count.
+        own = {*map(id, self.sparsity.arrays), None if self.gatherer.origin else id(self._data)}
         return {
             "device": self.backend.name,
-            "lower": self.triangle.lower,
-            "rows": self.triangle.n,
-            "nonzeros": len(self.triangle.indices),
-            "storage": self.options.storage_for(self.triangle.dtype).name,
+            "lower": sparsity.lower,
+            "reordered": sparsity.order is not None,
+            "rows": sparsity.n,
+            "nonzeros": sparsity.nnz,
+            "storage": self.options.storage_for(self.dtype).name,
             "precision": None if precision is None else precision.name,
-            "scaled": self._sweeps[False].scaling.rows is not None,
-            **{key: max(sweep.losses[key] for sweep in sweeps) for key in sweeps[0].losses},
-            **self._sweeps[False].plan.info,
-            "bytes": sum(held),
+            "scaled": self._scalings[False].rows is not None,
+            "underflows": underflows,
+            "subnormals": subnormals,
+            **self.plan.info,
+            "padded_entries": self._values[self.plan].size,
+            "value_bytes": self._values[self.plan].nbytes,
+            "bytes": sum(array.nbytes for array in self._read_by_solves() if id(array) not in own),
             "host_bytes": host_bytes(self.arrays),
         }

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
+from .._data.arrays import host_bytes
 from .._data.formats import FLOAT32, DType, promote
 from .._data.options import Options, as_flag
-from .._data.triangle import on_pattern_of, triangle_of
+from .._data.triangle import triangle_of
 from .._data.validation import as_matrix
-from .operator import Inverse, same_options
+from .operator import Inverse, with_same_options
 from .pickling import (
     VERSION,
     checked_state,
@@ -19,6 +21,7 @@ from .pickling import (
     load_triangle,
 )
 from .prepared import PreparedTriangle
+from .update import Updater
 
 
 class TriangularSolver(Inverse):
@@ -38,6 +41,9 @@ class TriangularSolver(Inverse):
         Take the diagonal to be ones, whatever is stored there.
     check_triangular : bool
         If False, ignore the other triangle instead of refusing nonzeros in it. Needs `lower`.
+    reorder : bool
+        Find an order of the unknowns that makes A triangular. b and x keep their own order. It
+        excludes `lower`.
     precision : dtype or str, optional
         The format that x is rounded to: float64, float32, float16 or bfloat16. By default the
         promotion of A, float32 and b, call by call.
@@ -53,7 +59,7 @@ class TriangularSolver(Inverse):
     Raises
     ------
     numpy.linalg.LinAlgError, OverflowError, ValueError, TypeError
-        As for `spsolve_triangular`.
+        As for `spsolve_triangular`; and a `LinAlgError` if `reorder` meets a cycle.
 
     Examples
     --------
@@ -73,6 +79,7 @@ class TriangularSolver(Inverse):
         unit_diagonal: bool = False,
         *,
         check_triangular: bool = True,
+        reorder: bool = False,
         precision: DTypeLike | None = None,
         storage: DTypeLike | None = None,
         scale: bool = True,
@@ -83,21 +90,19 @@ class TriangularSolver(Inverse):
         side = None if lower is None else as_flag(lower, "lower")
         unit = as_flag(unit_diagonal, "unit_diagonal")
         check = as_flag(check_triangular, "check_triangular")
-        A = as_matrix(A)
+        reorder, A = as_flag(reorder, "reorder"), as_matrix(A)
         backend = backend_for(options, A)
         with backend.active():
-            self._set_up(
-                PreparedTriangle(triangle_of(A, side, unit, check), options, backend), unit, check
-            )
+            triangle = triangle_of(A, side, unit, check, reorder=reorder)
+            prepared = PreparedTriangle.of(triangle, options, backend)
+        self._set_up(prepared, Updater(prepared, unit, check))
 
-    def _set_up(self, prepared: PreparedTriangle, unit: bool, check: bool) -> None:
-        super().__init__(
-            promote(prepared.triangle.dtype, FLOAT32), prepared.triangle.n, prepared.backend
-        )
-        self._prepared, self._unit, self._check = prepared, unit, check
+    def _set_up(self, prepared: PreparedTriangle, updater: Updater) -> None:
+        super().__init__(promote(prepared.dtype, FLOAT32), prepared.sparsity.n, prepared.backend)
+        self._prepared, self._updater = prepared, updater
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool) -> Any:
-        return self._prepared.solve(b, transpose, conjugate)
+    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
+        return self._prepared.solve(transpose, conjugate, b, out)
 
     def _result_dtype(self, b: DType) -> DType:
         return self._prepared.result_dtype(b)
@@ -105,40 +110,48 @@ class TriangularSolver(Inverse):
     def with_values(self, A: Any) -> "TriangularSolver":
         """Return a solver for a matrix of the same pattern, sharing this one's analysis.
 
-        Entries that A lacks count as stored zeros. This solver is unchanged.
+        Entries that A lacks count as stored zeros. This solver is unchanged. The call is
+        fastest when A lists its entries as the last matrix did; the values of CuPy's CSR, CSC and
+        COO then stay on the GPU, unless they must be rounded or scaled.
 
         Raises
         ------
         ValueError
             If A has a nonzero outside the pattern.
         """
-        old = self._prepared
-        with self._backend.active(), same_options():
-            triangle = triangle_of(as_matrix(A), old.triangle.lower, self._unit, self._check)
-            prepared = PreparedTriangle(
-                on_pattern_of(old.triangle, triangle), old.options, old.backend, old
-            )
+        try:
+            with self._backend.active():
+                prepared = self._updater.prepared(as_matrix(A), self._prepared.options)
+        except (LinAlgError, OverflowError) as error:
+            with_same_options(error)
+            raise
         solver = type(self).__new__(type(self))
-        solver._set_up(prepared, self._unit, self._check)
+        solver._set_up(prepared, self._updater)
         return solver
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: device, formats, bytes held, underflows. Its keys may change."""
-        return self._prepared.info
+        held = host_bytes(self._prepared.arrays + self._updater.arrays)
+        return self._prepared.info | {"host_bytes": held}
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": VERSION,
             "triangle": dump_triangle(self._prepared.triangle),
-            "unit_diagonal": self._unit,
-            "check_triangular": self._check,
+            "order": self._prepared.sparsity.order,
+            "unit_diagonal": self._updater.unit,
+            "check_triangular": self._updater.check,
             "options": dump_options(self._prepared),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = load_options(checked_state(state)["options"])
+        state = checked_state(state)
+        options, triangle = (
+            load_options(state["options"]),
+            load_triangle(state["triangle"], state["order"]),
+        )
         backend = backend_for(options)
         with backend.active():
-            prepared = PreparedTriangle(load_triangle(state["triangle"]), options, backend)
-        self._set_up(prepared, state["unit_diagonal"], state["check_triangular"])
+            prepared = PreparedTriangle.of(triangle, options, backend)
+        self._set_up(prepared, Updater(prepared, state["unit_diagonal"], state["check_triangular"]))

@@ -45,3 +45,16 @@ def share(work: Callable[[], None], threads: int) -> None:
     for helper in helpers:
         if not helper.cancel():
             helper.result()
+
+
+def in_ranges(work: Callable[[int, int], bool], count: int, threads: int) -> list[bool]:
+    """The results of ``work(first, stop)`` on ranges that cover ``count`` items, one a thread."""
+    size = -(-count // threads)
+    firsts, results = iter(range(0, count, size)), []
+
+    def take_ranges() -> None:
+        for first in firsts:
+            results.append(work(first, min(first + size, count)))
+
+    share(take_ranges, -(-count // size))
+    return results

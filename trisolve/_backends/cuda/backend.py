@@ -1,20 +1,23 @@
 """The CUDA back end."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..._data.arrays import to_current_device, to_host
 from ..._data.formats import DType
-from ..._data.triangle import Triangle
+from ..._data.sparsity import Sparsity
 from ..base import Compressed, NeedsValidationError
-from .plan import CudaPlan, Planner
-from .planner.choose import choose
+from .plan import CudaPlan
+from .planner.choose import Candidate, choose, for_columns
 from .planner.layout import BATCH, BLOCK_COLUMNS, THREADS, WARP
 from .runtime import find_gpu
 from .scaling import peak_finder, rescale
 from .source import KernelSpec
+from .values import DeviceValues
+
+Planner = Callable[[Sparsity, int], Candidate]  # For so many columns at a time.
 
 
 def _log_lanes_for(entries: int, rows: int, most: int) -> int:
@@ -25,13 +28,12 @@ def _log_lanes_for(entries: int, rows: int, most: int) -> int:
 class CudaBackend:
     """See ``Backend``. Benchmarks and tests pass a ``planner`` that picks another candidate."""
 
-    planned_columns = math.inf
-
     def __init__(self, ordinal: int | None, planner: Planner = choose) -> None:
         self.gpu, self._planner = find_gpu(ordinal), planner
         self.name = f"cuda:{self.gpu.ordinal}"
         self.active, self.persistent = self.gpu.active, self.gpu.persistent
-        self.synchronize = self.gpu.synchronize
+        self.synchronize, self.aside = self.gpu.synchronize, self.gpu.aside
+        self.values = DeviceValues(self.gpu)
 
     def to_device(self, array: Any) -> Any:
         if not isinstance(array, self.gpu.cupy.ndarray):
@@ -45,7 +47,7 @@ class CudaBackend:
 
     def peaks(self, b: Any, weights: Any) -> Any:
         peaks = self.gpu.filled(b.size // len(b), np.int32, 0xFF)
-        peak_finder(self.gpu, b, weights)(b, peaks)
+        peak_finder(self.gpu, b)(b, weights, peaks)
         return peaks
 
     def convert(
@@ -59,22 +61,27 @@ class CudaBackend:
         undo: bool = False,
         conjugate: bool = False,
         round_to_odd: bool = False,
+        out: Any = None,
     ) -> Any:
         unchanged = take is None and shifts is None and peaks is None and not conjugate
-        if unchanged and source.dtype == dtype and source.flags.c_contiguous:
+        if unchanged and out is None and source.dtype == dtype and source.flags.c_contiguous:
             return source
         flags = -1 if undo else 1, int(conjugate), int(round_to_odd)
-        return rescale(self.gpu, source, dtype, take, shifts, peaks, *flags)
+        result = self.gpu.cupy.ndarray(source.shape, dtype) if out is None else out
+        rescale(self.gpu, source, result, take, shifts, peaks, *flags)
+        return result
 
-    def plan(self, triangle: Triangle) -> CudaPlan:
-        return CudaPlan(self.gpu, triangle, self._planner, {})
+    def plan(self, sparsity: Sparsity, columns: int) -> CudaPlan:
+        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns))
 
-    solve = staticmethod(CudaPlan.solve)
+    def pick(self, planned: Callable[[int], Any], k: int, once: bool) -> CudaPlan:
+        return for_columns(planned, k)
 
-    def direct(self, matrix: Compressed, b: Any, dtype: DType) -> Any:
-        if not (matrix.by_rows and all(array.flags.c_contiguous for array in matrix[:3])):
+    def direct(self, matrix: Compressed, data: Any, b: Any, dtype: DType) -> Any:
+        arrays = matrix.indptr, matrix.indices, data
+        if not (matrix.by_rows and all(array.flags.c_contiguous for array in arrays)):
             raise NeedsValidationError
-        indptr, indices, data = map(self.to_device, matrix[:3])
+        indptr, indices, data = map(self.to_device, arrays)
         n, k = len(b), b.size // len(b)
         log_columns = (min(k, BLOCK_COLUMNS) - 1).bit_length()
         log_lanes = _log_lanes_for(data.size, n, WARP >> log_columns)

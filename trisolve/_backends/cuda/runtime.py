@@ -3,6 +3,7 @@
 The CUDA back end uses allocation, transfers, memset and its own kernels, and none of CuPy's.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -114,7 +115,7 @@ class Gpu:
         try:
             with self.active():
                 self._processors = cuda.Device(ordinal).attributes["MultiProcessorCount"]
-                self._uploads = cuda.Stream(non_blocking=True)
+                self._aside = cuda.Stream(non_blocking=True)
                 self._check_compiler()
         except cuda.runtime.CUDARuntimeError as error:
             raise NoGpuError(
@@ -157,30 +158,38 @@ class Gpu:
         memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
         return memory
 
+    def aside(self) -> Any:
+        """A stream of its own, for work that must not wait for the caller's."""
+        return self._aside
+
     def persistent(self, array: Array) -> Any:
-        """A copy that any stream may read at once, and that outlasts the kernels reading it.
+        """A lasting copy, which any stream may read at once."""
+        result = self.lasting(array.shape, array.dtype)
+        if array.size:
+            result.set(array, self._aside)
+            self._aside.synchronize()
+        return result
+
+    def lasting(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """An empty array that outlasts the kernels reading it.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
-        it. cudaFree waits for the device instead. The upload has a stream of its own, so that it
-        does not wait for the caller's work.
+        it. cudaFree waits for the device instead.
         """
+        size = math.prod(shape) * dtype.itemsize
         cuda = self.cupy.cuda
         try:
-            memory = cuda.Memory(array.nbytes)
+            memory = cuda.Memory(size)
         except cuda.runtime.CUDARuntimeError:
             self.cupy.get_default_memory_pool().free_all_blocks()
             try:
-                memory = cuda.Memory(array.nbytes)
+                memory = cuda.Memory(size)
             except cuda.runtime.CUDARuntimeError as error:
                 raise MemoryError(
-                    f"GPU {self.ordinal} cannot allocate {array.nbytes} bytes ({error}); free "
+                    f"GPU {self.ordinal} cannot allocate {size} bytes ({error}); free "
                     "memory there, or use a narrower storage or device='cpu'"
                 ) from error
-        result = self.cupy.ndarray(array.shape, array.dtype, cuda.MemoryPointer(memory, 0))
-        if array.size:
-            result.set(array, self._uploads)
-            self._uploads.synchronize()
-        return result
+        return self.cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
 
     def kernel(self, spec: KernelSpec, name: str | None = None) -> Kernel:
         if (found := self._kernels.get((spec, name))) is None:

@@ -1,8 +1,8 @@
-"""The launches of ``convert.cu``, and arrays as ``scaling.cuh`` takes them."""
+"""The launches of ``convert.cu``."""
 
 from typing import Any
 
-from ..._data.formats import DType
+from .arguments import extent, strided
 from .planner.layout import THREADS
 from .runtime import Gpu, Launch
 from .source import KernelSpec
@@ -10,28 +10,14 @@ from .source import KernelSpec
 _CONVERT = KernelSpec("convert")
 
 
-def format_of(dtype: DType) -> int:
-    return ord(dtype.kind) << 8 | dtype.itemsize
-
-
-def strided(array: Any) -> tuple[int, ...]:
-    """The array's format, its two strides, its rows and its columns."""
-    if array.ndim == 1:
-        return format_of(array.dtype), *array.strides, 0, array.size, 1
-    return format_of(array.dtype), *array.strides, *array.shape
-
-
-def peak_finder(gpu: Gpu, b: Any, weights: Any) -> Launch:
-    """See ``Backend.peaks``. It takes an array that lies as b does, and peaks of all ones."""
-    kernel, n, k = gpu.kernel(_CONVERT, "raise_peaks"), len(b), b.size // len(b)
+def peak_finder(gpu: Gpu, b: Any) -> Launch:
+    """See ``Backend.peaks``. It takes an array laid out as b, weights, and peaks of all ones."""
+    kernel, (n, k) = gpu.kernel(_CONVERT, "raise_peaks"), extent(b)
     spread = min(n, max(kernel.resident_blocks * THREADS // k, 1))
-    return kernel.prepared(-(-spread * k // THREADS), *strided(b), weights, spread)
+    return kernel.prepared(-(-spread * k // THREADS), *strided(b), n, k, spread)
 
 
-def rescale(gpu: Gpu, source: Any, dtype: DType, *arguments: Any) -> Any:
-    """A new array. ``arguments`` are the kernel's, from ``take`` to ``round_to_odd``."""
-    result, kernel = gpu.cupy.ndarray(source.shape, dtype), gpu.kernel(_CONVERT, "rescale")
-    kernel.launch(
-        -(-source.size // THREADS), source, *strided(source), *arguments, result, format_of(dtype)
-    )
-    return result
+def rescale(gpu: Gpu, source: Any, result: Any, *arguments: Any) -> None:
+    """``arguments`` are the kernel's, from ``take`` on."""
+    arrays = source, *strided(source), result, *strided(result), *extent(source)
+    gpu.kernel(_CONVERT, "rescale").launch(-(-source.size // THREADS), *arrays, *arguments)

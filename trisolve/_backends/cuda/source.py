@@ -4,11 +4,13 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from ..._data.formats import FLOAT32, FLOAT64, DType, complex_if, component
-from ..base import PEAK_EXPONENT
+from ...kernels.cpu.gather import FIRST_SUM, ONE
+from ..base import PEAK_EXPONENT, WEIGHTLESS
 from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
-_OWN_HEADERS = {"convert": ["scaling.cuh"], "planned": ["scaling.cuh", "steps.cuh"]}
+_ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
+_OWN_HEADERS = {"planned": ["steps.cuh"]}
 _CONSTANTS = (
     "THREADS",
     "BATCH",
@@ -31,7 +33,8 @@ def read(name: str) -> str:
 def prelude() -> str:
     """What every kernel starts from: constants that the host shares with it, and the protocol."""
     constants = {name: getattr(layout, name) for name in _CONSTANTS}
-    constants["PEAK_EXPONENT"] = PEAK_EXPONENT
+    constants |= {"PEAK_EXPONENT": PEAK_EXPONENT, "WEIGHTLESS": WEIGHTLESS}
+    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM}
     lines = [
         f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in constants.items()
     ]
@@ -68,5 +71,5 @@ class KernelSpec(NamedTuple):
             #define COLUMNS {self.columns}
             #define MIN_BLOCKS {1 if is_complex else 2}
         """
-        own = *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
+        own = *_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
         return "\n".join([prelude(), instance, *map(read, own)])

@@ -1,16 +1,16 @@
 """The direct CPU solve: substitution on CSR or CSC as the user has it. Overwrites x.
 
 Each kernel checks an index before following it, and returns False at the first thing that is not a
-sorted triangle with a nonzero diagonal. The caller then turns to validation, which repairs the
-input or names the fault. b and x are row-major with ``k`` columns, None standing for one, of which
-``width`` are solved, with the lanes across them.
+sorted triangle, with a nonzero diagonal if ``regular``. The caller then turns to validation, which
+repairs the input or names the fault. b and x are row-major with ``k`` columns, None standing for
+one, of which ``width`` are solved, with the lanes across them. x may be b.
 
 ``index ^ flip`` is an index's rank, which grows in the order of substitution, so lower and upper
 share one loop. ``upper`` and ``unit`` are None or True, so that each gets its own machine code.
 Along a chain, the value that the next row needs stays in a register.
 """
 
-from .intrinsics import word
+from .intrinsics import prefetch, word
 from .jit import Array, helper, kernel
 from .lanes import (
     COLUMNS,
@@ -20,7 +20,6 @@ from .lanes import (
     load,
     load_columns,
     minus_product,
-    prefetch,
     publish_columns,
     store_columns,
 )
@@ -41,10 +40,11 @@ def _look_ahead(indices: Array, data: Array, x: Array, at: int, row: int, step: 
 def solve_by_rows(
     indptr: Array,
     indices: Array,
-    data: Array,
     upper: bool | None,
     unit: bool | None,
     check: bool,
+    regular: bool,
+    data: Array,
     b: Array,
     x: Array,
     k: int | None,
@@ -79,7 +79,7 @@ def solve_by_rows(
             if other >= after or (check and is_nonzero(value)):
                 return False
             after = other
-        if unit is None and not is_nonzero(diagonal):
+        if unit is None and not is_nonzero(diagonal) and regular:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column
@@ -110,10 +110,11 @@ def solve_by_rows(
 def solve_by_columns(
     indptr: Array,
     indices: Array,
-    data: Array,
     upper: bool | None,
     unit: bool | None,
     check: bool,
+    regular: bool,
+    data: Array,
     x: Array,
     k: int | None,
     width: int,
@@ -147,7 +148,7 @@ def solve_by_columns(
             if other <= before or (check and is_nonzero(value)):
                 return False
             before = other
-        if unit is None and not is_nonzero(diagonal):
+        if unit is None and not is_nonzero(diagonal) and regular:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column

@@ -8,10 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from .intrinsics import I16, I32
+from .intrinsics import I16, I32, call
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 FLOAT16, BFLOAT16 = types.uint16, types.int16
@@ -38,21 +37,6 @@ def filled(like: Any, number: float) -> Any:
     """A constant of the type of ``like``."""
     is_vector = isinstance(like.type, ir.VectorType)
     return ir.Constant(like.type, [number] * like.type.count if is_vector else number)
-
-
-def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: Any) -> Any:
-    """Call an LLVM intrinsic, whose name is completed by the types it is overloaded on."""
-
-    def suffix(kind: Any) -> str:
-        if isinstance(kind, ir.VectorType):
-            return f"v{kind.count}{suffix(kind.element)}"
-        return "p0" + suffix(kind.pointee) if kind.is_pointer else kind.intrinsic_name
-
-    full_name = ".".join([name, *map(suffix, overloads)])
-    signature = ir.FunctionType(returns, [value.type for value in values])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, signature, full_name), values
-    )
 
 
 def magnitude(builder: Any, value: Any) -> Any:

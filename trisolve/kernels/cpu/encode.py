@@ -149,16 +149,10 @@ def _is_run(indices: Array, low: int, left: int) -> bool:
 
 
 @kernel
-def lay_out(
-    indptr: Array,
-    indices: Array,
-    data: Array,
-    lower: bool,
-    tiles: Array,
-    code: Array,
-    values: Array,
+def find_sources(
+    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
 ) -> None:
-    """Copy ``data`` into ``values``, which holds zeros, in the order that ``code`` reads it."""
+    """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
     at = out = 0
     for tile in range(tiles.shape[0] - 1):
         while at < tiles[tile + 1, CODE]:
@@ -170,18 +164,18 @@ def lay_out(
                 begin, end = off_diagonal(
                     indptr, tiles[tile, BASE] + word(code, at + 1 + lane), lower
                 )
-                values[loose + length * lanes + lane] = data[end if lower else begin - 1]
+                sources[loose + length * lanes + lane] = end if lower else begin - 1
                 j, to = 0, loose + lane
                 while j < end - begin:
                     entry = begin + j if lower else end - 1 - j
                     low = entry if lower else entry + 1 - WIDTH
                     if out < loose and _is_run(indices, low, end - begin - j):
                         for i in range(WIDTH):
-                            values[out + i] = data[low + i]
+                            sources[out + i] = low + i
                         out += WIDTH
                         j += WIDTH
                     else:
-                        values[to] = data[entry]
+                        sources[to] = entry
                         to += lanes
                         j += 1
             at += 1 + (length + 1) * lanes + runs + (kind == LONG)

@@ -1,4 +1,4 @@
-"""Operations written in LLVM IR that Numba code can call, and the one that every kernel uses."""
+"""Operations written in LLVM IR that Numba code can call, and those that any kernel may need."""
 
 import inspect
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
@@ -45,6 +46,21 @@ class Value:
             self.ir = context.cast(builder, value, kind, types.int64)
 
 
+def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: Any) -> Any:
+    """Call an LLVM intrinsic, whose name is completed by the types it is overloaded on."""
+
+    def suffix(kind: Any) -> str:
+        if isinstance(kind, ir.VectorType):
+            return f"v{kind.count}{suffix(kind.element)}"
+        return "p0" + suffix(kind.pointee) if kind.is_pointer else kind.intrinsic_name
+
+    full_name = ".".join([name, *map(suffix, overloads)])
+    signature = ir.FunctionType(returns, [value.type for value in values])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, full_name), values
+    )
+
+
 def read_word(builder: Any, array: Value, at: Any) -> Any:
     extend = builder.sext if array.kind.dtype.signed else builder.zext
     return extend(builder.load(builder.gep(array.ir, [at])), I64)
@@ -54,3 +70,10 @@ def read_word(builder: Any, array: Value, at: Any) -> Any:
 def word(builder: Any, array: Value, at: Value) -> Any:
     """array[at], for integers, without Numba's test for a negative index."""
     return read_word(builder, array, at.ir)
+
+
+@operation(lambda array, at: types.none)
+def prefetch(builder: Any, array: Value, at: Value) -> None:
+    """Ask for the cache line of array[at], which may lie outside the array."""
+    address = builder.bitcast(builder.gep(array.ir, [at.ir]), ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))

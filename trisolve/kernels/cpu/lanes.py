@@ -15,8 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from .emit import call, component, convert, element, escape, filled, magnitude, shaped
-from .intrinsics import I32, I64, Value, operation, read_word
+from .emit import component, convert, element, escape, filled, magnitude, shaped
+from .intrinsics import I32, I64, Value, call, operation, read_word
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
@@ -231,6 +231,14 @@ def publish_columns(builder: Any, x: Value, at: Value, value: Value, live: Value
     return _as_read(builder, value, x)
 
 
+@operation(lambda x, at, value: value)
+def publish_lanes(builder: Any, x: Value, at: Value, value: Value) -> Any:
+    """x[at : at + lanes] = value. Returns the value as a reader would see it."""
+    vector = _publishable(builder, value, x)
+    builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
+    return _as_read(builder, value, x)
+
+
 @operation(lambda x, at, value, team: value)
 def publish(builder: Any, x: Value, at: Value, value: Value, team: Value) -> Any:
     """x[at] = value. Returns the value as a reader would see it."""
@@ -245,13 +253,6 @@ def scatter(
     """x[base + code[at : at + WIDTH]] = value."""
     places = _places(builder, base, code, at)
     _write_each(builder, x, places, _publishable(builder, value, x), team)
-
-
-@operation(lambda array, at: types.none)
-def prefetch(builder: Any, array: Value, at: Value) -> None:
-    """Ask for the cache line of array[at], which may lie outside the array."""
-    address = _address(builder, array, at.ir, ir.IntType(8))
-    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))

@@ -44,3 +44,36 @@ def shortness(indptr: Array) -> Array:
     np.subtract(indptr[:-1], indptr[1:], out=key, casting="unsafe")
     key += 255
     return np.maximum(key, 0, out=key)
+
+
+@kernel
+def sort_topologically(
+    indptr: Array, indices: Array, cursors: Array, path: Array, order: Array
+) -> tuple[int, int]:
+    """Order the rows of any CSR so that each follows those that it needs, by depth-first search.
+
+    That keeps a row close to its needs, and an order that is right already. If there is a cycle,
+    returns where it begins and ends in ``path``. ``cursors`` starts as -1, for a row not yet seen.
+    """
+    count, done = 0, -2
+    for root in range(order.size):
+        if cursors[root] == done:
+            continue
+        path[0], cursors[root], depth = root, word(indptr, root), 1
+        while depth:
+            row = word(path, depth - 1)
+            if cursors[row] == word(indptr, row + 1):
+                order[count], cursors[row] = row, done
+                count, depth = count + 1, depth - 1
+                continue
+            other = word(indices, cursors[row])
+            cursors[row] += 1
+            if cursors[other] == -1:
+                path[depth], cursors[other] = other, word(indptr, other)
+                depth += 1
+            elif cursors[other] != done and other != row:
+                begin = 0
+                while word(path, begin) != other:
+                    begin += 1
+                return begin, depth
+    return 0, 0

@@ -4,7 +4,7 @@
 """
 
 from .encode import BASE, CODE, FIRST, LONG, PACK, ROWS, SHORT, SPREAD, VALUES
-from .intrinsics import word
+from .intrinsics import prefetch, word
 from .jit import Array, helper, kernel
 from .lanes import (
     WIDTH,
@@ -16,7 +16,6 @@ from .lanes import (
     minus_product,
     peek,
     plus_lanes,
-    prefetch,
     publish,
     scatter,
     unless_padding,

@@ -1,4 +1,4 @@
-"""The two triangles of sorted CSR without duplicates: cutting one out, and comparing them."""
+"""The two triangles of sorted CSR without duplicates: cutting, comparing and searching them."""
 
 from .intrinsics import word
 from .jit import Array, kernel
@@ -52,3 +52,16 @@ def find_asymmetry(matrix: tuple[Array, ...], allowance: Array, cursors: Array) 
             if gap != 0 and abs(gap) > allowance[i] * allowance[j]:
                 return i, j
     return -1, -1
+
+
+@kernel
+def locate(indptr: Array, indices: Array, rows: Array, columns: Array, offsets: Array) -> None:
+    """offsets[e] = that of the entry (rows[e], columns[e]), or -1. No row is empty."""
+    for entry in range(offsets.size):
+        row, column = word(rows, entry), word(columns, entry)
+        low, size = word(indptr, row), word(indptr, row + 1) - word(indptr, row)
+        while size > 1:
+            step = size >> 1
+            low += step if word(indices, low + step) <= column else 0
+            size -= step
+        offsets[entry] = low if word(indices, low) == column else -1

@@ -1,34 +1,26 @@
 // Gathering, scaling by powers of two and rounding: the counterpart of cpu/convert.py.
 
-// floor(log2 |value|); far below NO_PEAK for zero, Inf and NaN.
-INLINE int exponent_of(double value) {
-    const int lift = size_of(value) < bits_of(1.0) ? 64 : 0;  // Normalises a subnormal.
-    const int field = size_of(shifted(value, lift)) >> 52;
-    return 0 < field && field < 2047 ? field - 1023 - lift : 2 * NO_PEAK;
-}
-
-// result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(j))), row-major.
+// result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(j))).
 // take, shifts and peaks may be null. `to_odd` rounds float32 to odd.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    rescale(const void *array, i64 format, i64 row_stride, i64 column_stride, i64 n, i64 k,
+    rescale(const void *array, i64 format, i64 row_stride, i64 column_stride, void *result,
+            i64 result_format, i64 result_row_stride, i64 result_column_stride, i64 n, i64 k,
             const int *take, const short *shifts, const int *peaks, i64 sign, i64 conjugate,
-            i64 to_odd, void *result, i64 result_format) {
+            i64 to_odd) {
     const Strided source = {array, Format(format), row_stride, column_stride};
-    for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at < n * k;
-         at += i64(gridDim.x) * blockDim.x) {
+    const Strided target = {result, Format(result_format), result_row_stride, result_column_stride};
+    for_each(n * k, [&](i64 at) {
         const i64 i = k == 1 ? at : at / k, j = at - i * k;
         const int shift = row_shift(shifts, i) + sign * column_shift(peaks, j);
-        const Complex<double> number =
-            shifted(source.number(take ? take[i] : i, j), shift, conjugate);
-        put_number(result, Format(result_format), at, number, to_odd);
-    }
+        target.put(i, j, shifted(source.number(take ? take[i] : i, j), shift, conjugate), to_odd);
+    });
 }
 
 // peaks[j] = the largest exponent of source[i, j] plus weights[i], over finite nonzeros.
 // Each column has `spread` threads, which take the rows in turn.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    raise_peaks(const void *array, int *peaks, i64 format, i64 row_stride, i64 column_stride, i64 n,
-                i64 k, const short *weights, i64 spread) {
+    raise_peaks(const void *array, const short *weights, int *peaks, i64 format, i64 row_stride,
+                i64 column_stride, i64 n, i64 k, i64 spread) {
     const Strided source = {array, Format(format), row_stride, column_stride};
     const i64 lane = threadIdx.x % WARP, threads = i64(gridDim.x) * blockDim.x;
     for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at - lane < spread * k;

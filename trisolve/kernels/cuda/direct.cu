@@ -5,15 +5,6 @@
 // A tile is a range of rows, each with 2^log_lanes lanes for each of 2^log_columns columns. An
 // index is checked before it is followed. A bad row publishes a NaN, so that no reader is stranded.
 
-struct Indices {
-    const void *array;
-    bool wide;
-
-    INLINE i64 operator[](i64 at) const {
-        return wide ? static_cast<const i64 *>(array)[at] : static_cast<const int *>(array)[at];
-    }
-};
-
 template <class R> INLINE void set_real(R &number, double value) { number = converted<R>(value); }
 template <class R> INLINE void set_real(Complex<R> &number, double value) {
     number = {converted<R>(value), R{}};

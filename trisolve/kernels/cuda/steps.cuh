@@ -16,14 +16,22 @@ struct Step {
     INLINE int first_link() const { return word >> 20; }
 };
 
+// A tile's size and where its x goes. That waits in shared memory: the steps need every register.
+struct Task {
+    i64 item, first_column, place;
+    int rows, steps;
+};
+
 // Shared memory. x and b hold a row's columns side by side.
 struct Staged {
     Solved x[TILE_VALUES];
     Number b[TILE_VALUES];
     Stored link_values[COLUMNS == 1 ? TILE_LINKS : 1];
+    Stored diagonal[COLUMNS == 1 ? 1 : TILE_ROWS];  // With many columns, there is room for it.
     int ends[TILE_ROWS];
     Step steps[TILE_STEPS];
     Claim notice;
+    Task task;
 
     // A tile with chains has half the rows, and passes their sums through the other half of b.
     INLINE Number *sums() { return b + TILE_VALUES / 2; }
@@ -131,7 +139,7 @@ struct Share {
 // Independent rows: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]).
 INLINE void solve_step(const Tile &tile, Step step) {
     const Share share(tile, step);
-    const Stored pivot = tile.diagonal[share.row];
+    const Stored pivot = COLUMNS == 1 ? tile.diagonal[share.row] : tile.staged.diagonal[share.row];
     Batch batch;
     const Number head = share.lead_in(tile, step, batch);
     const Divisor<Number> divisor(converted<Number>(pivot));

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple, Protocol, TypeVar
 
-from ...._data.triangle import Triangle
+from ...._data.sparsity import Sparsity
 from .cost import COSTS, Estimate, estimate
 from .graph import Graph, chained_graph, plain_graph
 from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, TILE_VALUES, WARP
@@ -55,27 +55,27 @@ def _cuts(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Cut]]:
             yield f"{name}, whole", whole
 
 
-def _graphs(triangle: Triangle, columns: int) -> list[Graph]:
+def _graphs(sparsity: Sparsity, columns: int) -> list[Graph]:
     """The plain graph comes last. Chains need all the lanes of a warp for their rows."""
-    plain = plain_graph(triangle)
+    plain = plain_graph(sparsity)
     if columns == 1 and (chained := chained_graph(plain, COSTS.most_chained_stages(plain.stages))):
         return [chained, plain]
     return [plain]
 
 
-def candidates(triangle: Triangle, columns: int) -> Iterator[Candidate]:
-    graphs = _graphs(triangle, columns)
+def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
+    graphs = _graphs(sparsity, columns)
     for graph, tiling in product(graphs, TILINGS):
         for name, cut in _cuts(graph, tiling, columns):
             yield Candidate(name, graphs[-1].stages, estimate(graph, cut, columns), graph, cut)
 
 
-def choose(triangle: Triangle, columns: int) -> Candidate:
+def choose(sparsity: Sparsity, columns: int) -> Candidate:
     """The candidate that the model finds fastest; of equals, the first.
 
     To save time, only the tiling that is best with chains is tried again without them.
     """
-    graphs, tilings, best, time = _graphs(triangle, columns), list(TILINGS), None, math.inf
+    graphs, tilings, best, time = _graphs(sparsity, columns), list(TILINGS), None, math.inf
     for graph in graphs:
         for tiling in tilings:
             if best and time <= best.estimate.floor(graph.stages):

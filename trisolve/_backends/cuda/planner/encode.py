@@ -1,11 +1,8 @@
 """Writing out the arrays of the plan that was chosen."""
 
-from typing import NamedTuple
-
 import numpy as np
 import scipy.sparse as sp
 
-from ...._data.triangle import Triangle
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
@@ -14,16 +11,6 @@ from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, VALUE, WARP, Arrays
 from .steps import HEIGHT, KIND, LINKS, LOG_LANES, SUM_LANES, Cut
 
 ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest chain takes at once.
-
-
-class Sources(NamedTuple):
-    """Where each of a plan's values lies in the triangle's data."""
-
-    entries: Array
-    diagonal: Array
-
-    def values(self, triangle: Triangle) -> tuple[Array, Array]:
-        return triangle.data[self.entries], triangle.data[self.diagonal]
 
 
 @kernel
@@ -56,13 +43,14 @@ def _sort_by_age(graph: Graph, row: int, ages: Array, starts: Array) -> None:
 
 @kernel
 def _write_entries(
-    graph: Graph, place_of: Array, ages: Array, starts: Array, arrays: Arrays, sources: Sources
+    graph: Graph, place_of: Array, ages: Array, starts: Array, arrays: Arrays, sources: Array
 ) -> None:
     """A row's entries go from the farthest to the nearest.
 
     Batches are waited for in turn, so a row of several is first sorted by the *age* of its entries:
     the bit length of the stages that they lie back. Links have age 0.
     """
+    diagonal = sources[arrays.tiles[-1, VALUE] :]
     for tile in range(len(arrays.tiles) - 1):
         origin, done, head = arrays.tiles[tile], 0, 0
         link = origin[VALUE] + arrays.tiles[tile + 1, ENTRY] - origin[ENTRY]
@@ -71,7 +59,7 @@ def _write_entries(
             begin, end = off_diagonal(graph.indptr, row, graph.lower)
             outer, nth = word(graph.outer, row), 0
             place_of[np.uint64(row)] = place
-            sources.diagonal[place] = end if graph.lower else begin - 1
+            diagonal[place] = end if graph.lower else begin - 1
             if outer == end - begin:
                 head = place
             if outer > ONE_BATCH:
@@ -83,18 +71,19 @@ def _write_entries(
                     age = word(ages, word(graph.stage, row) - word(graph.stage, other))
                 if age == 0:
                     arrays.links[place] |= 1 << (word(place_of, other) - head)
-                    sources.entries[link], link = at, link + 1
+                    sources[link], link = at, link + 1
                     continue
                 if outer > ONE_BATCH:
                     nth = starts[age]
                     starts[age] += 1
                 arrays.places[np.uint64(origin[ENTRY] + done + nth)] = word(place_of, other)
-                sources.entries[np.uint64(origin[VALUE] + done + nth)], nth = at, nth + 1
+                sources[np.uint64(origin[VALUE] + done + nth)], nth = at, nth + 1
             done += outer
             arrays.ends[place] = done
 
 
-def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Sources]:
+def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
+    """The plan's arrays, and for each of its values the offset in the sparsity."""
     n, index = len(cut.rows), sp.get_index_dtype(maxval=len(graph.indices))
     arrays = Arrays(
         cut.tiles,
@@ -105,7 +94,7 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Sources]:
         np.empty(cut.tiles[-1, ENTRY], np.int32),
     )
     _write_steps(cut, arrays.steps)
-    sources = Sources(np.empty(cut.tiles[-1, VALUE], index), np.empty(n, index))
+    sources = np.empty(len(graph.indices), index)
     ages = np.frexp(np.arange(graph.stages + 1))[1]
     starts = np.empty(ages[-1] + 1, np.int64)
     _write_entries(graph, np.empty(n, np.int32), ages, starts, arrays, sources)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._data.triangle import Triangle
+from ...._data.sparsity import Sparsity
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, kernel
 from ....kernels.cpu.ordering import dependency_order, off_diagonal
@@ -95,21 +95,21 @@ def _find_lanes(outer: Array, log_lanes: Array) -> None:
 
 
 def _graph(
-    of: Triangle | Graph, heads: Array, successor: Array, stage: Array, outer: Array
+    of: Sparsity | Graph, heads: Array, successor: Array, stage: Array, outer: Array
 ) -> Graph:
     log_lanes, stages = np.empty(len(outer), np.int8), int(stage.max(initial=-1)) + 1
     _find_lanes(outer, log_lanes)
     return Graph(of.indptr, of.indices, of.lower, heads, successor, stage, outer, log_lanes, stages)
 
 
-def plain_graph(triangle: Triangle) -> Graph:
-    n, indptr = triangle.n, triangle.indptr
+def plain_graph(sparsity: Sparsity) -> Graph:
+    n, indptr = sparsity.n, sparsity.indptr
     levels, outer = np.empty(n, np.int32), np.empty(n, np.int32)
-    _find_levels(indptr, triangle.indices, triangle.lower, levels)
+    _find_levels(indptr, sparsity.indices, sparsity.lower, levels)
     np.subtract(indptr[1:], indptr[:-1], out=outer, casting="unsafe")
     outer -= 1
-    heads, successor = dependency_order(n, triangle.lower), np.full(n, -1, np.int32)
-    return _graph(triangle, heads, successor, levels, outer)
+    heads, successor = dependency_order(n, sparsity.lower), np.full(n, -1, np.int32)
+    return _graph(sparsity, heads, successor, levels, outer)
 
 
 def chained_graph(plain: Graph, most_stages: float) -> Graph | None:

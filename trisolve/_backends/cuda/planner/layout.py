@@ -40,8 +40,8 @@ PLACE, STEP, ENTRY, VALUE, TILE_FIELDS = range(5)
 class Arrays(NamedTuple):
     """The pattern's part of a plan, in the order of the kernel's arguments.
 
-    The values come as two more arrays: for each tile its entries and then its links, row by row
-    and farthest first; and the diagonal, by place.
+    The values come as one more array: for each tile its entries and then its links, row by row
+    and farthest first; and after the last tile the diagonal, by place.
     """
 
     tiles: Array  # int64: each tile's first PLACE, STEP, ENTRY and VALUE; and the ends of all four.

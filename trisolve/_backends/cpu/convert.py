@@ -1,0 +1,67 @@
+"""Scaling, rounding and permuting NumPy arrays; see ``Backend.convert`` and ``Backend.peaks``."""
+
+import numpy as np
+
+from ..._data.arrays import packed
+from ..._data.formats import DType, carrier, complex_if, component, holds, own_format
+from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
+from ...kernels.cpu.jit import Array
+from ..base import PEAK_EXPONENT
+
+
+def _real_columns(array: Array) -> Array:
+    columns = array[:, None] if array.ndim == 1 else array.reshape(-1, array.shape[-1])
+    return carrier(columns.view(component(array.dtype)))
+
+
+def _floating(array: Array, is_complex: bool) -> Array:
+    return packed(array, complex_if(is_complex, own_format(array.dtype)))
+
+
+def _delivered(array: Array, dtype: DType, out: Array | None) -> Array:
+    if out is None:
+        return packed(array, dtype)
+    if out is not array:
+        np.copyto(out, array)
+    return out
+
+
+def convert(
+    source: Array,
+    dtype: DType,
+    *,
+    take: Array | None = None,
+    shifts: Array | None = None,
+    peaks: Array | None = None,
+    undo: bool = False,
+    conjugate: bool = False,
+    round_to_odd: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """Without ``shifts`` and ``peaks``, the source may be a batch of shape (..., n, k)."""
+    if take is not None:
+        source = source.take(take, axis=max(source.ndim - 2, 0))
+    if conjugate and source.dtype.kind == "c":
+        source = source.conj()
+    unscaled = shifts is None and peaks is None
+    if unscaled and source.dtype == dtype:
+        return _delivered(source, dtype, out)
+    source = _floating(source, dtype.kind == "c")
+    if unscaled and source.itemsize > 2 and holds(component(dtype), component(source.dtype)):
+        return _delivered(source, dtype, out)
+    result = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
+    parts = _real_columns(source)
+    columns = np.zeros(parts.shape[1], np.int64)
+    if peaks is not None:
+        columns += np.repeat(PEAK_EXPONENT - peaks, len(columns) // len(peaks)) * (
+            -1 if undo else 1
+        )
+    rescale(parts, shifts, columns, round_to_odd, _real_columns(result))
+    return _delivered(result, dtype, out)
+
+
+def find_peaks(b: Array, weights: Array) -> Array:
+    parts = _real_columns(_floating(b, b.dtype.kind == "c"))
+    peaks = np.full(parts.shape[1], NO_PEAK)
+    raise_peaks(parts, weights, peaks)
+    return np.maximum(peaks[::2], peaks[1::2]) if b.dtype.kind == "c" else peaks

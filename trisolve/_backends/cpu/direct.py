@@ -1,0 +1,83 @@
+"""Substitution on CSR or CSC as it is: for blocks, batches, and values that are used once."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..._data.formats import DType, Route, carrier
+from ..._data.sparsity import Sparsity
+from ...kernels.cpu.batch import solve_across, solve_in_turn
+from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
+from ...kernels.cpu.jit import Array
+from ...kernels.cpu.lanes import COLUMNS, WIDTH
+from ..base import BarePlan, Compressed, NeedsValidationError
+from .threads import in_ranges, threads_for
+
+# With fewer entries in a row, a block's time goes to streaming b and x, and threads that split its
+# columns only take cache lines from each other.
+THREADED_ROW = 8
+FEWEST_ACROSS = WIDTH // 2  # The items that pay for a whole vector of lanes.
+
+
+class DirectPlan(BarePlan):
+    def __init__(self, matrix: Compressed, threads: int | None) -> None:
+        self._matrix, self._threads = matrix, threads
+        upper, unit = None if matrix.lower else True, matrix.unit or None
+        self._reading = matrix.indptr, matrix.indices, upper, unit, matrix.check, matrix.regular
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [self._matrix.indptr, self._matrix.indices]
+
+    def sources(self, sparsity: Sparsity) -> None:
+        return None
+
+    def takes(self, route: Route) -> bool:
+        """CSC adds up in x, so it needs x in the arithmetic's format."""
+        return self._matrix.by_rows or not route.rounds_x
+
+    def substitute(self, values: Array, b: Array, dtype: DType, out: Any = None) -> Array:
+        x = np.empty(b.shape, dtype) if out is None else out
+        if not self._matrix.by_rows:
+            x[...] = b
+        k = None if b.ndim == 1 or b.shape[-1] == 1 else b.shape[-1]
+        solve = self._batch if b.ndim > 2 else self._columns
+        if not solve(carrier(values), b, carrier(x), k):
+            raise NeedsValidationError
+        return x
+
+    def _columns(self, values: Array, b: Array, x: Array, k: int | None) -> bool:
+        by_rows, n = self._matrix.by_rows, len(b)
+        kernel = solve_by_rows if by_rows else solve_by_columns
+        vectors = (b.ravel(), x.ravel()) if by_rows else (x.ravel(),)
+        if k is None or k <= COLUMNS:
+            return kernel(*self._reading, values, *vectors, k, k or 1)
+
+        def solve(first: int, stop: int) -> bool:
+            parts = (vector[first * COLUMNS :] for vector in vectors)
+            width = min(stop * COLUMNS, k) - first * COLUMNS
+            return kernel(*self._reading, values, *parts, k, width)
+
+        groups = -(-k // COLUMNS)
+        work = len(values) * groups if len(values) >= THREADED_ROW * n else 0
+        return all(in_ranges(solve, groups, self._threads or threads_for(work)))
+
+    def _batch(self, values: Array, b: Array, x: Array, k: int | None) -> bool:
+        """Only a ``Pattern`` has batches, so the matrix has been validated."""
+        own = np.arange(math.prod(values.shape[:-1])).reshape(values.shape[:-1])
+        which = np.broadcast_to(own, b.shape[:-2]).flatten()
+        values = values.reshape(own.size, values.shape[-1])
+        b, x = b.reshape(len(which), -1), x.reshape(len(which), -1)
+        by_rows, by_columns = (True, None) if self._matrix.by_rows else (None, True)
+
+        def solve(first: int, stop: int) -> bool:
+            items = which[first:stop], b[first:stop], x[first:stop]
+            if k is not None or by_columns or stop - first < FEWEST_ACROSS:
+                return solve_in_turn(by_rows, by_columns, *self._reading, values, *items, k)
+            scratch = np.empty(2 * WIDTH, np.int64), np.empty(WIDTH * x.shape[1], x.dtype)
+            solve_across(*self._reading[:4], values, *items, *scratch)
+            return True
+
+        work = len(which) * values.shape[1] * -(-(k or 1) // COLUMNS)
+        return all(in_ranges(solve, len(which), self._threads or threads_for(work)))

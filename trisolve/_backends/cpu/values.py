@@ -1,0 +1,63 @@
+"""Work on a matrix's values in the host's memory."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from ..._data.formats import DType, carrier
+from ..._data.maps import EntryMap
+from ...kernels.cpu.gather import differ, gather
+from ...kernels.cpu.jit import Array
+from ..base import WEIGHTLESS
+from .convert import convert
+
+
+def sizes_of(values: Array) -> Array:
+    """The magnitude of each value's larger part; zero for Inf and NaN, which no scaling changes."""
+    if values.dtype.kind == "c":
+        return np.maximum(sizes_of(values.real), sizes_of(values.imag))
+    sizes = np.abs(values if values.itemsize > 2 else values.astype(np.float32))
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
+
+
+def exponents_of(sizes: Array) -> Array:
+    return (np.frexp(sizes)[1] - 1).astype(np.int16)
+
+
+@cache
+def _constants(dtype: DType) -> Array:
+    return carrier(np.array([0, 1], dtype))
+
+
+class HostValues:
+    """See ``Values``."""
+
+    def gather(self, values: Array, entries: EntryMap | None, dtype: DType, lasting: bool) -> Array:
+        values = convert(values, dtype)
+        if entries is None:
+            return values
+        batch, size = values.shape[:-1], len(entries.sources)
+        result, items = np.empty((*batch, size), dtype), math.prod(batch)
+        given, taken = values.reshape(items, values.shape[-1]), result.reshape(items, size)
+        gather(carrier(given), *entries, _constants(dtype), carrier(taken))
+        return result
+
+    def equal(self, first: Array, second: Array) -> bool:
+        return not differ(first, second)
+
+    def has_zero(self, values: Array) -> bool:
+        return bool(np.count_nonzero(values == 0))
+
+    def has_nonzero(self, values: Array) -> bool:
+        return bool(values.any())
+
+    def exceeds(self, values: Array, low: float, high: float) -> bool:
+        sizes = sizes_of(values)
+        low, high = np.float64(low), np.float64(high)  # They may be out of the values' range.
+        return bool(((sizes > high) | ((sizes < low) & (sizes > 0))).any())
+
+    def weights(self, diagonal: Array) -> Array:
+        sizes = sizes_of(diagonal)
+        return np.where(sizes == 0, np.int16(WEIGHTLESS), -exponents_of(sizes))

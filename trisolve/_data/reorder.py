@@ -1,0 +1,64 @@
+"""Finding the order of the unknowns in which a matrix is a triangle."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.linalg import LinAlgError
+
+from ..kernels.cpu.jit import Array
+from ..kernels.cpu.ordering import sort_topologically
+from .arrays import packed
+from .sparsity import inverted, rows_of
+
+_NAMED_ROWS = 12  # Of a cycle.
+
+
+def _search(matrix: Any) -> tuple[Array, Array]:
+    """An order, and the rows of a cycle, each of which needs the next. Only one is of use."""
+    n = matrix.shape[0]
+    order, path = np.empty(n, np.int32), np.empty(n, np.int32)
+    arrays = (packed(array, array.dtype) for array in (matrix.indptr, matrix.indices))
+    begin, end = sort_topologically(*arrays, np.full(n, -1, np.int64), path, order)
+    return order, path[begin:end]
+
+
+def _nonzeros(matrix: Any) -> Any:
+    nonzeros = matrix.copy()
+    nonzeros.eliminate_zeros()
+    return nonzeros
+
+
+def is_permuted_triangle(matrix: Any) -> bool:
+    return not _search(_nonzeros(matrix))[1].size
+
+
+def triangular_order(matrix: Any) -> Array | None:
+    """An order that makes canonical CSR lower triangular; None if it is a triangle as it is.
+
+    Stored zeros count as entries, unless they close a cycle.
+    """
+    rows = rows_of(matrix)
+    if (matrix.indices <= rows).all() or (matrix.indices >= rows).all():
+        return None
+    order, cycle = _search(matrix)
+    if cycle.size:
+        order, cycle = _search(_nonzeros(matrix))
+    if cycle.size:
+        named = ", ".join(map(str, cycle[:_NAMED_ROWS]))
+        if len(cycle) > _NAMED_ROWS:
+            named += f" and {len(cycle) - _NAMED_ROWS} more"
+        raise LinAlgError(
+            f"no order makes A triangular: rows {named} form a cycle, in which each has an entry "
+            "in the column of the next. Remove one entry of each cycle if it is a mistake; "
+            "otherwise A needs a general solver, such as scipy.sparse.linalg.splu"
+        )
+    return order
+
+
+def permuted(matrix: Any, order: Array) -> Any:
+    """matrix[order][:, order], as canonical CSR."""
+    arrays = matrix.data, inverted(order)[matrix.indices], matrix.indptr
+    result = sp.csr_array(arrays, shape=matrix.shape)[order]
+    result.sort_indices()
+    return result

@@ -1,0 +1,87 @@
+"""A triangle's positions, without values: what plans are made from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..kernels.cpu.jit import Array
+
+
+def entry_at(matrix: Any, offset: int) -> tuple[int, int]:
+    """The row and column of the entry matrix.data[offset] of CSR."""
+    return int(np.searchsorted(matrix.indptr, offset, "right")) - 1, int(matrix.indices[offset])
+
+
+def rows_of(matrix: Any) -> Array:
+    """The row of each entry of CSR."""
+    return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
+
+
+def inverted(order: Array) -> Array:
+    """The permutation that undoes this one."""
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order), dtype=order.dtype)
+    return inverse
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity:
+    """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first."""
+
+    indptr: Array  # int64
+    indices: Array  # int32
+    lower: bool
+    order: Array | None = None  # int32: the triangle is A[order][:, order]. None if it is A.
+
+    @classmethod
+    def of(cls, matrix: Any, lower: bool, copy: bool, order: Array | None = None) -> "Sparsity":
+        """From a SciPy matrix that is already such a triangle."""
+        indptr = matrix.indptr.astype(np.int64, copy=copy)
+        return cls(indptr, matrix.indices.astype(np.int32, copy=copy), lower, order)
+
+    @property
+    def n(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def nnz(self) -> int:
+        return len(self.indices)
+
+    @property
+    def offset_dtype(self) -> Any:
+        return sp.get_index_dtype(maxval=self.nnz)
+
+    @property
+    def diagonal_offsets(self) -> Array:
+        return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
+
+    @cached_property
+    def rank(self) -> Array | None:
+        """For each row of A, its row in the triangle."""
+        return None if self.order is None else inverted(self.order)
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.indptr, self.indices, self.order, self.rank]
+
+    def by_rows_of_a(self, array: Array) -> Array:
+        """An array that has an item for each row of the triangle, in the order of A's rows."""
+        return array if self.rank is None else array[self.rank]
+
+    def entry(self, offset: int) -> tuple[int, int]:
+        """The row and column in A."""
+        row, column = entry_at(self, offset)
+        order = self.order
+        return (row, column) if order is None else (int(order[row]), int(order[column]))
+
+    def to_scipy(self, data: Array, copy: bool = False) -> Any:
+        arrays = data, self.indices, self.indptr.astype(self.offset_dtype)
+        return sp.csr_array(arrays, shape=(self.n,) * 2, copy=copy)
+
+    def transposed(self) -> tuple["Sparsity", Array]:
+        """The transpose, and for each of its entries the offset here."""
+        flipped = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
+        return Sparsity.of(flipped, not self.lower, False, self.order), flipped.data

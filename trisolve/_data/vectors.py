@@ -1,0 +1,99 @@
+"""Validation of the dense arrays of a solve: b, ``out``, and the values for a ``Pattern``."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .arrays import on_device
+from .formats import DType, numeric
+from .validation import as_dense, is_sparse
+
+_MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
+
+
+def as_mode(trans: Any) -> tuple[bool, bool]:
+    """Whether to transpose, and whether to conjugate."""
+    if not isinstance(trans, str) or trans not in _MODES:
+        raise ValueError(f"trans={trans!r} is not known; use 'N', 'T' or 'H'")
+    return _MODES[trans]
+
+
+def as_array(given: Any, name: str) -> Any:
+    """A dense NumPy or CuPy array of a supported dtype, in native byte order."""
+    if type(given) is not np.ndarray and not on_device(given):
+        given = np.asarray(as_dense(given, name))
+    dtype = numeric(given.dtype, name)
+    return given if given.dtype == dtype else given.astype(dtype)
+
+
+def as_columns(b: Any, n: int, name: str = "b", batched: bool = False) -> Any:
+    """An array of shape (n,) or (n, k), or if ``batched`` (..., n, k)."""
+    b = as_array(b, name)
+    if b.shape != (n,) and (b.shape[-2:-1] != (n,) or (b.ndim > 2 and not batched)):
+        wanted = f"(..., {n}, k); b[..., None] makes columns of vectors" if batched else f"({n}, k)"
+        raise ValueError(
+            f"{name} has shape {b.shape} and the matrix has {n} rows; pass shape ({n},) or {wanted}"
+        )
+    return b
+
+
+def as_values(values: Any, nnz: int) -> Any:
+    """An array of shape (..., nnz)."""
+    if type(values) is not np.ndarray and is_sparse(values):
+        raise TypeError(
+            "values is a sparse matrix; pass its .data, if it lists the pattern's entries in the "
+            "same order"
+        )
+    values = as_array(values, "values")
+    if values.shape[-1:] != (nnz,):
+        raise ValueError(
+            f"values has shape {values.shape} and the pattern has {nnz} entries; pass shape "
+            f"({nnz},) or (..., {nnz}), in the order of the .data that the pattern was built from"
+        )
+    return values
+
+
+def batch_shape(values: Any, b: Any) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(values.shape[:-1], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"values is a batch of shape {values.shape[:-1]} and b one of shape {b.shape[:-2]}; "
+            "give each axis the same length in both, or length 1 in one"
+        ) from None
+
+
+def _repeats_memory(array: Any) -> bool:
+    """Whether two entries of an array of one or two axes have the same address."""
+    axes = [(n, abs(step)) for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
+    if not all(step for _, step in axes):
+        return array.size > 0
+    if len(axes) < 2:
+        return False
+    (n, row), (k, column) = axes
+    return math.lcm(row, column) < min(n * row, k * column)
+
+
+def _kind(array: Any) -> str:
+    if on_device(array):
+        return f"a CuPy array on cuda:{array.data.device_id}"
+    if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+        return "a NumPy array"
+    return f"a {type(array).__name__}"
+
+
+def as_out(out: Any, b: Any, dtype: DType) -> Any:
+    """``out`` as a plain array that can take the x for b, which has this dtype."""
+    kind, wanted = _kind(out), _kind(b)
+    if kind != wanted or out.dtype != dtype or out.shape != b.shape:
+        is_array = kind.startswith(("a NumPy", "a CuPy"))
+        found = f"{kind} of shape {out.shape} and dtype {out.dtype}" if is_array else kind
+        fault = f"out is {found}, and x is {wanted} of shape {b.shape} and dtype {dtype}"
+        same_type = is_array and on_device(out) == on_device(b) and out.dtype == dtype
+        error = ValueError if same_type else TypeError
+        raise error(f"{fault}; pass such an array, or no out")
+    out = out if on_device(out) else np.asarray(out)
+    if not getattr(out.flags, "writeable", True) or (not out.flags.forc and _repeats_memory(out)):
+        raise ValueError("out is read-only, or its entries share memory; pass out.copy()")
+    return out

@@ -1,0 +1,223 @@
+"""``Pattern``: analyse once, and solve with new values every time."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._backends.base import Compressed, Scaling
+from .._backends.choose import backend_at
+from .._backends.cpu.direct import DirectPlan
+from .._data.arrays import like, on_device
+from .._data.formats import FLOAT64, DType, Route, complex_if, component, own_format, promote, route
+from .._data.maps import located, map_onto
+from .._data.options import as_flag
+from .._data.triangle import PATTERN, triangle_of
+from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
+from .._data.vectors import as_columns, as_mode, as_values, batch_shape
+from ..kernels.cpu.jit import Array
+from .analysis import Analysis
+from .gatherer import Gatherer
+from .pickling import VERSION, checked_state, validating
+
+_UNSCALED = Scaling()
+
+
+@cache
+def _dtypes(values: DType, b: DType, has_sums: bool) -> tuple[DType, Route]:
+    """That of the plan's values, and the route. Sums of 16-bit duplicates are not rounded again."""
+    result = promote(values, b)
+    precision = FLOAT64 if result.kind in "biu" else component(result)
+    storage = component(working_dtype(values)) if has_sums else own_format(values)
+    return complex_if(values.kind == "c", storage), route(values, storage, precision, b, False)
+
+
+def _plans_in_place(rows: Array, columns: Array, n: int, lower: bool, unit: bool) -> list[Any]:
+    """The host's plans for A and its transpose, if the entries are sorted and all different."""
+    for by_rows, major, minor in (True, rows, columns), (False, columns, rows):
+        steps = np.diff(major)
+        if ((steps > 0) | ((steps == 0) & (np.diff(minor) > 0))).all():
+            indptr = np.searchsorted(major, np.arange(n + 1, dtype=major.dtype))
+            indptr = indptr.astype(sp.get_index_dtype(maxval=len(major)))
+            both = (Compressed(indptr, minor, by_rows ^ t, lower ^ t, unit) for t in (False, True))
+            return [DirectPlan(matrix, None) for matrix in both]
+    return [None, None]
+
+
+class Pattern:
+    """The analysis of a sparse triangle without its values, for values that change on every solve.
+
+    A pattern is immutable, and can be pickled and shared between threads, streams and devices.
+
+    Parameters
+    ----------
+    A : CSR, CSC or COO matrix, shape (n, n)
+        From SciPy or CuPy, in any order and with duplicates, which add up. Only its positions
+        count, those of stored zeros included.
+    lower : bool, optional
+        Which triangle A is. By default the one with entries; a diagonal matrix is lower.
+    unit_diagonal : bool
+        Take the diagonal to be ones. A need not store it, and values given for it are ignored.
+    reorder : bool
+        Find an order of the unknowns that makes A triangular. b and x keep their own order. It
+        excludes `lower`.
+
+    Attributes
+    ----------
+    shape : tuple of int
+    nnz : int
+        The number of values that a solve takes: the length of ``A.data``.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a diagonal is missing, the other triangle has an entry, or `reorder` meets a cycle.
+    ValueError, TypeError
+        If A's format, its shape, an index array or an option is not valid.
+
+    Examples
+    --------
+    >>> L = scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]])
+    >>> P = trisolve.Pattern(L)
+    >>> P.solve([2.0, 1.0, 4.0], [2.0, 5.0])
+    array([1., 1.])
+    >>> P.solve([L.data, 2 * L.data], [2.0, 5.0])
+    array([[1. , 1. ],
+           [0.5, 0.5]])
+    """
+
+    __module__ = "trisolve"  # The name that pickles hold.
+
+    def __init__(
+        self,
+        A: Any,
+        lower: bool | None = None,
+        unit_diagonal: bool = False,
+        *,
+        reorder: bool = False,
+    ) -> None:
+        side = None if lower is None else as_flag(lower, "lower")
+        unit, reorder = as_flag(unit_diagonal, "unit_diagonal"), as_flag(reorder, "reorder")
+        if not (is_sparse(A) and A.format in INDEX_ARRAYS):
+            raise TypeError(
+                f"A is a {type(A).__name__}, which has no list of values to follow; pass "
+                "A = scipy.sparse.csr_array(A), and then values in the order of A.data"
+            )
+        check_shape(A.shape)
+        self._analyse(*positions(A), A.shape[0], A.data.size, side, unit, reorder)
+
+    def _analyse(
+        self,
+        rows: Array,
+        columns: Array,
+        n: int,
+        nnz: int,
+        lower: bool | None,
+        unit: bool,
+        reorder: bool,
+    ) -> None:
+        ones = sp.coo_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(n, n))
+        sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder).sparsity
+        self._rows, self._columns, self._nnz, self._unit, self._reorder = (
+            rows,
+            columns,
+            nnz,
+            unit,
+            reorder,
+        )
+        self._sparsity, self._n = sparsity, n
+        self._entries = map_onto(sparsity, located(sparsity, rows, columns), unit)
+        self._in_place: list[Any] = [None, None]
+        if sparsity.order is None:
+            self._in_place = _plans_in_place(rows, columns, n, sparsity.lower, unit)
+        self._gatherers: dict[int | None, Gatherer] = {}  # By GPU; None is the host.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._n, self._n
+
+    @property
+    def nnz(self) -> int:
+        return self._nnz
+
+    def __repr__(self) -> str:
+        return f"<{self._n}x{self._n} Pattern with {self._nnz} entries>"
+
+    def _gatherer(self, gpu: int | None) -> Gatherer:
+        if gpu not in self._gatherers:
+            analysis = Analysis(self._sparsity, backend_at(gpu))
+            self._gatherers.setdefault(gpu, Gatherer(analysis, self._entries))
+        return self._gatherers[gpu]
+
+    def solve(self, values: Any, b: Any, trans: str = "N") -> Any:
+        """Solve ``A x = b`` with these values in A, or the same with its transpose or adjoint.
+
+        The solve runs where `values` lives, and with CuPy arrays the call does not wait for it. The
+        values are not inspected or scaled: a zero on the diagonal gives Inf or NaN.
+
+        Parameters
+        ----------
+        values : array_like, shape (..., nnz)
+            In the order of A's own ``data``.
+        b : array_like, shape (n,) or (..., n, k)
+            The leading axes of the two are batches, which broadcast as in `numpy.linalg.solve`.
+        trans : {"N", "T", "H"}
+
+        Returns
+        -------
+        x : ndarray, shape (..., n) or (..., n, k)
+            A new NumPy or CuPy array of b's kind. It has the promotion of the two dtypes, or
+            float64 if both are integers.
+        """
+        mode = as_mode(trans)
+        values, b = as_values(values, self._nnz), as_columns(b, self._n, batched=True)
+        gatherer = self._gatherer(values.data.device_id if on_device(values) else None)
+        backend = gatherer.analysis.backend
+        with backend.active():
+            rhs = backend.to_device(b)
+            if values.ndim == 1 and b.ndim <= 2:
+                return like(b, self._solved(gatherer, values, rhs, *mode))
+            blocks = rhs if b.ndim > 1 else rhs[:, None]
+            if blocks.shape[:-2] != (batch := batch_shape(values, b)):
+                blocks = np.broadcast_to(blocks, batch + blocks.shape[-2:])
+            x = self._solved(gatherer, values, blocks, *mode)
+            return like(b, x if b.ndim > 1 else x.reshape(x.shape[:-1]))
+
+    def _solved(
+        self, gatherer: Gatherer, values: Any, b: Any, transpose: bool, conjugate: bool
+    ) -> Any:
+        stored, route = _dtypes(values.dtype, b.dtype, gatherer.has_sums)
+        if not b.size:
+            return np.empty(b.shape, route.result)
+        analysis, plan = gatherer.analysis, self._in_place[transpose]
+        if plan and type(values) is np.ndarray and plan.takes(route):
+            values = analysis.backend.convert(values, stored)
+        else:
+            k = b.shape[-1] if b.ndim > 1 else 1
+            plan = analysis.plan(transpose, k << route.split, once=True)
+            values = gatherer.for_plan(plan, values, stored, lasting=False)
+        return analysis.solve(plan, values, _UNSCALED, route, b, conjugate)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "rows": self._rows,
+            "columns": self._columns,
+            "n": self._n,
+            "nnz": self._nnz,
+            "lower": None if self._reorder else self._sparsity.lower,
+            "unit_diagonal": self._unit,
+            "reorder": self._reorder,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = checked_state(state)
+        n, coordinates = state["n"], (state["rows"], state["columns"])
+        with validating():
+            check_shape((n, n))
+            # The values may be more than the entries, if CSR has room to spare, but never fewer.
+            listed = np.empty(min(state["nnz"], len(state["rows"])), bool)
+            rows, columns = positions(sp.coo_array((listed, coordinates), shape=(n, n)))
+            flags = state["lower"], state["unit_diagonal"], state["reorder"]
+            self._analyse(rows, columns, n, state["nnz"], *flags)

@@ -1,0 +1,100 @@
+// The caller's arrays: reading and writing any dtype through any strides.
+
+// The indices from 0 to `count` that fall to this thread.
+template <class Work> INLINE void for_each(i64 count, Work work) {
+#pragma unroll 1
+    for (i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x; at < count;
+         at += i64(gridDim.x) * blockDim.x)
+        work(at);
+}
+
+struct Indices {
+    const void *array;
+    bool wide;
+
+    INLINE i64 operator[](i64 at) const {
+        return wide ? static_cast<const i64 *>(array)[at] : static_cast<const int *>(array)[at];
+    }
+};
+
+// A NumPy dtype, which the host passes as kind << 8 | size.
+struct Format {
+    int kind, size;
+
+    INLINE explicit Format(int code) : kind(code >> 8), size(code & 0xFF) {}
+    INLINE bool is_complex() const { return kind == 'c'; }
+    INLINE Format component() const { return is_complex() ? Format('f' << 8 | size / 2) : *this; }
+};
+
+template <class T> INLINE T fetched(const char *address) {
+    return *reinterpret_cast<const T *>(address);
+}
+
+// One real part, exactly; only a 64-bit integer can round.
+INLINE double part_at(const char *address, Format format) {
+    const int kind = format.kind, size = format.size;
+    if (kind == 'f')
+        return size == 8   ? fetched<double>(address)
+               : size == 4 ? converted<double>(fetched<float>(address))
+                           : converted<double>(fetched<Half>(address));
+    if (kind == 'V') return converted<double>(fetched<BFloat>(address));
+    if (kind == 'i')
+        return size == 1   ? fetched<signed char>(address)
+               : size == 2 ? fetched<short>(address)
+               : size == 4 ? fetched<int>(address)
+                           : fetched<i64>(address);
+    return size == 1   ? fetched<unsigned char>(address)
+           : size == 2 ? fetched<u16>(address)
+           : size == 4 ? fetched<u32>(address)
+                       : fetched<u64>(address);
+}
+
+template <class T> INLINE void stored(const char *address, T value) {
+    *reinterpret_cast<T *>(const_cast<char *>(address)) = escaped(value);
+}
+
+// Strides are in bytes.
+struct Strided {
+    const void *array;
+    Format format;
+    i64 row_stride, column_stride;
+
+    INLINE Strided moved(i64 bytes) const {
+        return {static_cast<const char *>(array) + bytes, format, row_stride, column_stride};
+    }
+
+    // The real part of an entry for `part` 0, and the imaginary part of a complex one for 1.
+    INLINE const char *address(i64 i, i64 j, int part) const {
+        return static_cast<const char *>(array) + i * row_stride + j * column_stride +
+               part * (format.size / 2);
+    }
+
+    INLINE double part(i64 i, i64 j, int part) const {
+        return part_at(address(i, j, part), format.component());
+    }
+    INLINE Complex<double> number(i64 i, i64 j) const {
+        return {part(i, j, 0), format.is_complex() ? part(i, j, 1) : 0.0};
+    }
+
+    // `to_odd` rounds float32 to odd.
+    INLINE void put_part(i64 i, i64 j, int part, double value, bool to_odd = false) const {
+        const char *const at = address(i, j, part);
+        const int size = format.component().size;
+        if (size == 8) stored(at, value);
+        else if (size == 4) stored(at, to_odd ? round_to_odd(value) : converted<float>(value));
+        else if (format.kind == 'V') stored(at, converted<BFloat>(value));
+        else stored(at, converted<Half>(value));
+    }
+    INLINE void put(i64 i, i64 j, Complex<double> value, bool to_odd = false) const {
+        put_part(i, j, 0, value.re, to_odd);
+        if (format.is_complex()) put_part(i, j, 1, value.im, to_odd);
+    }
+};
+
+// Where each item of a batch begins, in bytes: by one stride, or else by a table.
+struct Items {
+    i64 stride;
+    const i64 *offsets;
+
+    INLINE i64 operator[](i64 item) const { return offsets ? offsets[item] : item * stride; }
+};
