@@ -190,17 +190,29 @@ CASES = {
     ),
     "permuted triangle": (
         lambda: solve(MIXED, np.ones(4)),
-        r"use TriangularSolver\(A, reorder=True\)$",
+        r"use TriangularSolver\(A, reorder=True\), with any unit_diagonal=",
         lambda: (Solver(MIXED, reorder=True).solve([3, 4, 2, 5]) == 1).all(),
+    ),
+    "permuted triangle with a unit diagonal": (
+        lambda: solve(MIXED, np.ones(4), unit_diagonal=True),
+        "with any unit_diagonal= that you gave and without lower=",
+        lambda: (Solver(MIXED, unit_diagonal=True, reorder=True).solve([2, 1, 1, 2]) == 1).all(),
+    ),
+    "stored zero on a cycle": (
+        lambda: Pattern(sp.block_diag([L]), reorder=True),
+        "Remove one entry.*stored zero",
+        lambda: ones(
+            Pattern(A := without_zeros(sp.block_diag([L])), reorder=True).solve(A.data, b)
+        ),
     ),
     "permuted pattern": (
         lambda: Pattern(MIXED),
-        r"use Pattern\(A, reorder=True\)$",
+        r"use Pattern\(A, reorder=True\), with any unit_diagonal=",
         lambda: (Pattern(MIXED, reorder=True).solve(MIXED.data, [3, 4, 2, 5]) == 1).all(),
     ),
     "permuted factor": (
         lambda: from_factors(MIXED),
-        r"use TriangularSolver\(L, reorder=True\)$",
+        r"use TriangularSolver\(L, reorder=True\), with any unit_diagonal=",
         lambda: (Solver(MIXED, reorder=True).solve([3, 4, 2, 5]) == 1).all(),
     ),
     "swapped factors": (

@@ -145,6 +145,20 @@ def test_a_one_shot_solve_leaves_cupy_csr_on_the_device(emulated, index, dtype):
     assert emulated.emulator.log[-1][0] == "synchronize"
 
 
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_stream_that_was_chosen_by_use_stays_the_current_one(cuda, cupy, name):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    try:
+        stream.use()
+        operator = OPERATORS[name](device="cuda")
+        if name != "superlu":
+            operator = operator.with_values(cuda.matrix(L if name == "solver" else A))
+        operator.solve(cuda.array(b), "T")
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
 def test_graph_capture_is_refused(cuda, cupy):
     solver, rhs = cuda.solver(L), cuda.array(b)
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -88,6 +88,19 @@ def test_out_may_overlap_b_across_many_tiles(device, of_b, of_out, threads):
     assert_array_equal(host(room)[of_out or of_b], expected)
 
 
+@pytest.mark.parametrize("shift", [-3000, 3000])
+def test_an_overlap_is_seen_in_arrays_that_another_library_lends(cuda, shift):
+    import cupy
+
+    def lent(view):
+        memory = cupy.cuda.UnownedMemory(view.data.ptr, view.nbytes, view, view.device.id)
+        return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    solver, room = cuda.solver(patterns.counting(5000)), cuda.array(np.ones(11_000))
+    out = solver.solve(lent(room[3000:8000]), out=lent(room[3000 + shift : 8000 + shift]))
+    assert_array_equal(out.get(), np.arange(1, 5001))
+
+
 def test_out_is_of_bs_kind_wherever_the_solver_is(cuda):
     b = patterns.numbers(40)
     for where, vectors in ("cuda", Device("cpu")), ("cpu", cuda):

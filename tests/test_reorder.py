@@ -86,7 +86,7 @@ def test_a_cycle_is_named_by_its_rows(build, length):
     assert A[rows[:-1], rows[1:]].all()
 
 
-def test_stored_zeros_are_entries_unless_they_close_a_cycle(device):
+def test_stored_zeros_are_entries_unless_they_lie_on_a_cycle(device):
     hollow = BLOCKS.copy()
     hollow.data[1] = 0
     solver = device.solver(hollow, reorder=True).with_values(BLOCKS)
@@ -97,6 +97,15 @@ def test_stored_zeros_are_entries_unless_they_close_a_cycle(device):
     assert_array_equal(device.apply(solver, np.array([5.0, 2, 2, 5])), np.ones(4))
     with pytest.raises(LinAlgError, match="cycle"):
         trisolve.Pattern(full, reorder=True)
+
+
+def test_a_stored_zero_on_a_cycle_costs_no_other_its_place(device):
+    coordinates = [0, 1, 2, 3, 1, 0, 2], [0, 1, 2, 3, 0, 1, 3]
+    A = sp.coo_array(([1.0, 1, 1, 1, 1, 0, 0], coordinates))
+    solver = device.solver(A, reorder=True)
+    assert_array_equal(device.apply(solver, np.r_[1, 1, 1, np.nan]), [1, 0, np.nan, np.nan])
+    A.data[-1] = 7
+    assert_array_equal(device.apply(solver.with_values(A), np.ones(4)), [1, 0, -6, 1])
 
 
 @pytest.mark.parametrize("row", range(4))

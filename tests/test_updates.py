@@ -143,6 +143,24 @@ def test_values_are_checked_on_every_call_with_duplicates_summed(device, options
             update(*changes)
 
 
+@pytest.mark.parametrize("form", ["coo", "csr", "csc"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_duplicates_add_up_in_the_order_that_a_new_solver_takes(device, dtype, form):
+    """Rows are long, and each position has several values whose sum depends on their order."""
+    rng = np.random.default_rng(0)
+    columns, rows = np.sort(rng.integers(20, size=(2, 3000)), axis=0)
+    values = (rng.uniform(1, 2, 3000) * np.where(rows == columns, 50, 1)).astype(dtype)
+    A = sp.coo_array((values, (rows, columns)))
+    if form != "coo":
+        major, minor = (rows, columns) if form == "csr" else (columns, rows)
+        order = np.argsort(major, kind="stable")
+        arrays = values[order], minor[order], np.searchsorted(major[order], np.arange(21))
+        A = getattr(sp, f"{form}_array")(arrays)
+    solver, identity = device.solver(A), np.eye(20)
+    updated = solver.with_values(device.matrix(A))
+    assert_array_equal(device.apply(updated, identity), device.apply(solver, identity))
+
+
 def test_a_transposed_plan_is_shared_and_gets_its_values_when_it_is_used(device, monkeypatch):
     first = device.solver(L)
     one_way, expected = first.info["bytes"], device.apply(first, b, "T")
@@ -212,3 +230,11 @@ def test_values_from_another_gpu_or_for_the_cpu_are_fetched(emulated):
     for device in "cpu", "cuda:0", "cuda:1":
         solver = trisolve.TriangularSolver(2 * L, device=device).with_values(given)
         assert_stable(L, solver @ b, b)
+
+
+def test_16_bit_duplicates_that_add_up_past_the_format_are_refused(device, solve):
+    A, one = sp.csr_array((np.float16([2**15, 2**15]), [0, 0], [0, 2])), np.ones(1)
+    for call in lambda: solve(A, one), lambda: device.solver(np.eye(1)).with_values(A):
+        with pytest.raises(OverflowError, match=r"entry \(0, 0\) is 65536.*wider storage"):
+            call()
+    assert solve(A, one, storage="float32") == 2**-16

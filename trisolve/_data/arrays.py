@@ -25,6 +25,20 @@ def device_of(matrix: Any) -> int | None:
     return int(array.device.id) if on_device(array) else None
 
 
+def _span(array: Any) -> tuple[int, int]:
+    """The bytes of an array that is not empty before its first entry, and in all."""
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.itemsize
+
+
+def may_overlap(first: Any, second: Any) -> bool:
+    """For two arrays of one kind. CuPy's own test misses views that came in through DLPack."""
+    if not on_device(first):
+        return np.may_share_memory(first, second)
+    (before, size), (other_before, other_size) = _span(first), _span(second)
+    return -size < (first.data.ptr - before) - (second.data.ptr - other_before) < other_size
+
+
 def to_host(array: Any) -> Any:
     """A CuPy array as a NumPy array, by one transfer and no kernel; anything else as it is."""
     if not on_device(array):
@@ -32,9 +46,8 @@ def to_host(array: Any) -> Any:
     if array.size == 0 or array.flags.forc:
         with array.device:
             return array.get(order="A")
-    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    before = -sum(reach for reach in reaches if reach < 0)
-    span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
+    before, size = _span(array)
+    span = np.empty(size, np.uint8)
     with array.device:
         stream = sys.modules["cupy"].cuda.get_current_stream()
         (array.data - before).copy_to_host_async(span.ctypes.data, span.size, stream)

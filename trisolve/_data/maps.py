@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO
 from ..kernels.cpu.jit import Array
-from .sparsity import Sparsity
+from .sparsity import Sparsity, inverted
 
 
 class EntryMap(NamedTuple):
@@ -38,8 +38,20 @@ def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
     return first._replace(sources=taken)
 
 
-def _collected(offsets: Array, targets: Array, size: int) -> EntryMap:
-    """Result t is the sum of the values at the ``offsets`` whose target is t, in their order."""
+def _summing_order(rows: Array, columns: Array) -> Array:
+    """The entries as ``canonical`` adds them up, so that both ways give the same bits.
+
+    SciPy groups them by rows, and then sorts each row in a way that is not stable.
+    """
+    order, indptr = np.argsort(rows, kind="stable"), np.r_[0, np.cumsum(np.bincount(rows))]
+    matrix = sp.csr_array((order, columns[order], indptr))
+    matrix.sort_indices()
+    return matrix.data
+
+
+def _collected(chosen: Array, targets: Array, size: int, rows: Array, columns: Array) -> EntryMap:
+    """Result t is the sum of the chosen entries whose target is t. Only those have a target."""
+    offsets = np.flatnonzero(chosen)
     dtype = sp.get_index_dtype(maxval=offsets.max(initial=0) - FIRST_SUM)
     sources, counts = np.full(size, ZERO, dtype), np.bincount(targets, minlength=size)
     sources[targets] = offsets
@@ -47,7 +59,8 @@ def _collected(offsets: Array, targets: Array, size: int) -> EntryMap:
         return EntryMap(sources)
     sources[sums] = FIRST_SUM - np.arange(len(sums))
     repeated = counts[targets] > 1
-    members = offsets[repeated][np.argsort(targets[repeated], kind="stable")]
+    members, turns = offsets[repeated], inverted(_summing_order(rows, columns))
+    members = members[np.lexsort((turns[members], targets[repeated]))]
     return EntryMap(sources, np.r_[0, np.cumsum(counts[sums])].astype(dtype), members.astype(dtype))
 
 
@@ -60,22 +73,22 @@ def located(sparsity: Sparsity, rows: Array, columns: Array) -> Array:
     return targets
 
 
-def map_onto(sparsity: Sparsity, targets: Array, unit: bool) -> EntryMap:
-    """From ``located`` entries to the triangle's. Those that the caller lacks are zeros."""
+def map_onto(sparsity: Sparsity, rows: Array, columns: Array, unit: bool) -> tuple[EntryMap, Array]:
+    """From these entries to the triangle's, with zeros for the rest; and which of them it lacks."""
+    targets = located(sparsity, rows, columns)
     inside = targets >= 0
     if unit:
         is_diagonal = np.zeros(sparsity.nnz, bool)
         is_diagonal[sparsity.diagonal_offsets] = True
         inside &= ~is_diagonal[targets]
-    entries = _collected(np.flatnonzero(inside), targets[inside], sparsity.nnz)
+    entries = _collected(inside, targets[inside], sparsity.nnz, rows, columns)
     if unit:
         entries.sources[is_diagonal] = ONE
-    return entries
+    return entries, targets < 0
 
 
 def map_of_strays(stray: Array, rows: Array, columns: Array) -> tuple[EntryMap, Array]:
     """From the entries that are marked to their distinct positions, which it also returns."""
-    offsets = np.flatnonzero(stray)
-    keys = rows[offsets].astype(np.int64) << 32 | columns[offsets]
+    keys = rows[stray].astype(np.int64) << 32 | columns[stray]
     keys, targets = np.unique(keys, return_inverse=True)
-    return _collected(offsets, targets, len(keys)), np.c_[divmod(keys, 1 << 32)]
+    return _collected(stray, targets, len(keys), rows, columns), np.c_[divmod(keys, 1 << 32)]

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from ..kernels.cpu.jit import Array
+from ..kernels.cpu.jit import Array, import_late
 from ..kernels.cpu.ordering import sort_topologically
 from .arrays import packed
 from .sparsity import inverted, rows_of
@@ -23,35 +23,38 @@ def _search(matrix: Any) -> tuple[Array, Array]:
     return order, path[begin:end]
 
 
-def _nonzeros(matrix: Any) -> Any:
-    nonzeros = matrix.copy()
-    nonzeros.eliminate_zeros()
-    return nonzeros
+def _without_zeros_on_cycles(matrix: Any) -> Any:
+    graph = sp.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)
+    _, part = import_late("scipy.sparse.csgraph").connected_components(graph, connection="strong")
+    graph.data[(matrix.data == 0) & (part[rows_of(matrix)] == part[matrix.indices])] = 0
+    graph = graph.copy()  # The index arrays may be the user's.
+    graph.eliminate_zeros()
+    return graph
 
 
 def is_permuted_triangle(matrix: Any) -> bool:
-    return not _search(_nonzeros(matrix))[1].size
+    return not _search(_without_zeros_on_cycles(matrix))[1].size
 
 
 def triangular_order(matrix: Any) -> Array | None:
     """An order that makes canonical CSR lower triangular; None if it is a triangle as it is.
 
-    Stored zeros count as entries, unless they close a cycle.
+    Stored zeros count as entries, unless they lie on a cycle.
     """
     rows = rows_of(matrix)
     if (matrix.indices <= rows).all() or (matrix.indices >= rows).all():
         return None
     order, cycle = _search(matrix)
     if cycle.size:
-        order, cycle = _search(_nonzeros(matrix))
+        order, cycle = _search(_without_zeros_on_cycles(matrix))
     if cycle.size:
         named = ", ".join(map(str, cycle[:_NAMED_ROWS]))
         if len(cycle) > _NAMED_ROWS:
             named += f" and {len(cycle) - _NAMED_ROWS} more"
         raise LinAlgError(
             f"no order makes A triangular: rows {named} form a cycle, in which each has an entry "
-            "in the column of the next. Remove one entry of each cycle if it is a mistake; "
-            "otherwise A needs a general solver, such as scipy.sparse.linalg.splu"
+            "in the column of the next. Remove one entry of each cycle if it is a mistake or a "
+            "stored zero; otherwise A needs a general solver, such as scipy.sparse.linalg.splu"
         )
     return order
 

@@ -78,7 +78,10 @@ def _remedy(matrix: Any, lower: bool, name: str) -> str:
         return "It is the other triangle; pass the lower factor as L and the upper one as U"
     if is_permuted_triangle(matrix):
         call = "Pattern(A" if name == PATTERN else f"TriangularSolver({name}"
-        return f"It is a triangle in another order of the unknowns; use {call}, reorder=True)"
+        return (
+            f"It is a triangle in another order of the unknowns; use {call}, reorder=True), "
+            "with any unit_diagonal= that you gave and without lower="
+        )
     cut = "the triangle you mean (scipy.sparse.tril or triu)"
     if name == PATTERN:
         return f"Stored zeros count, so drop any with A.eliminate_zeros(). Otherwise pass {cut}"
@@ -108,9 +111,10 @@ def _checked_cut(matrix: Any, lower: bool | None, check: bool, dtype: DType, nam
 
 def singular(row: int, name: str = "A") -> LinAlgError:
     remedy = "pass unit_diagonal=True" if name in ("A", PATTERN) else "add the identity"
+    fault = "missing. Store it" if name == PATTERN else "zero or missing. Give it a nonzero value"
     return LinAlgError(
-        f"{name} is singular: the diagonal of row {row} is zero or missing. "
-        f"Give it a nonzero value, or {remedy} if the diagonal stands for ones"
+        f"{name} is singular: the diagonal of row {row} is {fault}, "
+        f"or {remedy} if the diagonal stands for ones"
     )
 
 

@@ -64,11 +64,9 @@ class Gatherer:
         return self.home(values).gather(values, entries, dtype, lasting)
 
     def for_plan(self, plan: Plan, values: Any, dtype: DType, lasting: bool) -> Any:
-        """A plan's values, as an array of the back end."""
         if plan is self.origin:
             return values
-        taken = self._gather(plan, partial(self.analysis.sources, plan), values, dtype, lasting)
-        return taken if on_device(taken) else self.analysis.backend.persistent(taken)
+        return self._gather(plan, partial(self.analysis.sources, plan), values, dtype, lasting)
 
     def for_sparsity(self, values: Any, dtype: DType) -> Any:
         """The values in the sparsity's order, in an array of their own."""

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
 from .._backends.choose import backend_at
-from .._data.arrays import device_of, like, on_device
+from .._data.arrays import device_of, like, may_overlap, on_device
 from .._data.formats import DType
 from .._data.validation import as_dense
 from .._data.vectors import as_columns, as_mode, as_out
@@ -59,7 +59,7 @@ class Inverse(LinearOperator):
             rhs = self._backend.to_device(b)
             if target is None:
                 return like(b, self._apply(rhs, *mode))
-            if rhs is b and (target is b or not np.may_share_memory(target, b)):
+            if rhs is b and (target is b or not may_overlap(target, b)):
                 self._apply(rhs, *mode, target)
             else:
                 _copy_into(target, self._apply(rhs, *mode))

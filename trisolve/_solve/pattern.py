@@ -11,7 +11,7 @@ from .._backends.choose import backend_at
 from .._backends.cpu.direct import DirectPlan
 from .._data.arrays import like, on_device
 from .._data.formats import FLOAT64, DType, Route, complex_if, component, own_format, promote, route
-from .._data.maps import located, map_onto
+from .._data.maps import map_onto
 from .._data.options import as_flag
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
@@ -119,15 +119,9 @@ class Pattern:
     ) -> None:
         ones = sp.coo_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(n, n))
         sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder).sparsity
-        self._rows, self._columns, self._nnz, self._unit, self._reorder = (
-            rows,
-            columns,
-            nnz,
-            unit,
-            reorder,
-        )
-        self._sparsity, self._n = sparsity, n
-        self._entries = map_onto(sparsity, located(sparsity, rows, columns), unit)
+        self._rows, self._columns, self._unit, self._reorder = rows, columns, unit, reorder
+        self._sparsity, self._n, self._nnz = sparsity, n, nnz
+        self._entries = map_onto(sparsity, rows, columns, unit)[0]
         self._in_place: list[Any] = [None, None]
         if sparsity.order is None:
             self._in_place = _plans_in_place(rows, columns, n, sparsity.lower, unit)
@@ -159,7 +153,7 @@ class Pattern:
         Parameters
         ----------
         values : array_like, shape (..., nnz)
-            In the order of A's own ``data``.
+            In the order that ``A.data`` had when the pattern was built.
         b : array_like, shape (n,) or (..., n, k)
             The leading axes of the two are batches, which broadcast as in `numpy.linalg.solve`.
         trans : {"N", "T", "H"}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._backends.base import Backend, Plan, Scaling
-from .._data.arrays import host_bytes, to_host
+from .._data.arrays import host_bytes, on_device, to_host
 from .._data.formats import DType, Route
 from .._data.options import Options
 from .._data.triangle import Triangle
@@ -68,6 +68,7 @@ class PreparedTriangle:
                     self._losses[transpose] = rounded.underflows, rounded.subnormals
                     self._scalings.setdefault(transpose, self._scaling(rounded))
                 values = self.gatherer.for_plan(plan, rounded.data, rounded.data.dtype, True)
+            values = values if on_device(values) else self.backend.persistent(values)
             self._values.setdefault(plan, values)
         return plan
 

@@ -90,7 +90,7 @@ def _remedy(storage: DType, options: Options) -> str:
 
 def _rounded(triangle: Triangle, options: Options, rows: Array | None, shifts: Any) -> Rounded:
     data = convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
-    if shifts is None and not narrows(triangle.dtype, options):
+    if shifts is None and data.itemsize >= triangle.data.itemsize:
         return Rounded(data)
 
     storage, sparsity = options.storage_for(triangle.dtype), triangle.sparsity
@@ -107,6 +107,8 @@ def _rounded(triangle: Triangle, options: Options, rows: Array | None, shifts: A
             f"the diagonal of row {sparsity.entry(offset)[0]}, {triangle.data[offset]}, rounds to "
             f"zero in {storage}; {_remedy(storage, options)}"
         )
+    if shifts is None and not narrows(triangle.dtype, options):
+        return Rounded(data)  # A matrix in 16 bits, of which only a sum of duplicates can overflow.
     underflows = np.count_nonzero(triangle.data) - np.count_nonzero(wide)
     return Rounded(data, rows, None, int(underflows), _subnormals(data))
 

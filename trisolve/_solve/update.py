@@ -6,7 +6,7 @@ import numpy as np
 
 from .._data.arrays import device_of, on_device, to_host
 from .._data.formats import DType, numeric
-from .._data.maps import EntryMap, located, map_of_strays, map_onto
+from .._data.maps import EntryMap, map_of_strays, map_onto
 from .._data.options import Options
 from .._data.triangle import check_size, outside, singular, triangle_of
 from .._data.validation import INDEX_ARRAYS, canonical, is_sparse, positions, working_dtype
@@ -71,9 +71,8 @@ class Updater:
             shared = sparsity.indices.astype(indices[1].dtype, copy=False)
             return _Listing("csr", [indices[0].copy(), shared], self._own)
         rows, columns = positions(A)
-        targets = located(sparsity, rows, columns)
-        gatherer = Gatherer(self._analysis, map_onto(sparsity, targets, self.unit))
-        stray = targets < 0
+        entries, stray = map_onto(sparsity, rows, columns, self.unit)
+        gatherer = Gatherer(self._analysis, entries)
         if not self.check:
             stray &= columns < rows if sparsity.lower else columns > rows
         strays = map_of_strays(stray, rows, columns) if stray.any() else ()
@@ -94,9 +93,8 @@ class Updater:
 
     def _refuse_strays(self, A: Any, listing: _Listing, data: Any) -> None:
         home, sparsity = self._own.home(data), self._analysis.sparsity
-        if listing.strays and home.has_nonzero(
-            sums := home.gather(data, listing.strays, data.dtype, False)
-        ):
+        sums = home.gather(data, listing.strays, data.dtype, False)
+        if home.has_nonzero(sums):
             if sparsity.order is None:  # It has the advice for a matrix that is no such triangle.
                 triangle_of(A, sparsity.lower, self.unit, self.check)
             raise outside(tuple(listing.stray_positions[(to_host(sums) != 0).argmax()].tolist()))
@@ -110,9 +108,11 @@ class Updater:
     ) -> PreparedTriangle:
         """Values that the plan holds exactly are kept there alone. The host rounds others."""
         stored = stored_dtype(dtype, options)
+        exact = not narrows(dtype, options)
         if gatherer.has_sums and stored != data.dtype:  # Duplicates add up in A's working dtype.
+            exact = stored.itemsize > data.itemsize
             gatherer, data = self._own, gatherer.for_sparsity(data, data.dtype)
-        if not narrows(dtype, options):
+        if exact:
             values = gatherer.for_plan(self._plan, data, stored, lasting=True)
             if not needs_shifts(values, dtype, options, gatherer.home(values)):
                 self._refuse_zeros(self._planned, values)  # Here the diagonal lies close together.
@@ -133,17 +133,14 @@ class Updater:
         listing = self._listing(A, data)
         if data.dtype != (working := working_dtype(dtype)):
             data = self._own.home(data).gather(data, None, working, False)
-        self._refuse_strays(A, listing, data)
+        if listing.strays:
+            self._refuse_strays(A, listing, data)
         return self._prepared(listing.gatherer, data, dtype, options)
 
     @property
     def arrays(self) -> list[Any]:
         arrays = self._own.arrays + self._planned.arrays
         if last := self._last:
-            arrays += (
-                *last.indices,
-                *last.gatherer.arrays,
-                *(last.strays or ()),
-                last.stray_positions,
-            )
+            arrays += last.indices + last.gatherer.arrays
+            arrays += *(last.strays or ()), last.stray_positions
         return arrays

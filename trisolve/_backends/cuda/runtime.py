@@ -6,7 +6,8 @@ The CUDA back end uses allocation, transfers, memset and its own kernels, and no
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -158,9 +159,18 @@ class Gpu:
         memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
         return memory
 
-    def aside(self) -> Any:
-        """A stream of its own, for work that must not wait for the caller's."""
-        return self._aside
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work on a stream of its own, which does not wait for the caller's.
+
+        Leaving ``with stream`` would not bring back a stream that the caller chose by ``use()``.
+        """
+        previous = self.current_stream(self.ordinal)
+        try:
+            self._aside.use()
+            yield
+        finally:
+            previous.use()
 
     def persistent(self, array: Array) -> Any:
         """A lasting copy, which any stream may read at once."""
