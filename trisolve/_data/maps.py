@@ -33,9 +33,8 @@ def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
         return first
     if first is None:
         return EntryMap(sources)
-    taken = first.sources[sources]
-    taken[sources < 0] = ZERO
-    return first._replace(sources=taken)
+    padded = np.append(first.sources, first.sources.dtype.type(ZERO))  # ZERO is the last's index.
+    return first._replace(sources=padded.take(sources))
 
 
 def _summing_order(rows: Array, columns: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 from numpy.linalg import LinAlgError
@@ -82,9 +83,10 @@ class Preconditioner(Inverse):
                 (backend.persistent(inverted(order)), backend.persistent(order))
                 for order in recipe.permutations or ()
             ]
+        self._pairs = {mode: self._pair(*mode) for mode in product((False, True), repeat=2)}
 
-    def _solves(self, transpose: bool, conjugate: bool) -> list[Callable[..., Any]]:
-        """The first and the second."""
+    def _pair(self, transpose: bool, conjugate: bool) -> list[Callable[..., Any]]:
+        """The first solve and the second."""
         if self._upper is None:  # The transpose of L L^H is its conjugate.
             conjugate ^= transpose
             return [
@@ -95,7 +97,7 @@ class Preconditioner(Inverse):
         return [partial(factor.solve, transpose, conjugate) for factor in factors]
 
     def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        first, second = self._solves(transpose, conjugate)
+        first, second = self._pairs[transpose, conjugate]
         if not self._takes and b.itemsize > 2:  # Neither permutation has anything to do.
             return second(first(b), out)
         takes, dtype = self._takes or [(None, None)] * 2, self._result_dtype(b.dtype)

@@ -1,5 +1,6 @@
 """The owner of a pattern: its plans, each built on first need and shared by every set of values."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ from .._data.formats import Route
 from .._data.maps import EntryMap, composed
 from .._data.sparsity import Sparsity
 from .pipeline import in_order_of, run
+
+Solve = Callable[[Any, bool, Any], Any]  # (b, conjugate, out) -> x
 
 
 class Analysis:
@@ -51,21 +54,13 @@ class Analysis:
             entries = composed(entries, plan.sources(sparsity))
         return entries and entries.sources
 
-    def solve(
-        self,
-        plan: Plan,
-        values: Any,
-        scaling: Scaling,
-        route: Route,
-        b: Any,
-        conjugate: bool,
-        out: Any = None,
-    ) -> Any:
+    def bound(self, plan: Plan, values: Any, scaling: Scaling, route: Route) -> Solve:
+        """The solve with a plan and its values."""
         if isinstance(plan, FusedPlan):
-            return plan.solve(values, scaling, route, b, conjugate, out)
+            return partial(plan.solve, values, scaling, route)
         assert isinstance(plan, BarePlan)
         core = in_order_of(self.sparsity, self.backend, partial(plan.substitute, values))
-        return run(self.backend, core, scaling, route, b, conjugate, out)
+        return partial(run, self.backend, core, scaling, route)
 
     @property
     def arrays(self) -> list[Any]:

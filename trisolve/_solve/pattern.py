@@ -191,7 +191,7 @@ class Pattern:
             k = b.shape[-1] if b.ndim > 1 else 1
             plan = analysis.plan(transpose, k << route.split, once=True)
             values = gatherer.for_plan(plan, values, stored, lasting=False)
-        return analysis.solve(plan, values, _UNSCALED, route, b, conjugate)
+        return analysis.bound(plan, values, _UNSCALED, route)(b, conjugate, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -4,11 +4,11 @@ from typing import Any
 
 from .._backends.base import Backend, Plan, Scaling
 from .._data.arrays import host_bytes, on_device, to_host
-from .._data.formats import DType, Route
+from .._data.formats import DType
 from .._data.options import Options
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
-from .analysis import Analysis
+from .analysis import Analysis, Solve
 from .gatherer import Gatherer
 from .rounding import Rounded, round_transpose, round_triangle
 
@@ -30,7 +30,7 @@ class PreparedTriangle:
         self._values: dict[Plan, Any] = {}
         self._scalings: dict[bool, Scaling] = {}  # This and the next are by direction.
         self._losses: dict[bool, tuple[int, int]] = {}
-        self._ready: dict[tuple[Any, ...], tuple[Plan, Any, Scaling, Route]] = {}
+        self._ready: dict[tuple[Any, ...], Solve] = {}
         self.plan = self.load(transpose=False, k=1)
 
     @classmethod
@@ -77,20 +77,19 @@ class PreparedTriangle:
 
     def solve(self, transpose: bool, conjugate: bool, b: Any, out: Any = None) -> Any:
         key = transpose, b.dtype, b.size
-        if (ready := self._ready.get(key)) is None:
+        if (solve := self._ready.get(key)) is None:
             if len(self._ready) >= MOST_KINDS:
                 self._ready.clear()
             route = self.options.route(self.dtype, b.dtype)
             plan = self.load(transpose, b.size // len(b) << route.split)
-            ready = self._ready[key] = plan, self._values[plan], self._scalings[transpose], route
-        return self.analysis.solve(*ready, b, conjugate, out)
+            solve = self.analysis.bound(plan, self._values[plan], self._scalings[transpose], route)
+            self._ready[key] = solve
+        return solve(b, conjugate, out)
 
     def _read_by_solves(self) -> list[Any]:
-        arrays = [
-            array for plan, own in self._values.copy().items() for array in (*plan.arrays, own)
-        ]
-        scalings = self._scalings.copy().values()
-        return arrays + [array for scaling in scalings for array in scaling if array is not None]
+        plans = [[*plan.arrays, values] for plan, values in self._values.copy().items()]
+        parts = *plans, *self._scalings.copy().values()
+        return [array for part in parts for array in part if array is not None]
 
     @property
     def arrays(self) -> list[Any]:

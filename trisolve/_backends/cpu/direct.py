@@ -18,6 +18,7 @@ from .threads import in_ranges, threads_for
 # columns only take cache lines from each other.
 THREADED_ROW = 8
 FEWEST_ACROSS = WIDTH // 2  # The items that pay for a whole vector of lanes.
+ACROSS_GAIN = 3  # With lanes across the items, an entry takes so many times less.
 
 
 class DirectPlan(BarePlan):
@@ -70,14 +71,16 @@ class DirectPlan(BarePlan):
         values = values.reshape(own.size, values.shape[-1])
         b, x = b.reshape(len(which), -1), x.reshape(len(which), -1)
         by_rows, by_columns = (True, None) if self._matrix.by_rows else (None, True)
+        across = k is None and by_rows and len(which) >= FEWEST_ACROSS
 
         def solve(first: int, stop: int) -> bool:
             items = which[first:stop], b[first:stop], x[first:stop]
-            if k is not None or by_columns or stop - first < FEWEST_ACROSS:
+            if not across:
                 return solve_in_turn(by_rows, by_columns, *self._reading, values, *items, k)
             scratch = np.empty(2 * WIDTH, np.int64), np.empty(WIDTH * x.shape[1], x.dtype)
             solve_across(*self._reading[:4], values, *items, *scratch)
             return True
 
-        work = len(which) * values.shape[1] * -(-(k or 1) // COLUMNS)
+        work = len(which) * values.shape[1]
+        work = work // ACROSS_GAIN if across else work * -(-(k or 1) // COLUMNS)
         return all(in_ranges(solve, len(which), self._threads or threads_for(work)))
