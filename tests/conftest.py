@@ -52,10 +52,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("campaign")))
 
 
+def pytest_itemcollected(item):
+    if "emulated" in item.fixturenames:
+        item.add_marker("cuda_tools")
+
+
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         marks = {mark.name for mark in item.iter_markers()}
-        if config.getoption("gpu") and ("cuda_tools" in marks or "emulated" in item.fixturenames):
+        if config.getoption("gpu") and "cuda_tools" in marks:
             return False  # What stands in for a GPU.
         too_slow = "large" in marks and item.callspec.params["device"] == "emulated"
         return not too_slow and all(config.getoption(mark) for mark in marks & OPT_IN)
@@ -102,6 +107,4 @@ def emulated():
     """The emulated device, for what only it can show."""
     from devices import Device
 
-    if not HAS_CUDA_TOOLS:
-        pytest.skip("needs CuPy and g++")
     return Device("emulated")
