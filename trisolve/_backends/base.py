@@ -39,10 +39,6 @@ class Scaling(NamedTuple):
     columns: Any = None
     weights: Any = None
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self if array is not None)
-
 
 class NeedsValidationError(Exception):
     """A direct kernel met input that only validation can repair or explain."""

@@ -76,9 +76,8 @@ def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[Array,
     else:
         np.maximum.at(largest := np.zeros(sparsity.n, sizes.dtype), sparsity.indices, sizes)
     shifts = _ROW_EXPONENT[options.storage_for(triangle.dtype).name] - exponents_of(largest)
-    return shifts, np.repeat(shifts, np.diff(sparsity.indptr)) if by_rows else shifts[
-        sparsity.indices
-    ]
+    each = np.repeat(shifts, np.diff(sparsity.indptr)) if by_rows else shifts[sparsity.indices]
+    return shifts, each
 
 
 def _remedy(storage: DType, options: Options) -> str:

@@ -147,10 +147,8 @@ class TriangularSolver(Inverse):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
-        options, triangle = (
-            load_options(state["options"]),
-            load_triangle(state["triangle"], state["order"]),
-        )
+        options = load_options(state["options"])
+        triangle = load_triangle(state["triangle"], state["order"])
         backend = backend_for(options)
         with backend.active():
             prepared = PreparedTriangle.of(triangle, options, backend)

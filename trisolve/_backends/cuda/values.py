@@ -51,9 +51,8 @@ class DeviceValues:
 
     def equal(self, first: Any, second: Any) -> bool:
         arrays = first, first.strides[0], second, second.strides[0]
-        return not self._found("compare", first.size, *arrays, format_of(first.dtype), first.size)[
-            0
-        ]
+        differ = self._found("compare", first.size, *arrays, format_of(first.dtype), first.size)[0]
+        return not differ
 
     def has_zero(self, values: Any) -> bool:
         return self._survey(values)[0]
