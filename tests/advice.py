@@ -10,6 +10,7 @@ import pytest
 import trisolve
 
 ERRORS = ValueError, TypeError, OverflowError, pickle.UnpicklingError
+BREAKDOWNS = "BreakdownError", "out_of_range"  # They reach users through `explained`.
 OF_FRAMEWORKS = {"torch.py", "jax.py", "_frameworks", "foreign.py", "keys.py"}
 
 
@@ -30,8 +31,7 @@ def messages_without(cases, of_frameworks):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
                 name, place = ast.unparse(node.exc.func), (str(path), node.lineno)
-                # A breakdown reaches users through `explained`.
-                if name != "BreakdownError" and "CuPy" not in ast.unparse(node):
+                if name not in BREAKDOWNS and "CuPy" not in ast.unparse(node):
                     messages[place] = place if name.endswith("Error") else name
     assert messages
     reached = set()

@@ -19,7 +19,7 @@ from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import aslinearoperator, splu
 
 import trisolve
-from trisolve import Pattern, from_factors, from_superlu, ic0, ilu0, refine, ssor
+from trisolve import Pattern, from_factors, from_superlu, ic, ic0, ilu, ilu0, refine, ssor
 from trisolve import TriangularSolver as Solver
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
@@ -31,6 +31,7 @@ PATH = laplacian(sp.eye_array(4, k=1) + sp.eye_array(4, k=-1))
 ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
 MASKED = np.ma.array([0.0, 4], mask=[True, False])
 MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
+ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 
 
@@ -399,6 +400,42 @@ CASES = {
         )
         for name, build in BUILDERS.items()
     },
+    "fill": (lambda: ilu(F, 0.5), "a whole number from 0 up", lambda: helps(ilu(F, 1), F)),
+    "modified": (
+        lambda: ic(F, modified=2),
+        "a number from 0 to 1",
+        lambda: helps(ic(F, modified=1), F),
+    ),
+    "too much fill": (
+        lambda: ilu(ARROW, 1),
+        "a lower fill, or an ordering that puts dense rows and columns last, as 'rcm'",
+        lambda: helps(ilu(ARROW, 0), ARROW) and helps(ilu(ARROW, 1, ordering="rcm"), ARROW),
+    ),
+    "ordering": (
+        lambda: ic(F, ordering="amd"),
+        "pass None, 'rcm', 'multicolor' or an array that holds each row's number once",
+        lambda: all(helps(ic(F, ordering=o), F) for o in (None, "rcm", "multicolor", [1, 0])),
+    ),
+    "perm": (
+        lambda: from_factors(L, perm=[1, 2]),
+        r"the factors are those of A\[perm\]\[:, perm\]",
+        lambda: ones(from_factors(L, perm=[1, 0]) @ (L @ L.T)[::-1].sum(axis=1)),
+    ),
+    "pivot that modification takes away": (
+        lambda: ilu(STAR, modified=1),
+        "zero pivot in row 1. It succeeds with modified=0",
+        lambda: helps(ilu(STAR, modified=0), STAR),
+    ),
+    "pivot that rounding takes away": (
+        lambda: ilu([[1, 1], [1, 1.0001]], factor_precision="float16"),
+        "It succeeds without factor_precision",
+        lambda: helps(ilu([[1, 1], [1, 1.0001]]), [[1, 1], [1, 1.0001]]),
+    ),
+    "factorisation out of range": (
+        lambda: ilu(1e9 * F, factor_precision="float16", scale=False),
+        "range of float16. It succeeds with scale=True",
+        lambda: helps(ilu(1e9 * F, factor_precision="float16", scale=True), 1e9 * F),
+    ),
     "factors of two sizes": (
         lambda: from_factors(L, np.eye(3)),
         "factors of one matrix",

@@ -20,6 +20,7 @@ OPERATORS = {
     "solver": lambda **options: trisolve.TriangularSolver(L * 1e9, **options),
     "ic0": lambda **options: trisolve.ic0(A, **options),
     "ilu0": lambda **options: trisolve.ilu0(A, **options),
+    "ordered": lambda **options: trisolve.ic(A, 1, ordering="rcm", **options).with_values(2 * A),
     "superlu": lambda **options: trisolve.from_superlu(splu(A.tocsc()), **options),
 }
 
@@ -69,7 +70,7 @@ def test_an_application_stays_on_the_current_stream_and_never_waits(
     assert not {"synchronize", "upload", "download"} & set(done)
 
 
-@pytest.mark.parametrize(("name", "solves"), [("solver", 1), ("ic0", 2)])
+@pytest.mark.parametrize(("name", "solves"), [("solver", 1), ("ic0", 2), ("ordered", 2)])
 @pytest.mark.parametrize(
     ("precision", "launches"), [(None, ["planned"]), ("float16", ["raise", "planned"])]
 )

@@ -91,6 +91,8 @@ def test_a_pattern_and_a_remembered_listing_refuse_broken_arrays(device, form, a
         trisolve.ic0,
         trisolve.ilu0,
         trisolve.ssor,
+        lambda A: trisolve.ilu(A, 1, ordering="rcm"),
+        lambda A: trisolve.ilu(L).with_values(L).with_values(A),
         trisolve.from_factors,
         trisolve.Pattern,
         lambda A: trisolve.TriangularSolver(A, reorder=True),

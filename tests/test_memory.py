@@ -26,6 +26,8 @@ BUILDERS = {
     "loaded": lambda **options: pickle.loads(pickle.dumps(trisolve.ssor(A, **options))),
     "ic0": lambda **options: trisolve.ic0(A, **options),
     "ilu0": lambda **options: trisolve.ilu0(A, **options),
+    "filled": lambda **options: trisolve.ilu(A, 1, ordering="rcm", **options),
+    "refilled": lambda **options: trisolve.ic(A, 1, ordering="rcm", **options).with_values(2 * A),
     "superlu": lambda **options: trisolve.from_superlu(LU, **options),
 }
 

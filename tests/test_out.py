@@ -21,6 +21,7 @@ OPERATORS = {
     "reordered": lambda **o: trisolve.TriangularSolver(patterns.scrambled(L)[0], reorder=True, **o),
     "ic0": lambda **options: trisolve.ic0(patterns.system(40), **options),
     "ilu0": lambda **options: trisolve.ilu0(A, precision="bfloat16", **options),
+    "ordered": lambda **options: trisolve.ilu(A, 1, ordering="multicolor", **options),
     "superlu": lambda **options: trisolve.from_superlu(splu(A.tocsc()), **options),
 }
 LAYOUTS = {  # Each takes an (n, k) view of an array with room for it twice in each direction.

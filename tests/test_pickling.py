@@ -27,6 +27,12 @@ def operators(version=VERSION):
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
     if version > 2:
         later["reordered"] = trisolve.TriangularSolver(MIXED, reorder=True, precision="float32")
+    if version > 4:
+        narrow = {"ordering": [2, 0, 1], "modified": 0.5, "factor_precision": "bfloat16"}
+        later["ic"] = trisolve.ic(A, 1, ordering=[1, 2, 0], shift=0.25, lower=False)
+        later["ilu"] = trisolve.ilu(A, **narrow)
+        later["coloured"] = trisolve.ssor(A, ordering="multicolor")
+        later["permuted"] = trisolve.from_factors(sp.tril(A), perm=[1, 2, 0])
     return later | {
         "solver": trisolve.TriangularSolver(sp.tril(A) * 1e9, precision="float16", threads=2),
         "flags": trisolve.TriangularSolver(
@@ -44,8 +50,11 @@ def operators(version=VERSION):
 def behaviour(name, operator):
     found = [operator.dtype, *(operator.solve(b, trans).tolist() for trans in "NTH")]
     found += [getattr(operator, "shift", None), getattr(operator, "info", None)]
-    if name in ("flags", "ic0", "ilu0", "ssor"):
+    if name in ("flags", "ic0", "ilu0", "ssor", "ic", "ilu", "coloured"):
         found.append(operator.with_values(3 * A).solve(b).tolist())
+    if name == "ic":  # Its one entry of fill is no part of the matrix's pattern.
+        with pytest.raises(ValueError, match="outside the pattern"):
+            operator.with_values(A @ A)
     if name == "reordered":
         found.append(operator.with_values(3 * MIXED).solve(b).tolist())
     if name == "half":
@@ -146,11 +155,16 @@ def test_factors_that_do_not_match_are_refused(lower, upper):
 
 def test_other_parts_that_do_not_match_are_refused():
     solver, M = trisolve.TriangularSolver(sp.tril(A) * 1j), operators()["superlu"]
+    filled = operators()["ic"]
+    damage = [("is_fill", []), ("is_fill", [np.ones(5)]), ("fill", -1), ("method", "ilu")]
+    damage += [("modified", 2), ("factor_precision", "int8"), ("parameter", None)]
     for operator, change in [
         (solver, {"triangle": triangle_state(sp.tril(A) * 1j) | {"dtype": "float64"}}),
         (solver, {"order": np.array([0, 1, 1])}),
         (M, {"permutations": (np.arange(4), np.arange(4))}),
         (M, {"permutations": (np.arange(3),)}),
+        (M, {"method": "ilu"}),
+        *((filled, {key: value}) for key, value in damage),
     ]:
         with pytest.raises(ValueError, match=r"damaged|permutation|unpack"):
             operator.__setstate__(operator.__getstate__() | change)

@@ -4,7 +4,8 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from ._data.formats import is_nan_exact, sentinel
-from ._preconditioner.builders import from_factors, from_superlu, ic0, ilu0, ssor
+from ._preconditioner.builders import ic, ic0, ilu, ilu0, ssor
+from ._preconditioner.given import from_factors, from_superlu
 from ._refine.backward_error import backward_error
 from ._refine.refine import refine
 from ._solve.one_shot import spsolve_triangular
@@ -17,7 +18,9 @@ __all__ = [
     "backward_error",
     "from_factors",
     "from_superlu",
+    "ic",
     "ic0",
+    "ilu",
     "ilu0",
     "is_nan_exact",
     "refine",

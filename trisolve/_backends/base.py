@@ -113,6 +113,9 @@ class Backend(Protocol):
     """Arrays are the back end's own, of shape (n,) or (n, k), except where the host is named."""
 
     name: str
+    folds_order: (
+        bool  # Whether its plans follow a sparsity's ``order`` without passes of their own.
+    )
 
     @property
     def values(self) -> Values: ...

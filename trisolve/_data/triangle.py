@@ -10,9 +10,8 @@ from ..kernels.cpu import triangles
 from ..kernels.cpu.jit import Array
 from .arrays import packed
 from .formats import DType, numeric
-from .maps import located
 from .reorder import is_permuted_triangle, permuted, triangular_order
-from .sparsity import Sparsity, entry_at, rows_of
+from .sparsity import Sparsity, entry_at
 from .validation import canonical, few_entries, first_missing
 
 PATTERN = "the pattern"  # The name of a matrix whose values do not count.
@@ -33,13 +32,6 @@ class Triangle:
     @property
     def diagonal(self) -> Array:
         return self.data[self.sparsity.diagonal_offsets]
-
-    @property
-    def arrays(self) -> tuple[Array, Array, Array]:
-        return self.sparsity.indptr, self.sparsity.indices, self.data
-
-    def with_data(self, data: Array) -> "Triangle":
-        return replace(self, data=data)
 
     def to_scipy(self, copy: bool = True) -> Any:
         return self.sparsity.to_scipy(self.data, copy)
@@ -159,17 +151,3 @@ def outside(entry: tuple[int, ...]) -> ValueError:
         f"entry {entry} of the new matrix is outside the pattern that was analysed; "
         "build a new solver"
     )
-
-
-def on_pattern_of(model: Sparsity, triangle: Triangle) -> Triangle:
-    """The triangle's values on another pattern: SciPy drops zeros, so patterns do drift."""
-    given = triangle.sparsity
-    if np.array_equal(model.indptr, given.indptr) and np.array_equal(model.indices, given.indices):
-        return replace(triangle, sparsity=model)
-    check_size(model, given.n)
-    offsets = located(model, rows_of(given), given.indices)
-    if (stray := (offsets < 0) & (triangle.data != 0)).any():
-        raise outside(given.entry(int(stray.argmax())))
-    data = np.zeros(model.nnz, triangle.data.dtype)
-    data[offsets[offsets >= 0]] = triangle.data[offsets >= 0]
-    return Triangle(model, data, triangle.dtype)

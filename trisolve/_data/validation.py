@@ -90,10 +90,24 @@ def as_dense(b: Any, name: str = "b") -> Array:
     return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
 
 
-def as_permutation(order: Any, n: int, name: str) -> Array:
+def _permutation_fault(order: Array, n: int) -> str | None:
+    if order.shape != (n,):
+        return f"its shape is {order.shape}"
+    if order.dtype.kind not in "iuf":
+        return f"its dtype is {order.dtype}"
+    if (wrong := ~((order >= 0) & (order < n)) | (order != np.floor(order))).any():
+        return f"it holds {order[wrong.argmax()]}"
+    missing = first_missing(order.astype(np.int32))
+    return f"it lacks {missing}" if missing < n else None
+
+
+def as_permutation(
+    order: Any, n: int, name: str, remedy: str = "factorise the matrix again"
+) -> Array:
+    """In an array of its own."""
     order = np.asarray(_dense(to_host(order), name))
-    if not np.array_equal(np.sort(order), np.arange(n)):
-        raise ValueError(f"{name} is not a permutation of 0 to {n - 1}; factorise the matrix again")
+    if fault := _permutation_fault(order, n):
+        raise ValueError(f"{name} is not a permutation of 0 to {n - 1}: {fault}; {remedy}")
     return order.astype(np.int32)
 
 

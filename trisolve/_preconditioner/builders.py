@@ -1,43 +1,144 @@
-"""The five ways to a preconditioner."""
+"""The preconditioners that are built from a matrix."""
 
-from dataclasses import replace
-from numbers import Real
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
-from .._data.formats import promote
-from .._data.options import Options, as_flag
-from .._data.triangle import triangle_of
-from .._data.validation import as_matrix, as_permutation
-from .factorise import factorise
-from .factors import Factors, Recipe
+from .._data.options import Options
+from .._data.validation import as_matrix
+from .factorise import METHODS, factorise, source_of
+from .listing import listing_of
 from .operator import Preconditioner
-from .superlu import check_solve
+from .orderings import as_ordering
+from .recipe import Recipe
+from .stored import Contents, permutations_of
+from .structure import structure_of
 
 
-def _from_matrix(A: Any, recipe: Recipe, options: Options) -> Preconditioner:
+def _contents(A: Any, recipe: Recipe, ordering: Any, scale: bool) -> Contents:
+    ordering, source = as_ordering(ordering, A.shape[0]), source_of(A, recipe)
+    matrix = source.to_scipy()
+    structure = structure_of(matrix, recipe, ordering, METHODS[recipe.method].hermitian)
+    factors = factorise(source, listing_of(matrix, structure, recipe), recipe, scale)
+    return Contents(factors, recipe, permutations_of(structure.order), structure.is_fill)
+
+
+def _from_matrix(A: Any, recipe: Recipe, ordering: Any, options: Options) -> Preconditioner:
     A = as_matrix(A)
     backend = backend_for(options, A)
-    return Preconditioner(factorise(A, recipe), recipe, options, backend)
+    return Preconditioner(_contents(A, recipe, ordering, options.scale), options, backend)
 
 
-def _given(L: Any, U: Any) -> Factors:
-    """A user's factors, in one dtype."""
-    named = {"L": L} if U is None else {"L": L, "U": U}
-    given = [
-        triangle_of(as_matrix(factor, name), name == "L", unit=False, check=True, name=name)
-        for name, factor in named.items()
-    ]
-    if given[0].n != given[-1].n:
-        raise ValueError(
-            f"L has {given[0].n} rows and U has {given[-1].n}; pass factors of one matrix"
-        )
-    dtype = promote(given[0].data.dtype, given[-1].data.dtype)
-    given = [replace(t, data=t.data.astype(dtype, copy=False), dtype=dtype) for t in given]
-    return Factors(given[0], None if U is None else given[1])
+def ic(
+    A: Any,
+    fill: int = 0,
+    *,
+    ordering: Any = None,
+    shift: float | str = "auto",
+    modified: float = 0,
+    lower: bool | None = None,
+    factor_precision: DTypeLike | None = None,
+    precision: DTypeLike | None = None,
+    storage: DTypeLike | None = None,
+    scale: bool = True,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Preconditioner:
+    """Incomplete Cholesky: ``L L^H = A + shift diag(A)`` on A's pattern and its fill.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+        Hermitian positive definite.
+    fill : int
+        The level of fill. A's entries have level 0, and an entry that elimination makes from two
+        others has the sum of their levels plus 1. Those of higher levels are dropped.
+    ordering : {"rcm", "multicolor"} or array_like, optional
+        Factorise ``A[perm][:, perm]``, for reverse Cuthill-McKee, a greedy colouring, or the
+        permutation given. M still acts in A's own order.
+    shift : "auto" or float
+        "auto" is zero unless the factorisation breaks down, and then doubles from 0.001 until it
+        does not. The result's ``shift`` is the one used.
+    modified : float
+        From 0 to 1: the share of the dropped fill that goes onto the diagonal. At 1, ``L L^H`` has
+        the row sums of the shifted A; their real parts, if it is complex.
+    lower : bool, optional
+        Read only the lower triangle of A (True) or only the upper one (False), here and in
+        ``with_values``. By default both must be stored, and are compared.
+    factor_precision : dtype or str, optional
+        Round every operation of the factorisation to this format, after scaling A into its range
+        unless ``scale=False``. It is for experiments, and saves neither time nor memory.
+    precision, storage, scale, device, threads
+        See `TriangularSolver`.
+
+    Returns
+    -------
+    M : LinearOperator
+        The inverse of ``L L^H``, with ``solve``, ``L``, ``U``, ``perm_r``, ``perm_c``,
+        ``with_values`` and ``info``.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If A is not Hermitian, or a breakdown remains.
+    ValueError
+        If the factors would have more than 100 times A's entries, and more than 10^7.
+
+    Examples
+    --------
+    >>> A = np.array([[4, 2, 2], [2, 5, 0], [2, 0, 5]])
+    >>> trisolve.ic(A).L.nnz, trisolve.ic(A, 1).L.nnz, trisolve.ic(A, 1, ordering="rcm").L.nnz
+    (5, 6, 5)
+    """
+    options = Options.checked(precision, storage, scale, device, threads)
+    recipe = Recipe.checked("ic", shift, lower, fill, modified, factor_precision)
+    return _from_matrix(A, recipe, ordering, options)
+
+
+def ilu(
+    A: Any,
+    fill: int = 0,
+    *,
+    ordering: Any = None,
+    modified: float = 0,
+    factor_precision: DTypeLike | None = None,
+    precision: DTypeLike | None = None,
+    storage: DTypeLike | None = None,
+    scale: bool = True,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Preconditioner:
+    """Incomplete LU without pivoting: ``L U = A`` on A's pattern and its fill, with a unit L.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+    fill, ordering, modified, factor_precision
+        See `ic`.
+    precision, storage, scale, device, threads
+        See `TriangularSolver`.
+
+    Returns
+    -------
+    M : LinearOperator
+        The inverse of ``L U``, as for `ic`.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a pivot is zero, or a factor overflows.
+    ValueError
+        If the factors would have more than 100 times A's entries, and more than 10^7.
+
+    Examples
+    --------
+    >>> trisolve.ilu([[2, 1, 1], [4, 6, 0], [2, 0, 3]], 1) @ np.array([4.0, 10.0, 5.0])
+    array([1., 1., 1.])
+    """
+    options = Options.checked(precision, storage, scale, device, threads)
+    recipe = Recipe.checked("ilu", None, None, fill, modified, factor_precision)
+    return _from_matrix(A, recipe, ordering, options)
 
 
 def ic0(
@@ -51,30 +152,16 @@ def ic0(
     device: str | None = None,
     threads: int | None = None,
 ) -> Preconditioner:
-    """Incomplete Cholesky without fill: ``L L^H = A + shift diag(A)`` on A's pattern.
+    """Incomplete Cholesky without fill, in A's own order: `ic` with ``fill=0``.
 
     Parameters
     ----------
-    A : sparse or dense matrix, shape (n, n)
-        Hermitian positive definite.
-    shift : "auto" or float
-        "auto" is zero unless the factorisation breaks down, and then doubles from 0.001 until it
-        does not. The result's ``shift`` is the one used.
-    lower : bool, optional
-        Read only the lower triangle of A (True) or only the upper one (False), here and in
-        ``with_values``. By default both must be stored, and are compared.
-    precision, storage, scale, device, threads
-        See `TriangularSolver`.
+    A, shift, lower, precision, storage, scale, device, threads
+        See `ic`.
 
     Returns
     -------
     M : LinearOperator
-        The inverse of ``L L^H``, with ``solve``, ``L``, ``U``, ``with_values`` and ``info``.
-
-    Raises
-    ------
-    numpy.linalg.LinAlgError
-        If A is not Hermitian, or a breakdown remains.
 
     Examples
     --------
@@ -82,12 +169,7 @@ def ic0(
     array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    if isinstance(shift, Real) and 0 <= float(shift) < np.inf:
-        shift = float(shift)
-    elif not (isinstance(shift, str) and shift == "auto"):
-        raise ValueError(f"shift={shift!r} is not a shift; pass 'auto' or a number from 0 up")
-    side = None if lower is None else as_flag(lower, "lower")
-    return _from_matrix(A, Recipe("ic0", shift, reads_lower=side), options)
+    return _from_matrix(A, Recipe.checked("ic", shift, lower), None, options)
 
 
 def ilu0(
@@ -99,23 +181,16 @@ def ilu0(
     device: str | None = None,
     threads: int | None = None,
 ) -> Preconditioner:
-    """Incomplete LU without fill or pivoting: ``L U = A`` on A's pattern, with a unit L.
+    """Incomplete LU without fill, in A's own order: `ilu` with ``fill=0``.
 
     Parameters
     ----------
-    A : sparse or dense matrix, shape (n, n)
-    precision, storage, scale, device, threads
-        See `TriangularSolver`.
+    A, precision, storage, scale, device, threads
+        See `ilu`.
 
     Returns
     -------
     M : LinearOperator
-        The inverse of ``L U``, as for `ic0`.
-
-    Raises
-    ------
-    numpy.linalg.LinAlgError
-        If a pivot is zero, or a factor overflows.
 
     Examples
     --------
@@ -124,13 +199,14 @@ def ilu0(
            [0., 4.]])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    return _from_matrix(A, Recipe("ilu0"), options)
+    return _from_matrix(A, Recipe("ilu"), None, options)
 
 
 def ssor(
     A: Any,
     omega: float = 1.0,
     *,
+    ordering: Any = None,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
     scale: bool = True,
@@ -145,13 +221,15 @@ def ssor(
         With diagonal D and strict triangles E and F.
     omega : float
         Between 0 and 2.
+    ordering
+        See `ic`. With "multicolor", this is red-black relaxation on a 5-point grid.
     precision, storage, scale, device, threads
         See `TriangularSolver`.
 
     Returns
     -------
     M : LinearOperator
-        The inverse of ``(D + omega E) D^-1 (D + omega F) / (omega (2 - omega))``, as for `ic0`.
+        The inverse of ``(D + omega E) D^-1 (D + omega F) / (omega (2 - omega))``, as for `ic`.
 
     Raises
     ------
@@ -164,85 +242,4 @@ def ssor(
     array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    if not (isinstance(omega, Real) and 0 < float(omega) < 2):
-        raise ValueError(f"omega={omega!r} is out of range; pass a number between 0 and 2")
-    return _from_matrix(A, Recipe("ssor", float(omega)), options)
-
-
-def from_factors(
-    L: Any,
-    U: Any = None,
-    *,
-    precision: DTypeLike | None = None,
-    storage: DTypeLike | None = None,
-    scale: bool = True,
-    device: str | None = None,
-    threads: int | None = None,
-) -> Preconditioner:
-    """A preconditioner from triangular factors that were computed elsewhere.
-
-    Parameters
-    ----------
-    L, U : sparse or dense matrices, shape (n, n)
-        Lower and upper triangular, each with its diagonal stored. By default U is ``L^H``.
-    precision, storage, scale, device, threads
-        See `TriangularSolver`.
-
-    Returns
-    -------
-    M : LinearOperator
-        The inverse of ``L U``, as for `ic0` but without ``with_values``.
-
-    Examples
-    --------
-    >>> trisolve.from_factors([[2, 0], [1, 2]]) @ np.array([6.0, 7.0])
-    array([1., 1.])
-    """
-    options = Options.checked(precision, storage, scale, device, threads)
-    backend = backend_for(options, L)
-    return Preconditioner(_given(L, U), Recipe("from_factors"), options, backend)
-
-
-def from_superlu(
-    lu: Any,
-    *,
-    precision: DTypeLike | None = None,
-    storage: DTypeLike | None = None,
-    scale: bool = True,
-    device: str | None = None,
-    threads: int | None = None,
-) -> Preconditioner:
-    """An operator that does what ``lu.solve`` does, permutations included.
-
-    Parameters
-    ----------
-    lu : SuperLU
-        The result of ``splu`` or ``spilu``, from SciPy or CuPy; or any object whose ``L``, ``U``,
-        ``perm_r`` and ``perm_c`` mean the same.
-    precision, storage, scale, device, threads
-        See `TriangularSolver`.
-
-    Returns
-    -------
-    M : LinearOperator
-        As for `from_factors`, with ``perm_r`` and ``perm_c``.
-
-    Raises
-    ------
-    TypeError
-        If ``lu.solve`` does more than those four say, as UMFPACK's does by scaling the rows.
-
-    Examples
-    --------
-    >>> lu = scipy.sparse.linalg.splu(scipy.sparse.csc_array([[0.0, 2.0], [4.0, 1.0]]))
-    >>> trisolve.from_superlu(lu) @ np.array([2.0, 5.0])
-    array([1., 1.])
-    """
-    options = Options.checked(precision, storage, scale, device, threads)
-    if not all(getattr(lu, name, None) is not None for name in ("perm_r", "perm_c", "L", "U")):
-        raise TypeError(f"lu is a {type(lu).__name__}; pass the result of splu or spilu")
-    backend, factors = backend_for(options, lu.L), _given(lu.L, lu.U)
-    n = factors.lower.n
-    orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
-    check_solve(lu, factors, *orders)
-    return Preconditioner(factors, Recipe("from_superlu", None, orders), options, backend)
+    return _from_matrix(A, Recipe.checked("ssor", omega), ordering, options)

@@ -1,58 +1,128 @@
 """From a user's matrix to a method's factors, or to an error that says what to try instead."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._data.formats import numeric
-from .._data.sparsity import entry_at
-from .._data.triangle import Triangle, cut_triangle, on_pattern_of
-from .._data.validation import canonical, few_entries
+from .._data.arrays import packed
+from .._data.formats import FLOAT64, DType, numeric, promote
+from .._data.sparsity import Sparsity
+from .._data.triangle import Triangle, arrays_of, cut_triangle
+from .._data.validation import canonical, few_entries, working_dtype
+from ..kernels.cpu.jit import Array
 from .breakdown import BreakdownError, explained, refuse_empty
-from .factors import Factors, Recipe
-from .ic0 import ic0
-from .ilu0 import ilu0
+from .equilibration import equilibrated
+from .ic import ic
+from .ilu import ilu
+from .listing import Listing, listing_of
+from .numeric import Layout, Result, Source, Task, check_finite, out_of_range
+from .recipe import Recipe
 from .ssor import ssor
+from .structure import structure_of
 
-METHODS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
+
+class Method(NamedTuple):
+    run: Callable[[Task], Result]
+    hermitian: bool  # Whether it reads one triangle's pattern, and U is always the adjoint of L.
+    fills_layouts: bool  # Whether it writes to any layouts, and itself checks what it writes.
 
 
-def _ilu0_works(matrix: Any) -> bool:
+METHODS = {
+    "ic": Method(ic, hermitian=True, fills_layouts=True),
+    "ilu": Method(ilu, hermitian=False, fills_layouts=True),
+    "ssor": Method(ssor, hermitian=False, fills_layouts=False),
+}
+
+
+class Factors(NamedTuple):
+    lower: Triangle
+    upper: Triangle | None  # None stands for the adjoint of the lower one.
+    shift: float | None = None
+
+
+def source_of(A: Any, recipe: Recipe) -> Source:
+    """For a matrix from ``as_matrix``. It may share A's arrays."""
+    if (few := few_entries(A)) is not None:
+        refuse_empty(few, recipe.reads_lower)
+    matrix = canonical(A)
+    if not matrix.nnz:  # The kernels read a first value, whether they need it or not.
+        refuse_empty(matrix.tocoo())
+    indptr, indices, data = arrays_of(matrix)
+    return Source(data, indices, indptr, numeric(A.dtype, "A"))
+
+
+def _own_layout(sparsity: Sparsity) -> Layout:
+    return Layout(np.arange(sparsity.nnz, dtype=sparsity.offset_dtype), np.empty(0, int))
+
+
+def _finished(sparsity: Sparsity, data: Array, dtype: DType, listing: Listing) -> Triangle:
+    """The factor in A's own dtype, or in float32 if that is narrower."""
+    data = data.astype(dtype := working_dtype(dtype), copy=False)
+    broken = ~np.isfinite(data)
+    offsets = sparsity.diagonal_offsets
+    broken[offsets[data[offsets] == 0]] = True
+    if broken.any():
+        row = int(np.searchsorted(sparsity.indptr, broken.argmax(), "right")) - 1
+        raise out_of_range(listing.row(row), dtype)
+    return Triangle(sparsity, data, dtype)
+
+
+def _attempt(source: Source, listing: Listing, recipe: Recipe, scale: bool) -> Factors:
+    method, values = (
+        METHODS[recipe.method],
+        packed(source.data, promote(source.data.dtype, FLOAT64)),
+    )
+    layouts = _own_layout(listing.lower), _own_layout(listing.upper)
+    task = Task(source, values, listing, layouts, recipe)
+    with np.errstate(all="ignore"):  # _finished reports what left the range.
+        if scale and recipe.precision is not None:
+            lower, upper, shift = equilibrated(method.run, task, method.hermitian)
+        else:
+            lower, upper, shift = method.run(task)
+        first = _finished(listing.lower, lower, source.dtype, listing)
+        if method.hermitian or upper is None:
+            return Factors(first, None, shift)
+        return Factors(first, _finished(listing.upper, upper, source.dtype, listing), shift)
+
+
+def _works(source: Source, listing: Listing, recipe: Recipe, scale: bool = False) -> bool:
     try:
-        ilu0(matrix, lambda lower: cut_triangle(matrix, lower, matrix.dtype)[0], Recipe("ilu0"))
+        _attempt(source, listing, recipe, scale)
     except BreakdownError:
         return False
     return True
 
 
-def factorise(A: Any, recipe: Recipe, model: Factors | None = None) -> Factors:
-    """Factorise a matrix from ``as_matrix``, on the pattern of a model if one is given."""
-    side = recipe.reads_lower
-    if (few := few_entries(A)) is not None:
-        refuse_empty(few, side)
-    matrix, dtype = canonical(A), numeric(A.dtype, "A")
+def explain(
+    error: BreakdownError, source: Source, listing: Listing, recipe: Recipe, scale: bool
+) -> NoReturn:
+    """Raise for the cause of a breakdown, with a remedy that was tried on this matrix."""
+    matrix, side = source.to_scipy(), recipe.reads_lower
+    check_finite(matrix, side)
     if side is not None:
-        matrix = cut_triangle(matrix, side, dtype)[0].to_scipy(copy=False)
-    if (wrong := ~np.isfinite(matrix.data)).any():
-        offset = int(wrong.argmax())
-        raise ValueError(
-            f"entry {entry_at(matrix, offset)} of A is {matrix.data[offset]}; "
-            "replace it, since a factorisation needs finite entries"
-        )
-    if side is False:
-        matrix = matrix.T.conj().tocsr()
+        half = cut_triangle(matrix, side, source.dtype)[0].to_scipy(copy=False)
+        matrix = half + (sp.tril(half, -1) if side else sp.triu(half, 1)).T.conj()
+    refuse_empty(matrix.tocoo())
+    changes = {
+        "with scale=True": (recipe, recipe.precision is not None),
+        "without factor_precision": (recipe._replace(precision=None), scale),
+        "with modified=0": (recipe._replace(modified=0.0), scale),
+    }
+    for change, (other, scaled) in changes.items():
+        if (other != recipe or scaled > scale) and _works(source, listing, other, scaled):
+            error.hint = f"It succeeds {change}"
+            break
+    plain = Recipe("ilu")
+    whole = source_of(matrix, plain)._replace(dtype=source.dtype)
+    structure = structure_of(matrix := whole.to_scipy(), plain, None, hermitian=False)
+    ilu0_works = _works(whole, listing_of(matrix, structure, plain), plain)
+    raise explained(error, ilu0_works, side is not None) from None
 
-    def cut(lower: bool) -> Triangle:
-        triangle = cut_triangle(matrix, lower, dtype)[0]
-        pattern = model and (model.lower if lower else model.upper)
-        return on_pattern_of(pattern.sparsity, triangle) if pattern else triangle
 
-    with np.errstate(all="ignore"):  # finished reports what left the range.
-        try:
-            return METHODS[recipe.method](matrix, cut, recipe)
-        except BreakdownError as error:
-            breakdown = error
-        whole = matrix if side is None else (matrix + sp.tril(matrix, -1).T.conj()).tocsr()
-        refuse_empty(whole.tocoo())
-        raise explained(breakdown, recipe.method != "ilu0" and _ilu0_works(whole), side is not None)
+def factorise(source: Source, listing: Listing, recipe: Recipe, scale: bool) -> Factors:
+    try:
+        return _attempt(source, listing, recipe, scale)
+    except BreakdownError as error:
+        explain(error, source, listing, recipe, scale)

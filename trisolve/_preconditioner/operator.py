@@ -1,10 +1,11 @@
 """The operator behind every preconditioner: two triangular solves between two permutations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
@@ -13,32 +14,15 @@ from .._data.arrays import host_bytes
 from .._data.formats import FLOAT32, DType, promote
 from .._data.options import Options
 from .._data.sparsity import inverted
-from .._data.triangle import Triangle
-from .._data.validation import as_matrix, as_permutation
+from .._data.validation import as_matrix
 from .._solve.operator import Inverse, with_same_options
-from .._solve.pickling import (
-    VERSION,
-    checked_state,
-    damaged,
-    dump_options,
-    dump_triangle,
-    load_options,
-    load_triangle,
-)
+from .._solve.pickling import VERSION, checked_state, dump_options, load_options
 from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.jit import Array
-from .factorise import METHODS, factorise
-from .factors import Factors, Recipe
-
-
-def _prepared(
-    triangle: Triangle, options: Options, backend: Backend, model: PreparedTriangle | None
-) -> PreparedTriangle:
-    """A factor that has a model is on that one's sparsity, and shares its analysis."""
-    if model is None:
-        return PreparedTriangle.of(triangle, options, backend)
-    model.gatherer.keeps_maps = True
-    return PreparedTriangle(model.gatherer, triangle.data, triangle.dtype, options)
+from . import stored
+from .factorise import METHODS, Factors
+from .structure import Structure
+from .update import Refactoriser
 
 
 class Preconditioner(Inverse):
@@ -51,39 +35,47 @@ class Preconditioner(Inverse):
     L, U : scipy.sparse.csr_array
         Copies of the factors, before they are rounded to `storage`.
     perm_r, perm_c : ndarray or None
-        The permutations of `from_superlu`.
+        The row and the column of ``L U`` that each of A's becomes, as in SuperLU. An ordering
+        ``perm`` is ``numpy.argsort(perm_c)``.
     shift : float or None
-        The shift that `ic0` used.
+        The shift that `ic` used.
     """
 
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
 
-    def __init__(
-        self,
-        factors: Factors,
-        recipe: Recipe,
-        options: Options,
-        backend: Backend,
-        model: "Preconditioner | None" = None,
-    ) -> None:
-        lower, upper, _ = factors
-        super().__init__(lower.data.dtype, lower.n, backend)
-        self._recipe, self._shift = recipe, factors.shift
+    def __init__(self, contents: stored.Contents, options: Options, backend: Backend) -> None:
+        (lower, upper, shift), self._recipe, self._permutations, is_fill = contents
+        orders, order = [*(self._permutations or ())], None
+        if orders and np.array_equal(*orders):
+            order, self._permutations = inverted(orders[0]), (orders[0], orders[0])
+        folded = order if backend.folds_order else None
         with backend.active():
-            self._lower: PreparedTriangle = _prepared(
-                lower, options, backend, model and model._lower
-            )
-            self._upper: PreparedTriangle | None = None
-            if upper is None:
-                self._lower.load(transpose=True, k=1)  # Now, so that no application waits for it.
-            else:
-                self._upper = _prepared(upper, options, backend, model and model._upper)
-            # For rows and for columns: what to take on the way in, and on the way out.
-            self._takes: list[tuple[Any, Any]] = [
-                (backend.persistent(inverted(order)), backend.persistent(order))
-                for order in recipe.permutations or ()
+            factors = [
+                PreparedTriangle.of(
+                    replace(factor, sparsity=replace(factor.sparsity, order=folded)),
+                    options,
+                    backend,
+                )
+                for factor in filter(None, (lower, upper))
             ]
-        self._pairs = {mode: self._pair(*mode) for mode in product((False, True), repeat=2)}
+            # For rows and for columns: what to take on the way in, and on the way out.
+            self._takes: list[tuple[Any, Any]] = []
+            if folded is None and order is not None:
+                self._takes = [(order, orders[0])] * 2
+            elif folded is None:
+                self._takes = [(*map(backend.persistent, (inverted(o), o)),) for o in orders]
+            structure = Structure(lower.sparsity, upper.sparsity if upper else None, order, is_fill)
+            self._refactoriser = Refactoriser(structure, self._recipe, factors)
+            self._set_up(factors[0], factors[1] if upper else None, shift)
+
+    def _set_up(
+        self, lower: PreparedTriangle, upper: PreparedTriangle | None, shift: float | None
+    ) -> None:
+        super().__init__(lower.dtype, lower.sparsity.n, lower.backend)
+        self._lower, self._upper, self._shift = lower, upper, shift
+        self._pairs: dict[tuple[bool, bool], list[Callable[..., Any]]] = {}
+        if upper is None:
+            lower.load(transpose=True, k=1)  # Now, so that no application waits for it.
 
     def _pair(self, transpose: bool, conjugate: bool) -> list[Callable[..., Any]]:
         """The first solve and the second."""
@@ -97,7 +89,9 @@ class Preconditioner(Inverse):
         return [partial(factor.solve, transpose, conjugate) for factor in factors]
 
     def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        first, second = self._pairs[transpose, conjugate]
+        if (pair := self._pairs.get((transpose, conjugate))) is None:
+            pair = self._pairs[transpose, conjugate] = self._pair(transpose, conjugate)
+        first, second = pair
         if not self._takes and b.itemsize > 2:  # Neither permutation has anything to do.
             return second(first(b), out)
         takes, dtype = self._takes or [(None, None)] * 2, self._result_dtype(b.dtype)
@@ -110,11 +104,6 @@ class Preconditioner(Inverse):
         return self._lower.result_dtype(b)
 
     @property
-    def _factors(self) -> Factors:
-        upper = self._upper.triangle if self._upper else None
-        return Factors(self._lower.triangle, upper, self._shift)
-
-    @property
     def L(self) -> Any:
         return self._lower.triangle.to_scipy()
 
@@ -124,11 +113,11 @@ class Preconditioner(Inverse):
 
     @property
     def perm_r(self) -> Array | None:
-        return self._recipe.permutations[0].copy() if self._recipe.permutations else None
+        return self._permutations[0].copy() if self._permutations else None
 
     @property
     def perm_c(self) -> Array | None:
-        return self._recipe.permutations[1].copy() if self._recipe.permutations else None
+        return self._permutations[1].copy() if self._permutations else None
 
     @property
     def shift(self) -> float | None:
@@ -139,12 +128,13 @@ class Preconditioner(Inverse):
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
         parts = {"L": self._lower.info} | ({"U": self._upper.info} if self._upper else {})
         takes = [take for pair in self._takes for take in pair]
-        factors = self._lower.arrays + (self._upper.arrays if self._upper else [])
+        arrays = self._lower.arrays + (self._upper.arrays if self._upper else [])
+        arrays += *takes, *(self._permutations or ()), *self._refactoriser.arrays
         return {
-            "method": self._recipe.method,
+            "method": self._recipe.name,
             "device": self._backend.name,
             "bytes": sum(take.nbytes for take in takes) + sum(p["bytes"] for p in parts.values()),
-            "host_bytes": host_bytes([*factors, *takes, *(self._recipe.permutations or ())]),
+            "host_bytes": host_bytes(arrays),
             "underflows": sum(part["underflows"] for part in parts.values()),
             **parts,
         }
@@ -152,57 +142,41 @@ class Preconditioner(Inverse):
     def with_values(self, A: Any) -> "Preconditioner":
         """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
 
-        Entries that A lacks count as stored zeros, and ``shift="auto"`` searches afresh.
+        The ordering and the fill stay as they are. Entries that A lacks count as stored zeros, and
+        ``shift="auto"`` searches afresh. The call is fastest for sorted CSR in double precision.
 
         Raises
         ------
         TypeError
             If the factors were given rather than computed from a matrix.
         ValueError
-            If A has a nonzero outside the pattern.
+            If A has a nonzero outside the first matrix's pattern.
         """
-        recipe, options = self._recipe, self._lower.options
-        if recipe.method not in METHODS:
+        if self._recipe.method not in METHODS:
             raise TypeError(
                 "this preconditioner was not built from a matrix; "
-                f"call {recipe.method} with new factors"
+                f"call {self._recipe.method} with new factors"
             )
+        new = type(self).__new__(type(self))
+        new._recipe, new._permutations, new._takes = self._recipe, self._permutations, self._takes
         try:
-            factors = factorise(as_matrix(A), recipe, self._factors)
-            return Preconditioner(factors, recipe, options, self._backend, self)
+            with self._backend.active():
+                lower, upper, shift = self._refactoriser.prepared(as_matrix(A), self._lower.options)
+                new._set_up(lower, upper, shift)
         except (LinAlgError, OverflowError) as error:
             with_same_options(error)
             raise
+        new._refactoriser = self._refactoriser.shared_with(lower, upper)
+        return new
 
     def __getstate__(self) -> dict[str, Any]:
-        lower, upper, shift = self._factors
-        return {
-            "version": VERSION,
-            "triangles": [dump_triangle(lower), upper and dump_triangle(upper)],
-            "shift": shift,
-            "options": dump_options(self._lower),
-            "method": self._recipe.method,
-            "parameter": self._recipe.parameter,
-            "permutations": self._recipe.permutations,
-            "reads_lower": self._recipe.reads_lower,
-        }
+        upper = self._upper.triangle if self._upper else None
+        factors = Factors(self._lower.triangle, upper, self._shift)
+        is_fill = self._refactoriser.structure.is_fill
+        state = stored.dump(stored.Contents(factors, self._recipe, self._permutations, is_fill))
+        return {"version": VERSION, "options": dump_options(self._lower), **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
         options = load_options(state["options"])
-        lower, upper = (stored and load_triangle(stored) for stored in state["triangles"])
-        if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
-            raise damaged(
-                f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}"
-            )
-        if not lower.sparsity.lower or (upper and upper.sparsity.lower):
-            raise damaged("its factors are not a lower and an upper triangle")
-        if orders := state["permutations"]:
-            rows, columns = orders
-            orders = (
-                as_permutation(rows, lower.n, "perm_r"),
-                as_permutation(columns, lower.n, "perm_c"),
-            )
-        recipe = Recipe(state["method"], state["parameter"], orders, state["reads_lower"])
-        factors = Factors(lower, upper, state["shift"])
-        Preconditioner.__init__(self, factors, recipe, options, backend_for(options))
+        Preconditioner.__init__(self, stored.load(state), options, backend_for(options))

@@ -1,37 +1,40 @@
 """Symmetric successive over-relaxation, as two triangles."""
 
-from typing import Any
-
 import numpy as np
 
-from .._data.sparsity import rows_of
-from .._data.triangle import Triangle
+from .._backends.cpu.values import HostValues
+from .._data.maps import EntryMap
+from .._data.sparsity import Sparsity, rows_of
 from ..kernels.cpu.jit import Array
 from .breakdown import BreakdownError
-from .factors import Cut, Factors, Recipe, asymmetry, finished, widened
+from .numeric import Result, Task, asymmetry
 
 
-def ssor(matrix: Any, cut: Cut, recipe: Recipe) -> Factors:
+def ssor(task: Task) -> Result:
     """(D + omega L) D^-1 (D + omega U) / (omega (2 - omega)), with |D|^-1/2 given to each side.
 
     For a positive definite A the factors are then each other's adjoint. Only one is kept, so that
-    rounding to ``storage`` cannot part them.
+    rounding to ``storage`` cannot part them. The values are in their sparsities' order.
     """
-    lower, upper, omega = widened(cut(True)), cut(False), recipe.parameter
-    diagonal = lower.diagonal
+    listing, omega = task.listing, task.recipe.parameter
+    lower, upper = (
+        HostValues().gather(task.values, EntryMap(sources), task.values.dtype, lasting=True)
+        for sources in listing.sources
+    )
+    diagonal = lower[listing.lower.diagonal_offsets]
     if (zeros := diagonal == 0).any():
+        row = listing.row(int(zeros.argmax()))
         raise BreakdownError(
-            f"SSOR divides by the diagonal, and that of row {zeros.argmax()} is zero or missing"
+            f"SSOR divides by the diagonal, and that of row {row} is zero or missing"
         )
 
-    def scaled(factor: Triangle, scales: Array) -> Triangle:
-        factor.data[:] *= scales
-        factor.data[factor.sparsity.diagonal_offsets] /= omega
-        return finished(factor)
+    def scale(values: Array, sparsity: Sparsity, scales: Array) -> None:
+        values *= scales
+        values[sparsity.diagonal_offsets] /= omega
 
     left = np.sqrt(omega / (2 - omega)) / np.sqrt(np.abs(diagonal))
-    lower = scaled(lower, left[lower.sparsity.indices])
-    if (diagonal.real > 0).all() and asymmetry(matrix, np.zeros(lower.n))[0] < 0:
-        return Factors(lower, None)
-    right = left * np.sign(diagonal).conj()
-    return Factors(lower, scaled(widened(upper), right[rows_of(upper.sparsity)]))
+    scale(lower, listing.lower, left[listing.lower.indices])
+    if (diagonal.real > 0).all() and asymmetry(task.source.to_scipy(), np.zeros(len(left)))[0] < 0:
+        return Result(lower, None)
+    scale(upper, listing.upper, (left * np.sign(diagonal).conj())[rows_of(listing.upper)])
+    return Result(lower, upper)

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import SuperLU
 
 from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
 from ..kernels.cpu.jit import Array
-from .factors import Factors
+from .factorise import Factors
 
 
 def _own_solution(lu: Any, b: Array) -> Array | None:

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+import scipy.sparse as sp
+
 from .._backends.base import Backend, BarePlan, FusedPlan, Plan, Scaling
 from .._data.formats import Route
 from .._data.maps import EntryMap, composed
 from .._data.sparsity import Sparsity
+from ..kernels.cpu.jit import Array
 from .pipeline import in_order_of, run
 
 Solve = Callable[[Any, bool, Any], Any]  # (b, conjugate, out) -> x
@@ -53,6 +57,14 @@ class Analysis:
             sparsity, entries = self._directed(plan in [*self._plans[True].values()])
             entries = composed(entries, plan.sources(sparsity))
         return entries and entries.sources
+
+    def places(self, plan: Plan) -> tuple[Array, int]:
+        """For each entry of the sparsity, its offset among the plan's values; and their number."""
+        sources = self.sources(plan)
+        held = np.flatnonzero(sources >= 0)
+        places = np.empty(self.sparsity.nnz, sp.get_index_dtype(maxval=len(sources)))
+        places[sources[held]] = held
+        return places, len(sources)
 
     def bound(self, plan: Plan, values: Any, scaling: Scaling, route: Route) -> Solve:
         """The solve with a plan and its values."""

@@ -4,9 +4,6 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import numpy as np
-import scipy.sparse as sp
-
 from .._backends.base import Plan, Values
 from .._backends.cpu.values import HostValues
 from .._data.arrays import on_device
@@ -43,11 +40,7 @@ class Gatherer:
     def _to_sparsity(self) -> EntryMap | None:
         if self.origin is None:
             return self._entries
-        sources = self.analysis.sources(self.origin)
-        held = np.flatnonzero(sources >= 0)
-        places = np.empty(self.analysis.sparsity.nnz, sp.get_index_dtype(maxval=len(sources)))
-        places[sources[held]] = held
-        return EntryMap(places)
+        return EntryMap(self.analysis.places(self.origin)[0])
 
     def _gather(
         self, target: Hashable, sources: Callable[[], Any], values: Any, dtype: DType, lasting: bool

@@ -20,7 +20,7 @@ from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_permutation, working_dtype
 from .prepared import PreparedTriangle
 
-VERSION = 4
+VERSION = 5
 
 
 def checked_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +31,9 @@ def checked_state(state: dict[str, Any]) -> dict[str, Any]:
         state = {**state, "version": 3, "order": None}
     if state["version"] == 3:  # It had no patterns with padding among their values.
         state = {**state, "version": 4, "offsets": None}
+    if state["version"] == 4:  # It had no fill, and factorised in one way.
+        state = {**state, "version": 5, "fill": 0, "is_fill": [], "modified": 0}
+        state |= {"factor_precision": None, "method": state.get("method", "").removesuffix("0")}
     if state["version"] != VERSION:
         raise pickle.UnpicklingError(
             f"this solver was stored in format {state['version']} and this release reads format "

@@ -1,5 +1,7 @@
 """The owner of a set of values: the state behind a solver and each factor of a preconditioner."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from .._backends.base import Backend, Plan, Scaling
@@ -19,18 +21,30 @@ class PreparedTriangle:
     """A triangle's values, rounded and gathered for each plan of an analysis that gets used.
 
     ``data`` is its own. It is on the host and in the sparsity's order; or, if it needs no rounding,
-    it may be the first plan's values. ``dtype`` is that of the user's matrix. Call everything
-    inside ``backend.active()``. Threads may race here as in ``Analysis``.
+    it may be the first plan's values, and ``held`` may then bring those of other plans. ``dtype``
+    is that of the user's matrix. Call everything inside ``backend.active()``. Threads may race here
+    as in ``Analysis``.
     """
 
-    def __init__(self, gatherer: Gatherer, data: Any, dtype: DType, options: Options) -> None:
+    def __init__(
+        self,
+        gatherer: Gatherer,
+        data: Any,
+        dtype: DType,
+        options: Options,
+        held: Mapping[Plan, Any] = MappingProxyType({}),
+    ) -> None:
         self.gatherer, self._data, self.dtype, self.options = gatherer, data, dtype, options
         self.analysis = gatherer.analysis
         self.sparsity, self.backend = self.analysis.sparsity, self.analysis.backend
-        self._values: dict[Plan, Any] = {}
+        self._values: dict[Plan, Any] = {**held}
         self._scalings: dict[bool, Scaling] = {}  # This and the next are by direction.
         self._losses: dict[bool, tuple[int, int]] = {}
         self._ready: dict[tuple[Any, ...], Solve] = {}
+        if gatherer.origin is not None and not options.may_normalise:  # There is nothing to scale.
+            self._scalings = dict.fromkeys((False, True), Scaling())
+            self._losses[False] = 0, 0
+            self._values[gatherer.origin] = data
         self.plan = self.load(transpose=False, k=1)
 
     @classmethod

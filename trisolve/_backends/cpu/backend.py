@@ -27,6 +27,7 @@ class CpuBackend:
     """See ``Backend``."""
 
     name = "cpu"
+    folds_order = False
     values = HostValues()
     to_device = staticmethod(to_host)
     convert = staticmethod(convert)

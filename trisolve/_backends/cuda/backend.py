@@ -29,6 +29,8 @@ def _log_lanes_for(entries: int, rows: int, most: int) -> int:
 class CudaBackend:
     """See ``Backend``. Benchmarks and tests pass a ``planner`` that picks another candidate."""
 
+    folds_order = True
+
     def __init__(self, ordinal: int | None, planner: Planner = choose) -> None:
         self.gpu, self._planner = find_gpu(ordinal), planner
         self.name = f"cuda:{self.gpu.ordinal}"

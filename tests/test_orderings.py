@@ -1,0 +1,157 @@
+"""An ordering gives the factors of the permuted matrix, and an operator in the caller's order."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.linalg import LinAlgError
+from numpy.testing import assert_array_equal
+from oracle import FORMATS, flipped, normwise_error, roundoff
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+import trisolve
+
+N = 90
+SHUFFLE = np.random.default_rng(5).permutation(N)
+ORDERINGS = {"rcm": "rcm", "multicolor": "multicolor", "given": SHUFFLE}
+BUILDERS = {
+    "ic": partial(trisolve.ic, fill=1),
+    "ilu": partial(trisolve.ilu, fill=2, modified=0.5),
+    "ssor": partial(trisolve.ssor, omega=1.2),
+}
+
+
+def system(name, is_complex=False):
+    return patterns.system(N, name == "ic", is_complex)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("ordering", ORDERINGS)
+@pytest.mark.parametrize("name", BUILDERS)
+def test_an_ordering_wraps_the_method(device, name, ordering, is_complex):
+    A = system(name, is_complex)
+    M = device.build(BUILDERS[name], A, ordering=ORDERINGS[ordering])
+    assert_array_equal(M.perm_r, M.perm_c)
+    order = np.argsort(M.perm_c)
+    inner = device.build(BUILDERS[name], A[order][:, order])
+    assert (M.L != inner.L).nnz == (M.U != inner.U).nnz == 0
+    for trans, b in zip("NTH", map(patterns.numbers, (N, (N, 2), (N, 5))), strict=True):
+        assert_array_equal(device.apply(M, b, trans)[order], device.apply(inner, b[order], trans))
+
+
+@pytest.mark.parametrize("precision", FORMATS[1:])
+@pytest.mark.parametrize("name", ["ic", "ilu"])
+def test_scales_follow_their_rows(device, name, precision):
+    units = sp.diags_array(2.0 ** np.linspace(40, 46, N))
+    A, b = sp.csr_array(units @ system(name) @ units), patterns.numbers(N)
+    build = partial(device.build, BUILDERS[name], precision=precision)
+    M, inner = build(A, ordering=SHUFFLE), build(A[SHUFFLE][:, SHUFFLE])
+    for trans in "NT":
+        expected = device.apply(inner, b[SHUFFLE], trans)
+        assert np.isfinite(expected).all()
+        assert_array_equal(device.apply(M, b, trans)[SHUFFLE], expected)
+
+
+@pytest.mark.parametrize("trans", "NTH")
+@pytest.mark.parametrize("hermitian", [True, False])
+def test_given_factors_of_a_permuted_matrix_invert_the_matrix(device, hermitian, trans):
+    A, b = patterns.system(N, hermitian, is_complex=True), patterns.numbers(N)
+    exact = (trisolve.ic if hermitian else trisolve.ilu)(A[SHUFFLE][:, SHUFFLE], N)
+    factors = [exact.L] if hermitian else [exact.L, exact.U]
+    M = device.build(trisolve.from_factors, *factors, perm=device.array(SHUFFLE))
+    assert_array_equal(M.perm_r[SHUFFLE], np.arange(N))
+    for each in M, trisolve.from_superlu(M, device=device.name), pickle.loads(pickle.dumps(M)):
+        x = device.apply(each, b, trans)
+        assert normwise_error(flipped(A, trans), x, b) <= N * roundoff(float)
+
+
+@pytest.mark.parametrize("hub", [False, True])
+def test_rcm_is_scipys_on_the_symmetrised_pattern(hub):
+    A = patterns.system(600, hermitian=False) + hub * patterns.arrow(600, 11)
+    A.eliminate_zeros()
+    graph = sp.csr_array(abs(A) + abs(A.T)).sorted_indices()
+    expected = reverse_cuthill_mckee(graph, symmetric_mode=True)
+    assert_array_equal(np.argsort(trisolve.ilu(A, ordering="rcm").perm_c), expected)
+
+
+def test_rcm_copes_with_a_hub_whose_neighbours_differ():
+    """SciPy's own would take a quarter of an hour."""
+    n = 1_500_000
+    pairs = sp.eye_array(n // 2, k=1) * 0.1
+    A = patterns.arrow(n, 0) + sp.block_diag([pairs + pairs.T, sp.csr_array((n // 2, n // 2))])
+    assert trisolve.ic(A, ordering="rcm").perm_c[0] == n - 2
+
+
+def test_a_colouring_leaves_a_level_for_each_colour(cuda):
+    grid = cuda.build(trisolve.ic, patterns.laplacian(12), ordering="multicolor")
+    assert grid.info["L"]["levels"] == 2
+    A = patterns.system(200, hermitian=False)
+    info = cuda.build(trisolve.ilu, A, ordering="multicolor").info
+    most = np.diff(sp.csr_array(abs(A) + abs(A.T)).indptr).max()  # No greedy colouring takes more.
+    assert max(info[factor]["levels"] for factor in "LU") <= most
+
+
+@pytest.mark.parametrize(
+    "form",
+    [list, tuple, np.uint8, np.float64, lambda p: np.repeat(p, 2)[::2], lambda p: p.astype(">i8")],
+)
+def test_a_permutation_comes_in_any_form_and_is_copied(form):
+    given = form(SHUFFLE.copy())
+    M = trisolve.ilu(system("ilu"), ordering=given)
+    if isinstance(given, np.ndarray):
+        given[:] = 0
+    M.perm_r[:] = 0
+    assert_array_equal(M.perm_r[SHUFFLE], np.arange(N))
+
+
+@pytest.mark.parametrize(
+    ("order", "fault"),
+    [
+        ([0, 1], r"its shape is \(2,\)"),
+        ([[0, 1, 2]], r"its shape is \(1, 3\)"),
+        (True, r"its shape is \(\)"),
+        ([1, 2, 3], "it holds 3"),
+        ([0, 1, -1], "it holds -1"),
+        ([0, 1, 2**32 + 2], "it holds 4294967298"),
+        ([0, 1, 1.5], "it holds 1.5"),
+        ([0, 1, np.nan], "it holds nan"),
+        ([0, 2, 2], "it lacks 1"),
+        ([True, False, True], "its dtype is bool"),
+        (["0", "1", "2"], "its dtype is <U1"),
+    ],
+)
+def test_a_bad_permutation_is_explained(order, fault):
+    for build in BUILDERS.values():
+        with pytest.raises(ValueError, match=f"^ordering is not a permutation of 0 to 2: {fault}"):
+            build(np.eye(3), ordering=order)
+    with pytest.raises(ValueError, match=f"^perm is not a permutation of 0 to 2: {fault}"):
+        trisolve.from_factors(np.eye(3), perm=order)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_breakdown_names_the_callers_row(name):
+    A = np.array([[1.0, 0, 0], [0, 1, 1], [0, 1, name != "ssor"]])
+    with pytest.raises(LinAlgError, match="row 2"):
+        BUILDERS[name](A, ordering=[1, 2, 0], **({"shift": 0} if name == "ic" else {}))
+
+
+@pytest.mark.parametrize("ordering", ["rcm", "multicolor", []])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_an_empty_matrix_can_be_ordered(device, name, ordering):
+    M = device.build(BUILDERS[name], empty := sp.csr_array((0, 0)), ordering=ordering)
+    assert device.apply(M.with_values(empty), np.ones(0)).shape == M.perm_r.shape == (0,)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize("lower", [True, False])
+def test_one_triangle_is_that_of_the_callers_order(lower, is_complex):
+    A = system("ic", is_complex)
+    half = (sp.tril(A) if lower else sp.triu(A)) + np.nan * sp.eye_array(N, k=5 if lower else -5)
+    for ordering in ORDERINGS.values():
+        M, whole = (
+            trisolve.ic(*a, 2, ordering=ordering, lower=s) for *a, s in [(half, lower), (A, None)]
+        )
+        assert (M.L != whole.L).nnz == (M.with_values(half).L != whole.L).nnz == 0

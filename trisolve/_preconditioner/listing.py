@@ -1,0 +1,78 @@
+"""The maps from the entries of one canonical CSR pattern to those of a structure."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.sparsity import Sparsity, entry_at, rows_of
+from .._data.triangle import outside
+from ..kernels.cpu import symbolic
+from ..kernels.cpu.gather import ZERO
+from ..kernels.cpu.jit import Array
+from .recipe import Recipe
+from .structure import Structure, graph_of
+
+
+class Listing(NamedTuple):
+    """See ``kernels.cpu.incomplete`` for ``sources`` and ``window``."""
+
+    lower: Sparsity
+    upper: Sparsity
+    order: Array | None
+    sources: tuple[Array, Array]
+    window: int
+    strays: Array  # The offsets of entries that count and have no place, so they must be zero.
+    unmatched: bool  # Whether a Hermitian A has an entry above the diagonal and none below.
+    flip: Array | None  # If U is the transpose of L: for each of its entries, the offset in L.
+
+    def row(self, row: int) -> int:
+        """A row of the factors as a row of A."""
+        return row if self.order is None else int(self.order[row])
+
+    def refuse_strays(self, indptr: Array, indices: Array, values: Array) -> None:
+        if self.strays.size and (found := self.strays[values[self.strays] != 0]).size:
+            raise outside(entry_at(Sparsity(indptr, indices, True), found[0]))
+
+
+def ignored(matrix: Any, reads_lower: bool) -> Array:
+    """Which entries of CSR lie in the triangle that is not read."""
+    return (np.greater if reads_lower else np.less)(matrix.indices, rows_of(matrix))
+
+
+def _window(lower: Sparsity, upper: Sparsity) -> int:
+    oldest = upper.indptr[lower.indices[lower.indptr[:-1]]]
+    return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
+
+
+def listing_of(matrix: Any, structure: Structure, recipe: Recipe) -> Listing:
+    lower, upper, order, is_fill = structure
+    graph, dtype, flip = graph_of(matrix, order), sp.get_index_dtype(maxval=matrix.nnz), None
+    if upper is None:
+        upper, flip = lower.transposed()
+        is_fill += tuple(mask[flip] for mask in is_fill)
+    skipped = np.zeros(matrix.nnz + 1, bool)  # The last is for ZERO.
+    if recipe.reads_lower is not None:
+        skipped[:-1] = ignored(matrix, recipe.reads_lower)
+
+    def sources_of(side: int, part: Sparsity) -> Array:
+        sources, offsets = np.empty(part.nnz, dtype), np.full(part.n, ZERO, dtype)
+        symbolic.find_sources(graph, part.indptr, part.indices, offsets, sources)
+        if is_fill:
+            np.putmask(sources, is_fill[side], ZERO)
+        if recipe.reads_lower is not None:
+            np.putmask(sources, skipped[sources], ZERO)
+        return sources
+
+    below, above = sources_of(0, lower), sources_of(1, upper)
+    counts = [np.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
+    strays, unmatched = np.empty(0, np.int64), False
+    if counts[0] + counts[1] - counts[2] + np.count_nonzero(skipped) < matrix.nnz:
+        skipped[below] = skipped[above] = True
+        if flip is not None and recipe.reads_lower is None:
+            unpaired = ~skipped[:-1] & ignored(matrix, True)
+            skipped[:-1] |= unpaired
+            unmatched = bool(unpaired.any())
+        strays = np.flatnonzero(~skipped[:-1])
+    sources = below if flip is None else below[flip], above
+    return Listing(lower, upper, order, sources, _window(lower, upper), strays, unmatched, flip)

@@ -1,0 +1,105 @@
+"""What every method takes and gives. Methods work on the host, on values in double precision."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.formats import DType, limits
+from .._data.sparsity import entry_at
+from .._data.triangle import arrays_of
+from ..kernels.cpu import triangles
+from ..kernels.cpu.digits import Digits
+from ..kernels.cpu.jit import Array
+from .breakdown import BreakdownError
+from .listing import Listing, ignored
+from .recipe import Recipe
+
+
+class Layout(NamedTuple):
+    """Where a factor's values go in an array, whose other places are zeros."""
+
+    places: Array
+    padding: Array
+
+    def new(self, dtype: DType) -> Array:
+        array = np.empty(len(self.places) + len(self.padding), dtype)
+        array[self.padding] = 0
+        return array
+
+
+class Source(NamedTuple):
+    """A as canonical CSR, and the dtype that it was given in."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    dtype: DType
+
+    def to_scipy(self) -> Any:
+        return sp.csr_array(self[:3], shape=(len(self.indptr) - 1,) * 2)
+
+
+class Task(NamedTuple):
+    """One numeric step. ``values`` are A's in double precision, and perhaps scaled."""
+
+    source: Source
+    values: Array
+    listing: Listing
+    layouts: tuple[Layout, Layout]
+    recipe: Recipe
+    ones: Array | None = None  # What a vector of ones becomes where the columns are scaled.
+
+
+class Result(NamedTuple):
+    lower: Array
+    upper: Array | None  # None where U is the adjoint of L, and the method does not form it.
+    shift: float | None = None
+
+
+@cache
+def _digits(precision: DType | None) -> Digits | None:
+    if precision is None:
+        return None
+    found = limits(precision)
+    return float(found.eps), float(found.smallest_normal), float(found.max)
+
+
+def kernel_arguments(task: Task) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The first five and the last two of both kernels of ``incomplete``; the results are fourth."""
+    listing, recipe, dtype = task.listing, task.recipe, task.values.dtype
+    lower, upper = (
+        (part.indptr, part.indices, sources, layout.places)
+        for part, sources, layout in zip(listing[:2], listing.sources, task.layouts, strict=True)
+    )
+    n, window = listing.lower.n, listing.window
+    results = task.layouts[0].new(dtype), task.layouts[1].new(dtype)
+    work = np.zeros(n, dtype), np.empty(min(window + n, len(upper[1])), dtype), window
+    size = n if recipe.modified else 0
+    ones = np.ones(size) if task.ones is None else task.ones
+    modification = recipe.modified, ones, np.zeros(size, dtype), np.empty(size, dtype)
+    return (task.values, lower, upper, results, work), (modification, _digits(recipe.precision))
+
+
+def check_finite(matrix: Any, reads_lower: bool | None) -> None:
+    wrong = ~np.isfinite(matrix.data)
+    if reads_lower is not None:
+        wrong &= ~ignored(matrix, reads_lower)
+    if wrong.any():
+        offset = int(wrong.argmax())
+        raise ValueError(
+            f"entry {entry_at(matrix, offset)} of A is {matrix.data[offset]}; "
+            "replace it, since a factorisation needs finite entries"
+        )
+
+
+def out_of_range(row: int, dtype: DType) -> BreakdownError:
+    return BreakdownError(
+        f"row {row} of a factor leaves the range of {dtype}",
+        "If A's entries lie near the ends of that range, scale them toward 1",
+    )
+
+
+def asymmetry(matrix: Any, allowance: Array) -> tuple[int, int]:
+    return triangles.find_asymmetry(arrays_of(matrix), allowance, matrix.indptr.copy())

@@ -1,0 +1,139 @@
+"""What a factorisation needs of A's positions: a colouring, the fill, and where A's values go.
+
+Row i of the matrix that is factorised is row order[i] of A, and ``rank`` is the inverse of that.
+"""
+
+import numpy as np
+from numpy import uint64 as at_
+
+from .gather import ZERO
+from .intrinsics import word
+from .jit import Array, helper, kernel
+
+ABSENT = np.iinfo(np.int32).max  # The level of a position that holds no entry.
+TOO_LARGE = -1
+
+
+@kernel
+def colour(indptr: Array, indices: Array, colours: Array, taken: Array) -> None:
+    """Give each vertex of a graph in turn the first colour that no earlier neighbour has.
+
+    taken[c] is the last vertex that met colour c, and starts as -1.
+    """
+    for row in range(colours.size):
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            if word(indices, at) < row:
+                taken[at_(word(colours, word(indices, at)))] = row
+        free = 0
+        while word(taken, free) == row:
+            free += 1
+        colours[row] = free
+
+
+@helper
+def _push(heap: Array, size: int, key: int) -> int:
+    at = size
+    while at and word(heap, (at - 1) >> 1) > key:
+        heap[at_(at)], at = word(heap, (at - 1) >> 1), (at - 1) >> 1
+    heap[at_(at)] = key
+    return size + 1
+
+
+@helper
+def _pop(heap: Array, size: int) -> int:
+    """Take the least key. ``size`` is the number that remain."""
+    least, key, at = word(heap, 0), word(heap, size), 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        child += word(heap, child + 1) < word(heap, child)
+        if word(heap, child) >= key:
+            break
+        heap[at_(at)], at = word(heap, child), child
+    heap[at_(at)] = key
+    return least
+
+
+@kernel
+def count_below(graph: tuple[Array, ...], below: Array) -> None:
+    """Add to below[j] the entries of column j that lie under the diagonal."""
+    indptr, indices, _, rank = graph
+    for row in range(rank.size):
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            column = word(rank, word(indices, at))
+            below[at_(column)] += column < word(rank, row)
+
+
+@kernel
+def add_fill(
+    graph: tuple[Array, ...],
+    fill: int,
+    limit: int,
+    first: int,
+    pattern: tuple[Array, ...],
+    pivots: tuple[Array, Array],
+    work: tuple[Array, ...],
+) -> int:
+    """Write the rows of L + U from ``first`` on, unsorted, and mark the entries that are fill.
+
+    A's entries and the diagonal have level 0. Pivot k gives (i, j) the level of (i, k) plus that of
+    (k, j) plus 1, the least counts, and levels above ``fill`` are dropped. ``pivots`` holds the
+    rows of U as level << 32 | column, lowest level first, so that no entry is read in vain.
+
+    Returns n, or the row at which an array needs more room, or ``TOO_LARGE`` past the limit.
+    """
+    (indptr, indices, order, rank), (starts, columns, is_fill) = graph, pattern
+    (key_starts, keys), (levels, heap, below), n = pivots, work, order.size
+    for row in range(first, n):
+        to, kept, waiting = word(starts, row), word(key_starts, row), 0
+        if to + n >= columns.size or kept + n > keys.size:
+            return row
+        columns[to], levels[row], to = row, 0, to + 1
+        for at in range(word(indptr, word(order, row)), word(indptr, word(order, row) + 1)):
+            column = word(rank, word(indices, at))
+            if column != row:
+                columns[at_(to)], levels[at_(column)], to = column, 0, to + 1
+                if fill and column < row:
+                    waiting = _push(heap, waiting, column)
+
+        while waiting:
+            waiting -= 1
+            k = _pop(heap, waiting)
+            lowest = word(levels, k) + 1
+            for at in range(word(key_starts, k), word(key_starts, k + 1)):
+                column, level = word(keys, at) & 0xFFFFFFFF, lowest + (word(keys, at) >> 32)
+                if level > fill:
+                    break
+                old = word(levels, column)
+                levels[at_(column)], columns[at_(to)] = min(level, old), column
+                to += old == ABSENT
+                if level < fill and old >= fill and column < row:
+                    waiting = _push(heap, waiting, column)
+
+        for at in range(word(starts, row), to):
+            column = word(columns, at)
+            level, levels[at_(column)] = word(levels, column), ABSENT
+            is_fill[at_(at)] = level > 0
+            if level < fill and column > row:
+                waiting = _push(heap, waiting, level << 32 | column)
+        # Each of these will meet each of A's entries in the column below: an arrow ends here.
+        if max(to, waiting * word(below, row)) > limit:
+            return TOO_LARGE
+        starts[row + 1], key_starts[row + 1] = to, kept + waiting
+        for at in range(waiting):
+            keys[at_(kept + at)] = _pop(heap, waiting - at - 1)
+    return n
+
+
+@kernel
+def find_sources(
+    graph: tuple[Array, ...], starts: Array, columns: Array, offsets: Array, sources: Array
+) -> None:
+    """For each entry of a pattern, its offset in A or ``ZERO``. ``offsets`` starts as ``ZERO``."""
+    indptr, indices, order, rank = graph
+    for row in range(order.size):
+        begin, end = word(indptr, word(order, row)), word(indptr, word(order, row) + 1)
+        for at in range(begin, end):
+            offsets[at_(word(rank, word(indices, at)))] = at
+        for at in range(word(starts, row), word(starts, row + 1)):
+            offset = word(offsets, word(columns, at))
+            sources[at_(at)] = offset if begin <= offset < end else ZERO
