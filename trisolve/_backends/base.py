@@ -64,6 +64,10 @@ class Plan(ABC):
     def info(self) -> dict[str, Any]:
         return {}
 
+    def kernel(self, values: Any) -> Callable[[Array, Array, None], None] | None:
+        """If it has one, a compiled (b, x, None) that substitutes on row-major host vectors."""
+        return None
+
     @abstractmethod
     def sources(self, sparsity: Sparsity) -> Array | None:
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""

@@ -1,8 +1,6 @@
 """The operator behind every preconditioner: two triangular solves between two permutations."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ from numpy.linalg import LinAlgError
 from .._backends.base import Backend
 from .._backends.choose import backend_for
 from .._data.arrays import host_bytes
-from .._data.formats import FLOAT32, DType, promote
+from .._data.formats import DType
 from .._data.options import Options
 from .._data.sparsity import inverted
 from .._data.validation import as_matrix
@@ -20,6 +18,7 @@ from .._solve.pickling import VERSION, checked_state, dump_options, load_options
 from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.jit import Array
 from . import stored
+from .application import Application, Takes, application
 from .factorise import METHODS, Factors
 from .structure import Structure
 from .update import Refactoriser
@@ -58,8 +57,7 @@ class Preconditioner(Inverse):
                 )
                 for factor in filter(None, (lower, upper))
             ]
-            # For rows and for columns: what to take on the way in, and on the way out.
-            self._takes: list[tuple[Any, Any]] = []
+            self._takes: Takes = []
             if folded is None and order is not None:
                 self._takes = [(order, orders[0])] * 2
             elif folded is None:
@@ -73,32 +71,17 @@ class Preconditioner(Inverse):
     ) -> None:
         super().__init__(lower.dtype, lower.sparsity.n, lower.backend)
         self._lower, self._upper, self._shift = lower, upper, shift
-        self._pairs: dict[tuple[bool, bool], list[Callable[..., Any]]] = {}
+        self._applications: dict[tuple[Any, ...], Application] = {}
         if upper is None:
             lower.load(transpose=True, k=1)  # Now, so that no application waits for it.
 
-    def _pair(self, transpose: bool, conjugate: bool) -> list[Callable[..., Any]]:
-        """The first solve and the second."""
-        if self._upper is None:  # The transpose of L L^H is its conjugate.
-            conjugate ^= transpose
-            return [
-                partial(self._lower.solve, False, conjugate),
-                partial(self._lower.solve, True, not conjugate),
-            ]
-        factors = (self._upper, self._lower) if transpose else (self._lower, self._upper)
-        return [partial(factor.solve, transpose, conjugate) for factor in factors]
-
     def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        if (pair := self._pairs.get((transpose, conjugate))) is None:
-            pair = self._pairs[transpose, conjugate] = self._pair(transpose, conjugate)
-        first, second = pair
-        if not self._takes and b.itemsize > 2:  # Neither permutation has anything to do.
-            return second(first(b), out)
-        takes, dtype = self._takes or [(None, None)] * 2, self._result_dtype(b.dtype)
-        # The vector between the two solves may lie outside the range of a 16-bit result.
-        b = self._backend.convert(b, promote(dtype, FLOAT32), take=takes[transpose][0])
-        x = second(first(b))
-        return self._backend.convert(x, dtype, take=takes[not transpose][1], out=out)
+        key = transpose, conjugate, b.dtype, b.ndim == 1
+        if (apply := self._applications.get(key)) is None:
+            apply = self._applications[key] = application(
+                self._lower, self._upper, self._takes, *key
+            )
+        return apply(b, out)
 
     def _result_dtype(self, b: DType) -> DType:
         return self._lower.result_dtype(b)

@@ -100,6 +100,15 @@ class PreparedTriangle:
             self._ready[key] = solve
         return solve(b, conjugate, out)
 
+    def bare_kernel(self, transpose: bool, conjugate: bool, b: DType) -> Any:
+        """``Plan.kernel``, if that is all of a solve for one vector of this dtype; else None."""
+        route = self.options.route(self.dtype, b)
+        if not route.plain or route.x != b or (conjugate and b.kind == "c"):
+            return None
+        plan = self.load(transpose, 1)
+        extras = *self._scalings[transpose][:2], self.sparsity.order
+        return plan.kernel(self._values[plan]) if all(extra is None for extra in extras) else None
+
     def _read_by_solves(self) -> list[Any]:
         plans = [[*plan.arrays, values] for plan, values in self._values.copy().items()]
         parts = *plans, *self._scalings.copy().values()

@@ -5,6 +5,7 @@ import numpy as np
 from ..._data.arrays import packed
 from ..._data.formats import DType, carrier, complex_if, component, holds, own_format
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
+from ...kernels.cpu.gather import permute
 from ...kernels.cpu.jit import Array
 from ..base import PEAK_EXPONENT
 
@@ -26,6 +27,13 @@ def _delivered(array: Array, dtype: DType, out: Array | None) -> Array:
     return out
 
 
+def _taken(source: Array, take: Array) -> Array:
+    if source.ndim > 1 or source.dtype.char not in "fdFD" or not source.flags.carray:
+        return source.take(take, axis=max(source.ndim - 2, 0))
+    permute(source, take, result := np.empty(len(take), source.dtype))
+    return result
+
+
 def convert(
     source: Array,
     dtype: DType,
@@ -40,7 +48,7 @@ def convert(
 ) -> Array:
     """Without ``shifts`` and ``peaks``, the source may be a batch of shape (..., n, k)."""
     if take is not None:
-        source = source.take(take, axis=max(source.ndim - 2, 0))
+        source = _taken(source, take)
     if conjugate and source.dtype.kind == "c":
         source = source.conj()
     unscaled = shifts is None and peaks is None

@@ -5,6 +5,7 @@ caches has cost more than the team gained, even where no tile waits for its neig
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,10 @@ class PackedPlan(BarePlan):
     @property
     def info(self) -> dict[str, Any]:
         return {"tiles": len(self.tiles) - 1}
+
+    def kernel(self, values: Array) -> Any:
+        alone = self.threads == 1
+        return partial(solve_vector, self.tiles, self.code, carrier(values)) if alone else None
 
     def substitute(self, values: Array, b: Array, dtype: DType, out: Any = None) -> Array:
         if b.ndim == 2 and b.shape[1] > 1:

@@ -36,6 +36,13 @@ def gather(
 
 
 @kernel
+def permute(vector: Array, order: Array, result: Array) -> None:
+    """result = vector[order]. NumPy's ``take`` widens and checks the indices on every call."""
+    for at in range(order.size):
+        result[at] = vector[np.uint64(word(order, at))]
+
+
+@kernel
 def differ(first: Array, second: Array) -> bool:
     """For integer arrays of one size, in one pass and with no array of results."""
     found = False

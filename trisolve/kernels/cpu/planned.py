@@ -102,6 +102,8 @@ def solve_vector(
                         w += WIDTH
                     c += 1
                     while length > WIDTH:
+                        prefetch(values, w + ENTRIES_AHEAD)
+                        prefetch(code, c + 2 * ENTRIES_AHEAD)
                         found = gather(x, base, code, c, b, team)
                         totals = minus_product(totals, load(values, w, b, WIDTH), found)
                         c, w, length = c + WIDTH, w + WIDTH, length - WIDTH
