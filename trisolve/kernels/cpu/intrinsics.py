@@ -61,15 +61,11 @@ def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: A
     )
 
 
-def read_word(builder: Any, array: Value, at: Any) -> Any:
-    extend = builder.sext if array.kind.dtype.signed else builder.zext
-    return extend(builder.load(builder.gep(array.ir, [at])), I64)
-
-
 @operation(lambda array, at: types.int64)
 def word(builder: Any, array: Value, at: Value) -> Any:
     """array[at], for integers, without Numba's test for a negative index."""
-    return read_word(builder, array, at.ir)
+    extend = builder.sext if array.kind.dtype.signed else builder.zext
+    return extend(builder.load(builder.gep(array.ir, [at.ir])), I64)
 
 
 @operation(lambda array, at: types.none)

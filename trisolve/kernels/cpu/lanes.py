@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from .emit import component, convert, element, escape, filled, magnitude, shaped
-from .intrinsics import I32, I64, Value, call, operation, read_word
+from .intrinsics import I32, I64, Value, call, operation
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
@@ -136,8 +136,15 @@ def _as_read(builder: Any, value: Value, array: Value) -> Any:
 
 
 def _places(builder: Any, base: Value, code: Value, at: Value) -> list[Any]:
-    words = (read_word(builder, code, builder.add(at.ir, I64(lane))) for lane in range(WIDTH))
-    return [builder.add(base.ir, word) for word in words]
+    """The words are loaded in pairs, little-endian, since loads are what a gather waits for."""
+    bits, places = code.kind.dtype.bitwidth, []
+    single, double = ir.IntType(bits), ir.IntType(2 * bits)
+    for lane in range(0, WIDTH, 2):
+        address = _address(builder, code, builder.add(at.ir, I64(lane)), double)
+        pair = builder.load(address, align=bits // 8)
+        for word in pair, builder.lshr(pair, double(bits)):
+            places.append(builder.add(base.ir, builder.zext(builder.trunc(word, single), I64)))
+    return places
 
 
 def _first(builder: Any, live: Value, dtype: Any) -> Any:

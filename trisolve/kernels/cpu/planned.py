@@ -74,12 +74,14 @@ def solve_vector(
                 c, w = at + 1 + WIDTH, v
                 totals = gather(b, base, code, at + 1, b, None)
                 prefetch(values, w + ENTRIES_AHEAD)
+                if header & 3 == SPREAD:
+                    for later in range(
+                        c + COLUMNS_AHEAD, min(c + COLUMNS_AHEAD + length * WIDTH, stop)
+                    ):
+                        prefetch(x, base + word(code, later))
                 for _ in range(length):
                     prefetch(values, w + ENTRIES_AHEAD + WIDTH)
                     prefetch(code, c + 2 * ENTRIES_AHEAD)
-                    if header & 3 == SPREAD and c + COLUMNS_AHEAD + WIDTH <= stop:
-                        for lane in range(WIDTH):
-                            prefetch(x, base + word(code, c + COLUMNS_AHEAD + lane))
                     found = unless_padding(gather(x, base, code, c, b, team), code, c, at + 1)
                     totals = minus_product(totals, load(values, w, b, WIDTH), found)
                     c += WIDTH
