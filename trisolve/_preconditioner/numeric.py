@@ -75,10 +75,11 @@ def kernel_arguments(task: Task) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     )
     n, window = listing.lower.n, listing.window
     results = task.layouts[0].new(dtype), task.layouts[1].new(dtype)
-    work = np.zeros(n, dtype), np.empty(min(window + n, len(upper[1])), dtype), window
-    size = n if recipe.modified else 0
-    ones = np.ones(size) if task.ones is None else task.ones
-    modification = recipe.modified, ones, np.zeros(size, dtype), np.empty(size, dtype)
+    work = np.zeros(n, dtype), np.empty(min(window + n, len(upper[1])), dtype), window - 1
+    modification = None
+    if recipe.modified:
+        ones = np.ones(n) if task.ones is None else task.ones
+        modification = recipe.modified, ones, np.zeros(n, dtype), np.empty(n, dtype)
     return (task.values, lower, upper, results, work), (modification, _digits(recipe.precision))
 
 

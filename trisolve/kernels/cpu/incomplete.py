@@ -12,14 +12,17 @@ kernel returns the first row that breaks down, or -1.
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numpy import uint64 as at_
 
 from .digits import rounded, unbounded
-from .intrinsics import word
+from .intrinsics import I64, Value, keep_loops_rolled, operation, word
 from .jit import Array, helper, kernel
 
 Part = tuple[Array, Array, Array, Array]
-Work = tuple[Array, Array, int]  # dense, recent and window.
+Work = tuple[Array, Array, int]  # dense, recent and window - 1.
+Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
 # The share of the dropped fill that goes onto the diagonal; a vector v; room for A v and for U v.
 Modification = tuple[float, Array, Array, Array]
 
@@ -27,55 +30,56 @@ _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal 
 _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
 
 
-@helper
-def _value(values: Array, sources: Array, at: int) -> complex:
-    source = word(sources, at)
-    value = values[at_(max(source, 0))]
-    return value if source >= 0 else 0.0
+@operation(lambda values, source: values.dtype)
+def _value(builder: Any, values: Value, source: Value) -> Any:
+    """values[source], or 0 for ``ZERO``. A branch would often be mispredicted."""
+    mask = builder.not_(builder.ashr(source.ir, I64(63)))
+    address = builder.gep(values.ir, [builder.and_(source.ir, mask)])
+    bits = ir.IntType(values.kind.dtype.bitwidth)
+    found = builder.load(builder.bitcast(address, bits.as_pointer()), align=8)
+    result = cgutils.alloca_once(builder, bits)
+    builder.store(builder.and_(found, builder.sext(mask, bits)), result)
+    return builder.load(builder.bitcast(result, address.type))
 
 
 @helper
-def _subtract(
-    dense: Array, factor: complex, columns: Array, b: int, end: int, row: Array, digits: Any
-) -> None:
-    """dense -= factor times the entries from b to end of a row of U, whose values are ``row``."""
-    for at in range(end - b):
-        column = at_(word(columns, b + at))
-        dense[column] = rounded(dense[column] - rounded(row[at_(at)] * factor, digits), digits)
+def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Any) -> None:
+    """dense -= factor times these entries of U, whose values begin at recent[start]."""
+    (dense, recent, _), (columns, at, end) = work, pivots
+    start -= at
+    while at < end:
+        column, product = at_(word(columns, at)), recent[at_(start + at)] * factor
+        dense[column] = rounded(dense[column] - rounded(product, digits), digits)
+        at += 1
 
 
 @helper
 def _subtract_where(
-    wanted: Array,
-    dense: Array,
-    factor: complex,
-    columns: Array,
-    b: int,
-    end: int,
-    row: Array,
-    digits: Any,
+    wanted: Span, work: Work, factor: complex, pivots: Span, start: int, digits: Any
 ) -> None:
     """The same in the wanted columns alone, so that a dense row costs its readers little."""
-    for column in wanted:
-        low, size = b, end - b
+    columns, begin, end = pivots
+    for at in range(wanted[1], wanted[2]):
+        column, low, size = word(wanted[0], at), begin, end - begin
         while size > 1:
             low += size >> 1 if word(columns, low + (size >> 1)) <= column else 0
             size -= size >> 1
         if word(columns, low) == column:
-            _subtract(dense, factor, columns, low, low + 1, row[low - b :], digits)
+            _subtract(work, factor, (columns, low, low + 1), start + low - begin, digits)
 
 
 @helper
-def _dot(total: complex, dense: Array, columns: Array, vector: Array, digits: Any) -> complex:
+def _dot(total: complex, dense: Array, span: Span, vector: Array, digits: Any) -> complex:
     """total + dense . vector, over these columns."""
-    for column in columns:
-        total = rounded(total + rounded(dense[at_(column)] * vector[at_(column)], digits), digits)
+    for at in range(span[1], span[2]):
+        column = at_(word(span[0], at))
+        total = rounded(total + rounded(dense[column] * vector[column], digits), digits)
     return total
 
 
 @helper
 def _compensation(
-    row: int, dense: Array, left: Array, right: Array, modification: Modification, digits: Any
+    row: int, dense: Array, left: Span, right: Span, modification: Modification, digits: Any
 ) -> complex:
     """The share of (L U - A) v in a row, over v[row]: what the pattern has dropped from it."""
     share, v, a_v, u_v = modification
@@ -93,7 +97,7 @@ def cholesky(
     cursors: Array,
     shift: float,
     reading: tuple[bool, float],
-    modification: Modification,
+    modification: Modification | None,
     digits: Any,
 ) -> tuple[int, bool]:
     """L and U = L^T, with L L^H = A + shift diag(A) on the pattern.
@@ -102,59 +106,69 @@ def cholesky(
     of a[i, j]. ``reading`` says whether both are stored, and how far they may then differ; the
     second result is whether some pair does. cursors[k] is how much of U's row k has been used.
     """
+    keep_loops_rolled()
     (indptr, indices, sources, places), (u_indptr, columns, mirrors, u_places) = lower, upper
-    (dense, recent, window), (both, tolerance), (share, v, a_v, u_v) = work, reading, modification
-    unequal = False
+    (dense, recent, wrap), (both, tolerance), unequal = work, reading, False
     for row in range(indptr.size - 1):
         begin, last = word(indptr, row), word(indptr, row + 1) - 1
         first, end = word(u_indptr, row), word(u_indptr, row + 1)
-        own = _value(values, sources, first)
+        left, right = (indices, begin, last), (columns, first, end)
+        own = _value(values, word(sources, first))
         unequal |= not 2 * abs(own.imag) < tolerance * own.real
-        dense[at_(row)] = diagonal = rounded(own.real * (1 + shift), digits)
+        pivot = diagonal = rounded(own.real * (1 + shift), digits)
         for at in range(first + 1, end):
-            column = word(columns, at)
-            value, mirror = _value(values, sources, at), _value(values, mirrors, at).conjugate()
+            column, value = word(columns, at), _value(values, word(sources, at))
+            mirror = _value(values, word(mirrors, at)).conjugate()
             if not both:
                 value += mirror
             elif value != mirror:
-                other = _value(values, sources, word(u_indptr, column)).real
+                other = _value(values, word(sources, word(u_indptr, column))).real
                 unequal |= not abs(value - mirror) <= tolerance * np.sqrt(own.real) * np.sqrt(other)
             dense[at_(column)] = rounded(value, digits)
-        if share:  # In the conjugate of A, whose rows are the columns at hand.
-            a_v[row] = _dot(a_v[row], dense, columns[first:end], v, unbounded(digits))
-            for column in columns[first + 1 : end]:
-                term = dense[at_(column)].conjugate() * v[row]
-                a_v[at_(column)] = rounded(a_v[at_(column)] + term, unbounded(digits))
+        if modification is not None:  # In the conjugate of A, whose rows are the columns at hand.
+            _, v, a_v, u_v = modification
+            dense[row] = diagonal
+            a_v[row] = _dot(a_v[row], dense, right, v, unbounded(digits))
+            for at in range(first + 1, end):
+                later = at_(word(columns, at))
+                term = dense[later].conjugate() * v[row]
+                a_v[later] = rounded(a_v[later] + term, unbounded(digits))
 
+        longest = _SEARCH_PAYS * (end - first + 4)
         for at in range(begin, last):
             k = word(indices, at)
-            start, used, stop = word(u_indptr, k), word(cursors, k), word(u_indptr, k + 1)
+            start, used = word(u_indptr, k), word(cursors, k)
             cursors[at_(k)] = used + 1
-            rest = recent[(start & window - 1) + used :]
-            results[0][at_(word(places, at))] = rest[0]
-            dense[at_(k)] = factor = rest[0].conjugate()
-            if stop - start - used <= _SEARCH_PAYS * (end - first + 4):
-                _subtract(dense, factor, columns, start + used, stop, rest, digits)
+            pivots, start = (
+                (columns, start + used + 1, word(u_indptr, k + 1)),
+                (start & wrap) + used,
+            )
+            results[0][at_(word(places, at))] = value = recent[at_(start)]
+            pivot = rounded(pivot - rounded((value * value.conjugate()).real, digits), digits)
+            if modification is not None:
+                dense[at_(k)] = value.conjugate()
+            if pivots[2] - pivots[1] <= longest:
+                _subtract(work, value.conjugate(), pivots, start + 1, digits)
             else:
-                wanted = columns[first:end]
-                _subtract_where(wanted, dense, factor, columns, start + used, stop, rest, digits)
+                _subtract_where(right, work, value.conjugate(), pivots, start + 1, digits)
 
-        pivot = dense[at_(row)].real
-        if share:
-            left, right = indices[begin:last], columns[first:end]
+        if modification is not None:
+            dense[row] = pivot
             dropped = _compensation(row, dense, left, right, modification, unbounded(digits))
             pivot = rounded(pivot - dropped.real, digits)
         if not _ROUNDING * abs(diagonal) < pivot < np.inf:
             return row, unequal
-        root, new = rounded(np.sqrt(pivot), digits), recent[first & window - 1 :]
+        root, start = rounded(np.sqrt(pivot), digits), (first & wrap) - first
         results[0][at_(word(places, last))] = results[1][at_(word(u_places, first))] = root
-        dense[at_(row)], cursors[at_(row)] = root, 1
+        cursors[at_(row)] = 1
         for at in range(first + 1, end):
-            column = at_(word(columns, at))
-            dense[column] = value = rounded(dense[column] / root, digits)
-            new[at_(at - first)] = results[1][at_(word(u_places, at))] = value
-        if share:
-            u_v[row] = _dot(0.0, dense, columns[first:end], v, unbounded(digits))
+            value = rounded(dense[at_(word(columns, at))] / root, digits)
+            recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
+            if modification is not None:
+                dense[at_(word(columns, at))] = value
+        if modification is not None:
+            dense[row] = root
+            u_v[row] = _dot(0.0, dense, right, v, unbounded(digits))
     return -1, unequal
 
 
@@ -165,48 +179,51 @@ def lu(
     upper: Part,
     results: tuple[Array, Array],
     work: Work,
-    modification: Modification,
+    modification: Modification | None,
     digits: Any,
 ) -> tuple[int, bool]:
     """A unit L and U, with L U = A on the pattern. The second result is whether all is finite."""
+    keep_loops_rolled()
     (indptr, indices, sources, places), (u_indptr, columns, u_sources, u_places) = lower, upper
-    (dense, recent, window), (share, v, a_v, u_v) = work, modification
+    dense, recent, wrap = work
     for row in range(indptr.size - 1):
         begin, last = word(indptr, row), word(indptr, row + 1) - 1
         first, end = word(u_indptr, row), word(u_indptr, row + 1)
+        left, right, zero = (indices, begin, last), (columns, first, end), 0.0
         for at in range(begin, last):
-            dense[at_(word(indices, at))] = rounded(_value(values, sources, at), digits)
+            dense[at_(word(indices, at))] = rounded(_value(values, word(sources, at)), digits)
         for at in range(first, end):
-            dense[at_(word(columns, at))] = rounded(_value(values, u_sources, at), digits)
-        left, right, finite = indices[begin:last], columns[first:end], True
-        if share:
+            dense[at_(word(columns, at))] = rounded(_value(values, word(u_sources, at)), digits)
+        if modification is not None:
+            _, v, a_v, u_v = modification
             total = _dot(0.0, dense, left, v, unbounded(digits))
             a_v[row] = _dot(total, dense, right, v, unbounded(digits))
 
+        longest = _SEARCH_PAYS * (last - begin + end - first + 4)
         for at in range(begin, last):
             k = word(indices, at)
-            start, stop = word(u_indptr, k), word(u_indptr, k + 1)
-            pivots = recent[start & window - 1 :]
-            factor = rounded(dense[at_(k)] / pivots[0], digits)
-            dense[at_(k)] = results[0][at_(word(places, at))] = factor
-            finite &= np.isfinite(factor)
-            if stop - start <= _SEARCH_PAYS * (last - at + end - first + 4):
-                _subtract(dense, factor, columns, start + 1, stop, pivots[1:], digits)
+            start = word(u_indptr, k)
+            pivots, start = (columns, start + 1, word(u_indptr, k + 1)), start & wrap
+            factor = rounded(dense[at_(k)] / recent[at_(start)], digits)
+            results[0][at_(word(places, at))] = factor
+            zero += factor - factor  # It stays zero for as long as all is finite.
+            if modification is not None:
+                dense[at_(k)] = factor
+            if pivots[2] - pivots[1] <= longest:
+                _subtract(work, factor, pivots, start + 1, digits)
             else:
-                for wanted in indices[at:last], right:
-                    _subtract_where(
-                        wanted, dense, factor, columns, start + 1, stop, pivots[1:], digits
-                    )
+                _subtract_where(left, work, factor, pivots, start + 1, digits)
+                _subtract_where(right, work, factor, pivots, start + 1, digits)
 
-        if share:
+        if modification is not None:
             dropped = _compensation(row, dense, left, right, modification, unbounded(digits))
             dense[row] = rounded(dense[row] - dropped, digits)
             u_v[row] = _dot(0.0, dense, right, v, unbounded(digits))
-        results[0][at_(word(places, last))], new = 1, recent[first & window - 1 :]
+        results[0][at_(word(places, last))], start = 1, (first & wrap) - first
         for at in range(first, end):
             value = dense[at_(word(columns, at))]
-            new[at_(at - first)] = results[1][at_(word(u_places, at))] = value
-            finite &= np.isfinite(value)
-        if not finite or new[0] == 0:
-            return row, finite
+            recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
+            zero += value - value
+        if zero != 0 or dense[at_(row)] == 0:
+            return row, zero == 0
     return -1, True

@@ -73,3 +73,9 @@ def prefetch(builder: Any, array: Value, at: Value) -> None:
     """Ask for the cache line of array[at], which may lie outside the array."""
     address = builder.bitcast(builder.gep(array.ir, [at.ir]), ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
+
+
+@operation(lambda: types.none)
+def keep_loops_rolled(builder: Any) -> None:
+    """For a kernel whose loops take a few turns each, which is less than unrolling costs."""
+    builder.function.attributes.add("optsize")
