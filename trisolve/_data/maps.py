@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO
 from ..kernels.cpu.jit import Array
-from .sparsity import Sparsity, inverted
+from .sparsity import Sparsity, inverted, taken
 
 
 class EntryMap(NamedTuple):
@@ -33,8 +33,8 @@ def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
         return first
     if first is None:
         return EntryMap(sources)
-    padded = np.append(first.sources, first.sources.dtype.type(ZERO))  # ZERO is the last's index.
-    return first._replace(sources=padded.take(sources))
+    padded = np.concatenate([[ZERO], first.sources], dtype=first.sources.dtype)
+    return first._replace(sources=taken(padded, sources - ZERO))
 
 
 def spread(entries: EntryMap, offsets: Array | None) -> EntryMap:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from ..kernels.cpu.gather import take
 from ..kernels.cpu.jit import Array
 
 
@@ -18,6 +19,12 @@ def entry_at(matrix: Any, offset: int) -> tuple[int, int]:
 def rows_of(matrix: Any) -> Array:
     """The row of each entry of CSR."""
     return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
+
+
+def taken(vector: Array, offsets: Array) -> Array:
+    """vector[offsets], for offsets that are known to be in range."""
+    take(vector, offsets, result := np.empty(len(offsets), vector.dtype))
+    return result
 
 
 def inverted(order: Array) -> Array:

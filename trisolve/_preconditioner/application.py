@@ -9,7 +9,7 @@ import numpy as np
 from .._data.arrays import packed
 from .._data.formats import FLOAT32, DType, promote
 from .._solve.prepared import PreparedTriangle
-from ..kernels.cpu.gather import permute
+from ..kernels.cpu.gather import take
 from ..kernels.cpu.jit import Array
 
 Application = Callable[[Any, Any], Any]  # (b, out) -> x
@@ -56,11 +56,11 @@ def _for_a_host_vector(kernels: list[Any], into: Any, back: Any) -> Application:
         x = out if out is not None and out.flags.carray else np.empty(len(b), b.dtype)
         middle = x if into is None else np.empty(len(b), b.dtype)
         if into is not None:
-            permute(b, into, middle)
+            take(b, into, middle)
         first(b if into is None else middle, middle, None)
         second(middle, middle, None)
         if into is not None:
-            permute(middle, back, x)
+            take(middle, back, x)
         if out is not None and out is not x:
             out[:] = x
         return x

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from .._data.arrays import packed
 from .._data.formats import FLOAT64, DType, numeric, promote
-from .._data.sparsity import Sparsity
+from .._data.sparsity import Sparsity, taken
 from .._data.triangle import Triangle, arrays_of, cut_triangle
 from .._data.validation import canonical, few_entries, working_dtype
 from ..kernels.cpu.jit import Array
@@ -59,11 +59,13 @@ def _own_layout(sparsity: Sparsity) -> Layout:
 
 def _finished(sparsity: Sparsity, data: Array, dtype: DType, listing: Listing) -> Triangle:
     """The factor in A's own dtype, or in float32 if that is narrower."""
-    data = data.astype(dtype := working_dtype(dtype), copy=False)
-    broken = ~np.isfinite(data)
-    offsets = sparsity.diagonal_offsets
-    broken[offsets[data[offsets] == 0]] = True
-    if broken.any():
+    data, offsets = (
+        data.astype(dtype := working_dtype(dtype), copy=False),
+        sparsity.diagonal_offsets,
+    )
+    if not (np.isfinite(data).all() and taken(data, offsets).all()):
+        broken = ~np.isfinite(data)
+        broken[offsets[data[offsets] == 0]] = True
         row = int(np.searchsorted(sparsity.indptr, broken.argmax(), "right")) - 1
         raise out_of_range(listing.row(row), dtype)
     return Triangle(sparsity, data, dtype)

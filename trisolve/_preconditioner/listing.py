@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from .._data.sparsity import Sparsity, entry_at, rows_of
+from .._data.sparsity import Sparsity, entry_at, rows_of, taken
 from .._data.triangle import outside
 from ..kernels.cpu import symbolic
 from ..kernels.cpu.gather import ZERO
@@ -41,7 +41,7 @@ def ignored(matrix: Any, reads_lower: bool) -> Array:
 
 
 def _window(lower: Sparsity, upper: Sparsity) -> int:
-    oldest = upper.indptr[lower.indices[lower.indptr[:-1]]]
+    oldest = taken(upper.indptr, taken(lower.indices, lower.indptr[:-1]))
     return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
 
 
@@ -50,21 +50,17 @@ def listing_of(matrix: Any, structure: Structure, recipe: Recipe) -> Listing:
     graph, dtype, flip = graph_of(matrix, order), sp.get_index_dtype(maxval=matrix.nnz), None
     if upper is None:
         upper, flip = lower.transposed()
-        is_fill += tuple(mask[flip] for mask in is_fill)
+    below, above = (np.empty(part.nnz, dtype) for part in (lower, upper))
+    parts = (lower.indptr, lower.indices, below), (upper.indptr, upper.indices, above)
+    symbolic.find_sources(graph, parts, np.full(lower.n, ZERO, dtype))
     skipped = np.zeros(matrix.nnz + 1, bool)  # The last is for ZERO.
     if recipe.reads_lower is not None:
         skipped[:-1] = ignored(matrix, recipe.reads_lower)
-
-    def sources_of(side: int, part: Sparsity) -> Array:
-        sources, offsets = np.empty(part.nnz, dtype), np.full(part.n, ZERO, dtype)
-        symbolic.find_sources(graph, part.indptr, part.indices, offsets, sources)
-        if is_fill:
-            np.putmask(sources, is_fill[side], ZERO)
-        if recipe.reads_lower is not None:
-            np.putmask(sources, skipped[sources], ZERO)
-        return sources
-
-    below, above = sources_of(0, lower), sources_of(1, upper)
+        below[skipped[below]] = above[skipped[above]] = ZERO
+    if is_fill:
+        masks = is_fill if flip is None else (is_fill[0], taken(is_fill[0], flip))
+        for sources, mask in zip((below, above), masks, strict=True):
+            sources |= -mask.view(np.int8)  # ZERO has every bit set.
     counts = [np.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
     strays, unmatched = np.empty(0, np.int64), False
     if counts[0] + counts[1] - counts[2] + np.count_nonzero(skipped) < matrix.nnz:
@@ -74,5 +70,7 @@ def listing_of(matrix: Any, structure: Structure, recipe: Recipe) -> Listing:
             skipped[:-1] |= unpaired
             unmatched = bool(unpaired.any())
         strays = np.flatnonzero(~skipped[:-1])
-    sources = below if flip is None else below[flip], above
-    return Listing(lower, upper, order, sources, _window(lower, upper), strays, unmatched, flip)
+    below = below if flip is None else taken(below, flip)
+    return Listing(
+        lower, upper, order, (below, above), _window(lower, upper), strays, unmatched, flip
+    )

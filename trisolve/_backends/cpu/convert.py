@@ -4,8 +4,8 @@ import numpy as np
 
 from ..._data.arrays import packed
 from ..._data.formats import DType, carrier, complex_if, component, holds, own_format
+from ..._data.sparsity import taken
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
-from ...kernels.cpu.gather import permute
 from ...kernels.cpu.jit import Array
 from ..base import PEAK_EXPONENT
 
@@ -30,8 +30,7 @@ def _delivered(array: Array, dtype: DType, out: Array | None) -> Array:
 def _taken(source: Array, take: Array) -> Array:
     if source.ndim > 1 or source.dtype.char not in "fdFD" or not source.flags.carray:
         return source.take(take, axis=max(source.ndim - 2, 0))
-    permute(source, take, result := np.empty(len(take), source.dtype))
-    return result
+    return taken(source, take)
 
 
 def convert(

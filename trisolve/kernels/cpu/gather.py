@@ -36,10 +36,10 @@ def gather(
 
 
 @kernel
-def permute(vector: Array, order: Array, result: Array) -> None:
-    """result = vector[order]. NumPy's ``take`` widens and checks the indices on every call."""
-    for at in range(order.size):
-        result[at] = vector[np.uint64(word(order, at))]
+def take(vector: Array, offsets: Array, result: Array) -> None:
+    """result = vector[offsets]. NumPy would widen and check the offsets on every call."""
+    for at in range(offsets.size):
+        result[at] = vector[np.uint64(word(offsets, at))]
 
 
 @kernel

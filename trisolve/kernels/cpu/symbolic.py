@@ -7,7 +7,7 @@ import numpy as np
 from numpy import uint64 as at_
 
 from .gather import ZERO
-from .intrinsics import word
+from .intrinsics import keep_loops_rolled, word
 from .jit import Array, helper, kernel
 
 ABSENT = np.iinfo(np.int32).max  # The level of a position that holds no entry.
@@ -81,6 +81,7 @@ def add_fill(
 
     Returns n, or the row at which an array needs more room, or ``TOO_LARGE`` past the limit.
     """
+    keep_loops_rolled()
     (indptr, indices, order, rank), (starts, columns, is_fill) = graph, pattern
     (key_starts, keys), (levels, heap, below), n = pivots, work, order.size
     for row in range(first, n):
@@ -113,10 +114,12 @@ def add_fill(
             column = word(columns, at)
             level, levels[at_(column)] = word(levels, column), ABSENT
             is_fill[at_(at)] = level > 0
-            if level < fill and column > row:
+            if level == 0 < fill and column > row:  # These come first as it is.
+                keys[at_(kept)], kept = column, kept + 1
+            elif level < fill and column > row:
                 waiting = _push(heap, waiting, level << 32 | column)
         # Each of these will meet each of A's entries in the column below: an arrow ends here.
-        if max(to, waiting * word(below, row)) > limit:
+        if max(to, (kept + waiting - word(key_starts, row)) * word(below, row)) > limit:
             return TOO_LARGE
         starts[row + 1], key_starts[row + 1] = to, kept + waiting
         for at in range(waiting):
@@ -126,14 +129,19 @@ def add_fill(
 
 @kernel
 def find_sources(
-    graph: tuple[Array, ...], starts: Array, columns: Array, offsets: Array, sources: Array
+    graph: tuple[Array, ...], parts: tuple[tuple[Array, ...], ...], offsets: Array
 ) -> None:
-    """For each entry of a pattern, its offset in A or ``ZERO``. ``offsets`` starts as ``ZERO``."""
+    """For each entry of some patterns, its offset in A or ``ZERO``.
+
+    A part is indptr, indices and room for the result. ``offsets`` starts as ``ZERO``.
+    """
+    keep_loops_rolled()
     indptr, indices, order, rank = graph
     for row in range(order.size):
         begin, end = word(indptr, word(order, row)), word(indptr, word(order, row) + 1)
         for at in range(begin, end):
             offsets[at_(word(rank, word(indices, at)))] = at
-        for at in range(word(starts, row), word(starts, row + 1)):
-            offset = word(offsets, word(columns, at))
-            sources[at_(at)] = offset if begin <= offset < end else ZERO
+        for starts, columns, sources in parts:
+            for at in range(word(starts, row), word(starts, row + 1)):
+                offset = word(offsets, word(columns, at))
+                sources[at_(at)] = offset if at_(offset - begin) < at_(end - begin) else ZERO
