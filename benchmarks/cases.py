@@ -12,6 +12,7 @@ from scipy.sparse.linalg import splu
 LARGEST = "3-D 7-point 256^3"
 NARROW = "float32", "float16", "bfloat16"
 GPU_COLUMNS = 8, 64
+GPU_ORDERINGS = {"natural": None, "multicolour": "multicolor"}
 
 
 def tidy(matrix):
@@ -20,6 +21,13 @@ def tidy(matrix):
     matrix.sum_duplicates()
     arrays = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
     return sp.csr_array(arrays, shape=matrix.shape)
+
+
+def with_stored_diagonal(matrix):
+    """PETSc refuses to factorise without one, and ilupp crashes."""
+    matrix, rows = matrix.tocoo(), np.arange(matrix.shape[0])
+    positions = np.r_[matrix.row, rows], np.r_[matrix.col, rows]
+    return tidy(sp.coo_array((np.r_[matrix.data, 0.0 * rows], positions), matrix.shape))
 
 
 def poisson(side, dimensions):
@@ -93,6 +101,21 @@ def generated(toy=False):
         "U of splu 300^2": partial(lu_factor, lu, "U"),
         "bidiagonal 10^6": partial(bidiagonal, rows),
         LARGEST: partial(grid, big, 3),
+    }
+
+
+def for_cg(toy=False):
+    """Name -> builder of a whole positive definite matrix."""
+
+    def box(side):
+        lower = box_stencil(side)
+        return tidy(lower + sp.triu(lower.T, 1))
+
+    plane, cube = (6, 4) if toy else (1000, 100)
+    return {
+        "cg, 2-D 5-point 1000^2": partial(poisson, plane, 2),
+        "cg, 3-D 7-point 100^3": partial(poisson, cube, 3),
+        "cg, 3-D 27-point 100^3": partial(box, cube),
     }
 
 

@@ -26,10 +26,13 @@ def work(emit, args, name):
         emulator.install()
         cusparse_peer.library = emulator.cusparse
     import gpu_case
+    import gpu_cg
     import gpu_machine
 
     if name is None:
         emit(gpu_machine.describe(args.toy))
+    elif name in cases.for_cg():
+        gpu_cg.CgCase(cases.for_cg(args.toy)[name](), emit, args.toy).run()
     elif (matrix := cases.triangle(name, args.matrices, args.toy)) is not None:
         gpu_case.Case(matrix, emit, args.toy).run()
 
@@ -55,6 +58,20 @@ def ratios(case, machine):
     }
 
 
+def cg_rows(case):
+    for name in cases.GPU_ORDERINGS:
+        own, peer = (case.get(f"{side}_{name}_ms") for side in ("trisolve", "cusparse"))
+        yield {
+            "case": case["name"],
+            "ordering": name,
+            "levels": case.get(f"{name}_levels"),
+            "steps": case.get(f"trisolve_{name}_steps"),
+            "steps with SpSV": case.get(f"cusparse_{name}_steps"),
+            "ms": own,
+            "SpSV": own and peer and peer / own,
+        }
+
+
 def mishaps(case):
     """(kind, description) for all that went wrong. A crash is ours unless a peer was running."""
 
@@ -71,18 +88,21 @@ def mishaps(case):
 
 
 def summarise(results, folder, stem):
-    rows = [ratios(case, results) for case in results["cases"]]
+    whole = [case for case in results["cases"] if case["name"] in cases.for_cg()]
+    rows = [ratios(case, results) for case in results["cases"] if case not in whole]
     candidates = [
         {"case": case["name"], **figures, "over predicted": figures["ms"] / figures["predicted ms"]}
         for case in results["cases"]
         for key, figures in case.items()
         if key.startswith("candidate ")
     ]
-    text = (
-        f"`python benchmarks/gpu.py` on {results['device']}. Ratios above 1 favour trisolve; the "
-        "last three are against float64.\n\n"
-        f"{report.table(report.with_means(rows, list(rows[0])[3:]))}"
-    )
+    text = f"`python benchmarks/gpu.py` on {results['device']}. Ratios above 1 favour trisolve.\n"
+    if rows:
+        text += "\nTriangular solves. The last three ratios are against float64.\n\n"
+        text += report.table(report.with_means(rows, list(rows[0])[3:]))
+    if whole:
+        text += "\nWhole cg solves with IC(0), without their set-up.\n\n"
+        text += report.table(report.with_means([r for c in whole for r in cg_rows(c)], ["SpSV"]))
     for kind in FAULT, PEER_FAULT, TIME_OUT:
         lines = [
             f"- {line}\n" for case in results["cases"] for k, line in mishaps(case) if k == kind
@@ -93,7 +113,7 @@ def summarise(results, folder, stem):
         text += "\nEach plan's time on the GPU alone, beside the model's.\n\n"
         text += report.table(candidates)
     report.save(folder, f"{stem}.md", text)
-    if find_spec("matplotlib"):
+    if rows and find_spec("matplotlib"):
         title = f"Speed over cuSPARSE\n{results['device']}"
         report.plot_ratios(folder / f"{stem}.png", rows, list(rows[0])[3:6], title)
 
@@ -113,7 +133,9 @@ def main(arguments=None):
         sys.exit(f"No GPU could be measured: {machine}.")
     print(machine, flush=True)
     results = {**machine, "cases": []}
-    for name in sorted(cases.names(args.matrices), key=lambda name: name == cases.LARGEST):
+    files = cases.matrix_files(args.matrices)
+    names = [*cases.generated(), *cases.for_cg(), *files]
+    for name in sorted(names, key=lambda name: name == cases.LARGEST):
         if args.only not in name:
             continue
         case = {"name": name, "trisolve_ms": None, "cusparse_ms": None}
@@ -125,7 +147,9 @@ def main(arguments=None):
                 results["cases"].append(case)
             case |= figures
             report.save(args.out, f"{stem}.json", json.dumps(results, indent=1) + "\n")
-        print(f"{name}: {case['trisolve_ms']} ms, cuSPARSE {case['cusparse_ms']} ms", flush=True)
+        suffix = "_natural_ms" if name in cases.for_cg() else "_ms"
+        own, peer = (case.get(side + suffix) for side in ("trisolve", "cusparse"))
+        print(f"{name}: {own} ms, cuSPARSE {peer} ms", flush=True)
     if not results["cases"]:
         sys.exit(f"No case has {args.only!r} in its name and a full diagonal.")
     summarise(results, args.out, stem)

@@ -1,4 +1,4 @@
-"""What each pair of formats costs and gives, in a preconditioner under flexible GMRES."""
+"""What each format costs and gives in a preconditioner: to factorise in, to store and to solve."""
 
 import argparse
 import sys
@@ -16,6 +16,7 @@ from scipy.sparse.linalg import splu
 import trisolve
 
 FORMATS = "float64", "float32", "float16", "bfloat16"
+INCOMPLETE = {"IC(0)": trisolve.ic, "ILU(0)": trisolve.ilu}
 
 
 def badly_scaled(side=60):
@@ -27,7 +28,7 @@ def badly_scaled(side=60):
 
 def factorised(A):
     """The first factorisation that works: its name, its L, and what builds M from options."""
-    for name, build in ("IC(0)", trisolve.ic0), ("ILU(0)", trisolve.ilu0):
+    for name, build in INCOMPLETE.items():
         with suppress(np.linalg.LinAlgError):
             M = build(A)
             return name, M.L, partial(trisolve.from_factors, M.L, M.U)
@@ -69,6 +70,25 @@ for precision, storage in product(FORMATS, repeat=2):
         f"{'' if result.converged else '  did not converge'}"
     )
     curves[precision, storage] = result.history
+
+if name in INCOMPLETE:
+    print("\nThe factorisation itself in each format; the factors are then used in float64")
+    print("factor_precision  fill   shift  error of L  iterations")
+for fill, dtype in product((0, 2) if name in INCOMPLETE else (), FORMATS):
+    try:
+        exact, M = (
+            INCOMPLETE[name](A, fill, factor_precision=each, device=args.device)
+            for each in (None, dtype)
+        )
+    except (np.linalg.LinAlgError, ValueError) as error:
+        print(f"{dtype:17} {fill:4} {error}")
+        continue
+    result = trisolve.refine(A, b, M, method="fgmres", rtol=1e-12, maxiter=1000)
+    change = abs(M.L - exact.L).max() / abs(exact.L).max()
+    print(
+        f"{dtype:17} {fill:4} {M.shift or 0:7g} {change:11.1e} {len(result.history):11}"
+        f"{'' if result.converged else '  did not converge'}"
+    )
 
 if not find_spec("matplotlib"):
     print("Skipped the plot, which needs Matplotlib: install trisolve with the extra [plot].")

@@ -7,6 +7,7 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 import cases
 import cusparse_peer
@@ -15,6 +16,7 @@ import launch
 import patterns
 import plans
 import precision
+import processes
 import pytest
 import scaling
 import scipy.io
@@ -43,6 +45,17 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     }
     assert (tmp_path / "toy.png").exists()
     assert not list(tmp_path.glob("gpu.*"))
+
+
+@pytest.mark.cuda_tools
+def test_the_gpu_benchmark_runs_cg_in_both_orderings_on_the_same_factors(tmp_path):
+    gpu.main(["--emulate", "--only=cg, 2-D", f"--out={tmp_path}"])
+    (case,) = json.loads((tmp_path / "toy.json").read_text())["cases"]
+    assert not [*gpu.mishaps(case)]
+    rows = [*gpu.cg_rows(case)]
+    assert [row["levels"] for row in rows] == [11, 2]
+    assert all(row["steps"] == row["steps with SpSV"] > 2 and row["SpSV"] for row in rows)
+    assert (tmp_path / "toy.md").read_text().count("\n| cg, ") == 2
 
 
 @pytest.mark.parametrize(
@@ -162,6 +175,15 @@ def test_the_benchmark_of_gradients_checks_them_and_writes_its_tables(tmp_path, 
     monkeypatch.setattr("trisolve.torch.solve", lambda *arguments: 1.001 * solve(*arguments))
     with pytest.raises(ArithmeticError, match="differs"):
         gradients.main(["--toy", f"--out={tmp_path}"])
+
+
+def test_the_benchmark_of_preconditioners_finds_each_sides_best_setting(tmp_path):
+    pytest.importorskip("ilupp")
+    pytest.importorskip("skfem")
+    script = Path(cases.__file__).with_name("preconditioners.py")  # It forks, so it runs apart.
+    output = processes.python(script, "--toy", "--only=Stokes", f"--out={tmp_path}")
+    assert (tmp_path / "preconditioners.md").exists(), output
+    assert "| **failures** | 0 | 0 | 0 |" in output
 
 
 def test_the_counts_of_a_plan_are_written_as_json(tmp_path):

@@ -107,6 +107,10 @@ def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, 
     scipy.io.mmwrite(tmp_path / "A.mtx", patterns.system(hermitian=False))
     output = example("mixed_precision.py", "--device=cpu", *["A.mtx"] * with_file)
     assert len(re.findall(r"^b?float\d+ +b?float\d+ +[\d,]+ .*\d$", output, re.M)) == 16
+    errors = re.findall(r"^(b?float\d+) +[02] +0 +(\S+) +\d+$", output, re.M)
+    assert [(dtype, float(error) > 0) for dtype, error in errors] == 2 * [
+        (dtype, dtype != "float64") for dtype in ("float64", "float32", "float16", "bfloat16")
+    ]
     assert (tmp_path / "mixed_precision.png").stat().st_size
 
 

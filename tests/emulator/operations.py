@@ -1,4 +1,4 @@
-"""CuPy's own array operations, for ``refine`` alone: the emulated machine cannot run their kernels.
+"""CuPy's own array operations, for ``refine`` and one benchmark: the emulator cannot run them.
 
 Real CuPy checks the operands, compiles its kernel and allocates the result. NumPy then fills that
 in. A sparse product would need cuSPARSE, so SciPy does all of it.
@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import scipy.sparse as sp
 
+CALLERS = "trisolve._refine", "gpu_cg"
 METHODS = "add", "sub", "isub", "mul", "rmul", "truediv", "gt", "lt", "or", "abs"
 
 
@@ -35,7 +36,7 @@ def supply(cupy, device):
         real = getattr(owner, name)
 
         def operation(*arguments, **keywords):
-            if not sys._getframe(1).f_globals["__name__"].startswith("trisolve._refine"):
+            if not sys._getframe(1).f_globals["__name__"].startswith(CALLERS):
                 return real(*arguments, **keywords)
             return stand_in(real, *arguments, **keywords)
 

@@ -1,6 +1,7 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,13 +95,13 @@ class Refactoriser:
             explain(error, source, listing, recipe, options.scale)
         dtype, upload = source.data.dtype, self._own[0].analysis.backend.persistent
         assert found.upper is not None
-        values = [upload(found.lower), upload(found.upper)]
-        held = dict(zip(plans, values, strict=True)) if len(self._own) == 1 else {}
-        factors = [
-            PreparedTriangle(gatherer, data, dtype, options, held)
-            for gatherer, data in zip(self._planned, values, strict=False)
-        ]
-        return factors[0], None if held else factors[1], found.shift
+        values = upload(found.lower), upload(found.upper)
+        first, second = ({plan: data} for plan, data in zip(plans, values, strict=True))
+        lower = partial(PreparedTriangle, self._planned[0], values[0], dtype, options)
+        if listing.flip is not None:  # Both plans are L's.
+            return lower(first | second), None, found.shift
+        upper = PreparedTriangle(self._planned[1], values[1], dtype, options, second)
+        return lower(first), upper, found.shift
 
     def _prepared(self, side: int, factor: Triangle, options: Options) -> PreparedTriangle:
         if side < len(self._own):

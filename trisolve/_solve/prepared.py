@@ -21,9 +21,9 @@ class PreparedTriangle:
     """A triangle's values, rounded and gathered for each plan of an analysis that gets used.
 
     ``data`` is its own. It is on the host and in the sparsity's order; or, if it needs no rounding,
-    it may be the first plan's values, and ``held`` may then bring those of other plans. ``dtype``
-    is that of the user's matrix. Call everything inside ``backend.active()``. Threads may race here
-    as in ``Analysis``.
+    it may be the first plan's values. If there is no scaling either, ``held`` may bring those of
+    any plans, in the back end's memory. ``dtype`` is that of the user's matrix. Call everything
+    inside ``backend.active()``. Threads may race here as in ``Analysis``.
     """
 
     def __init__(
@@ -41,10 +41,9 @@ class PreparedTriangle:
         self._scalings: dict[bool, Scaling] = {}  # This and the next are by direction.
         self._losses: dict[bool, tuple[int, int]] = {}
         self._ready: dict[tuple[Any, ...], Solve] = {}
-        if gatherer.origin is not None and not options.may_normalise:  # There is nothing to scale.
+        if held:
             self._scalings = dict.fromkeys((False, True), Scaling())
             self._losses[False] = 0, 0
-            self._values[gatherer.origin] = data
         self.plan = self.load(transpose=False, k=1)
 
     @classmethod

@@ -1,0 +1,69 @@
+"""Finite-element matrices from scikit-fem, numbered as its refined meshes number them."""
+
+from functools import partial
+
+import cases
+import numpy as np
+import scipy.sparse as sp
+import skfem as fem
+from skfem.helpers import dot, grad
+from skfem.models.elasticity import lame_parameters, linear_elasticity
+from skfem.models.general import divergence
+from skfem.models.poisson import vector_laplace
+
+
+def _condensed(matrix, fixed, symmetric=True):
+    """Without the fixed unknowns. Assembly leaves a symmetric form's matrix only nearly so."""
+    matrix = fem.condense(sp.csr_matrix(matrix), D=fixed, expand=False)
+    return cases.tidy((matrix + matrix.T) / 2 if symmetric else matrix)
+
+
+def convection_diffusion(refinements):
+    """A vortex with a diffusivity of 0.001, by linear elements without stabilisation."""
+
+    @fem.BilinearForm
+    def form(u, v, w):
+        x, y = 2 * w.x - 1
+        wind = np.array([2 * y * (1 - x**2), -2 * x * (1 - y**2)])
+        return 1e-3 * dot(grad(u), grad(v)) + dot(wind, grad(u)) * v
+
+    basis = fem.Basis(fem.MeshTri().refined(refinements), fem.ElementTriP1())
+    return _condensed(form.assemble(basis), basis.get_dofs(), symmetric=False)
+
+
+def stokes(refinements):
+    """A closed cavity by Taylor-Hood elements, with one pressure fixed. Their block is zero."""
+    velocity = fem.Basis(fem.MeshTri().refined(refinements), fem.ElementVector(fem.ElementTriP2()))
+    B = divergence.assemble(velocity, velocity.with_element(fem.ElementTriP1()))
+    matrix = sp.block_array([[vector_laplace.assemble(velocity), -B.T], [-B, None]])
+    return _condensed(matrix, np.r_[velocity.get_dofs().flatten(), velocity.N])
+
+
+def high_contrast(refinements):
+    """Diffusion whose coefficient is 1 or 10^6, at random on 32 x 32 squares."""
+    coefficients = np.random.default_rng(0).choice([1, 1e6], (32, 32))
+
+    @fem.BilinearForm
+    def form(u, v, w):
+        return coefficients[tuple((32 * w.x).astype(int))] * dot(grad(u), grad(v))
+
+    basis = fem.Basis(fem.MeshTri().refined(refinements), fem.ElementTriP1())
+    return _condensed(form.assemble(basis), basis.get_dofs())
+
+
+def elasticity(cells):
+    """A cube of quadratic tetrahedra that is clamped on one face."""
+    mesh = fem.MeshTet.init_tensor(*[np.linspace(0, 1, cells + 1)] * 3)
+    basis = fem.Basis(mesh, fem.ElementVector(fem.ElementTetP2()))
+    matrix = linear_elasticity(*lame_parameters(1e3, 0.3)).assemble(basis)
+    return _condensed(matrix, basis.get_dofs(lambda x: x[0] == 0))
+
+
+def problems(toy=False):
+    """Name -> builder."""
+    return {
+        "convection-diffusion": partial(convection_diffusion, 3 if toy else 7),
+        "Stokes": partial(stokes, 2 if toy else 5),
+        "contrast 1e6": partial(high_contrast, 3 if toy else 8),
+        "P2 elasticity": partial(elasticity, 1 if toy else 10),
+    }

@@ -1,0 +1,51 @@
+"""The linear systems that preconditioners are compared on, and their iterative solution."""
+
+from functools import partial
+
+import cases
+import finite_elements
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import cg, gmres
+
+import trisolve
+
+RTOL, RESTART, MOST_STEPS = 1e-8, 30, 3000
+
+
+def builders(folder, toy):
+    """Name -> what builds the matrix, or None for a file that does not suit."""
+    found = finite_elements.problems(toy)
+    found["Poisson 300^2"] = partial(cases.poisson, 12 if toy else 300, 2)
+    found["Poisson 100^3"] = partial(cases.poisson, 6 if toy else 100, 3)
+    for name, path in cases.matrix_files(folder).items():
+        found[name] = partial(cases.real_matrix, path)
+    return found
+
+
+class System:
+    """A symmetric matrix with a positive diagonal gets Cholesky and cg; any other, LU and gmres."""
+
+    def __init__(self, A):
+        self.A, self.b = A, cases.right_hand_side(A)
+        self.cholesky = bool((A != A.T).nnz == 0 and (A.diagonal() > 0).all())
+        self.builder = trisolve.ic if self.cholesky else trisolve.ilu
+
+    def shifted(self, shift):
+        return cases.tidy(self.A + shift * sp.diags_array(self.A.diagonal())) if shift else self.A
+
+    def steps(self, M, permuted=None, symmetric=True, most=MOST_STEPS):
+        """Those that reach the tolerance, or None. ``permuted`` is an order and A in that order."""
+        order, A = permuted or (slice(None), self.A)
+        b, steps = self.b[order], []
+        solve = partial(cg, maxiter=most)
+        if not (self.cholesky and symmetric):
+            solve = partial(
+                gmres, restart=RESTART, maxiter=most // RESTART, callback_type="pr_norm"
+            )
+        with np.errstate(all="ignore"):
+            x, _ = solve(A, b, M=M, rtol=RTOL, callback=lambda _: steps.append(None))
+            # The residual that cg updates drifts from the true one.
+            return (
+                len(steps) if np.linalg.norm(b - A @ x) <= 10 * RTOL * np.linalg.norm(b) else None
+            )
