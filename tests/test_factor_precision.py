@@ -105,6 +105,21 @@ def test_a_breakdown_that_rounding_causes_is_cured_by_a_shift(dtype):
         trisolve.ic(A, shift=0, factor_precision=dtype)
 
 
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
+def test_modification_changes_nothing_where_nothing_is_dropped(name, dtype):
+    units = sp.diags_array(1e9 ** (np.arange(N) % 2))
+    A = units @ system(name) @ units
+    M, plain = (getattr(trisolve, name)(A, N, modified=m, factor_precision=dtype) for m in (1, 0))
+    assert_array_equal(factors(name, M), factors(name, plain))
+
+
+@pytest.mark.parametrize("size", [1e9, 1e-9])
+def test_a_diagonal_that_the_format_cannot_hold_is_not_blamed_on_the_shift(size):
+    with pytest.raises(LinAlgError, match=r"range of float16\. It succeeds with scale=True"):
+        trisolve.ic(size * system("ic"), shift=0, factor_precision="float16", scale=False)
+
+
 def test_growth_past_the_formats_range_is_reported():
     A = np.eye(20) - np.tri(20, k=-1)
     A[:, -1] = 1  # Each step of the elimination doubles this column.

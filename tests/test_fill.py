@@ -179,3 +179,8 @@ def test_a_dense_row_of_too_high_a_level_is_not_read():
 def test_a_long_pivot_row_is_searched_right(name, is_complex):
     A = system(name, is_complex, 400) + 3 * patterns.arrow(400, 7)
     assert_factors_match(getattr(trisolve, name)(A), A)
+    M, dense = getattr(trisolve, name)(A, modified=1), A.toarray()
+    if name == "ic":
+        assert_close(M.L.toarray(), textbook.dense_cholesky(dense, dense != 0, 1))
+    else:
+        assert_close(M.U.toarray(), textbook.dense_lu(dense, dense != 0, 1)[1])

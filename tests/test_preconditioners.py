@@ -198,8 +198,9 @@ def test_an_automatic_shift_is_the_first_that_cures_a_breakdown():
         ("ssor", [[1, 1], [1, 0]], LinAlgError, "row 1 is zero or missing"),
         ("L", [[1, 0], [1, 0]], LinAlgError, "L is singular.*row 1"),
         *(
-            (name, [[1, np.nan], [np.nan, 1]], ValueError, r"\(0, 1\)")
+            (name, [[1, value], [other, 1]], ValueError, r"\(0, 1\)")
             for name in list(BUILDERS)[:3]
+            for value, other in [(np.nan, np.nan), (np.nan, 0.5), (np.nan, 0), (np.inf, np.inf)]
         ),
     ],
 )

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from .._backends.cpu.convert import convert
+from .._backends.cpu.values import sizes_of
 from .._data.formats import DType, limits, own_format
 from .._data.triangle import cut_triangle
 from ..kernels.cpu import incomplete
 from .breakdown import BreakdownError
-from .numeric import Result, Task, asymmetry, check_finite, kernel_arguments
+from .numeric import Result, Task, asymmetry, check_finite, kernel_arguments, out_of_range
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
@@ -48,6 +50,10 @@ def _check(task: Task) -> None:
             f"{diagonal.real[wrong.argmax()]}, and no shift cures that",
             "If it is negative definite, pass -A" if (diagonal.real < 0).all() else None,
         )
+    if (precision := task.recipe.precision) is not None:
+        scaled = task.source._replace(data=task.values).to_scipy().diagonal().real
+        if (wrong := sizes_of(convert(scaled, precision)) == 0).any():
+            raise out_of_range(int(wrong.argmax()), precision)
 
 
 def ic(task: Task) -> Result:

@@ -79,7 +79,7 @@ def kernel_arguments(task: Task) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     modification = None
     if recipe.modified:
         ones = np.ones(n) if task.ones is None else task.ones
-        modification = recipe.modified, ones, np.zeros(n, dtype), np.empty(n, dtype)
+        modification = recipe.modified, ones, np.empty(n, dtype), np.full(n, -1, np.int32)
     return (task.values, lower, upper, results, work), (modification, _digits(recipe.precision))
 
 

@@ -7,7 +7,7 @@ from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity, rows_of
 from ..kernels.cpu.jit import Array
 from .breakdown import BreakdownError
-from .numeric import Result, Task, asymmetry
+from .numeric import Result, Task, asymmetry, check_finite
 
 
 def ssor(task: Task) -> Result:
@@ -16,7 +16,8 @@ def ssor(task: Task) -> Result:
     For a positive definite A the factors are then each other's adjoint. Only one is kept, so that
     rounding to ``storage`` cannot part them. The values are in their sparsities' order.
     """
-    listing, omega = task.listing, task.recipe.parameter
+    listing, omega, matrix = task.listing, task.recipe.parameter, task.source.to_scipy()
+    check_finite(matrix, None)
     lower, upper = (
         HostValues().gather(task.values, EntryMap(sources), task.values.dtype, lasting=True)
         for sources in listing.sources
@@ -34,7 +35,7 @@ def ssor(task: Task) -> Result:
 
     left = np.sqrt(omega / (2 - omega)) / np.sqrt(np.abs(diagonal))
     scale(lower, listing.lower, left[listing.lower.indices])
-    if (diagonal.real > 0).all() and asymmetry(task.source.to_scipy(), np.zeros(len(left)))[0] < 0:
+    if (diagonal.real > 0).all() and asymmetry(matrix, np.zeros(len(left)))[0] < 0:
         return Result(lower, None)
     scale(upper, listing.upper, (left * np.sign(diagonal).conj())[rows_of(listing.upper)])
     return Result(lower, upper)

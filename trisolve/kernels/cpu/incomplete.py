@@ -23,7 +23,8 @@ from .jit import Array, helper, kernel
 Part = tuple[Array, Array, Array, Array]
 Work = tuple[Array, Array, int]  # dense, recent and window - 1.
 Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
-# The share of the dropped fill that goes onto the diagonal; a vector v; room for A v and for U v.
+# The share of the dropped fill that goes onto the diagonal; powers of two, v, for which L U v
+# is to be A v; room for a sum for each row of U; and for each column, the last row that had it.
 Modification = tuple[float, Array, Array, Array]
 
 _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
@@ -54,37 +55,76 @@ def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Any
 
 
 @helper
+def _find(column: int, span: Span) -> int:
+    """Its offset, or -1. The span is not empty."""
+    columns, low, end = span
+    size = end - low
+    while size > 1:
+        low += size >> 1 if word(columns, low + (size >> 1)) <= column else 0
+        size -= size >> 1
+    return low if word(columns, low) == column else -1
+
+
+@helper
 def _subtract_where(
     wanted: Span, work: Work, factor: complex, pivots: Span, start: int, digits: Any
 ) -> None:
     """The same in the wanted columns alone, so that a dense row costs its readers little."""
-    columns, begin, end = pivots
     for at in range(wanted[1], wanted[2]):
-        column, low, size = word(wanted[0], at), begin, end - begin
-        while size > 1:
-            low += size >> 1 if word(columns, low + (size >> 1)) <= column else 0
-            size -= size >> 1
-        if word(columns, low) == column:
-            _subtract(work, factor, (columns, low, low + 1), start + low - begin, digits)
-
-
-@helper
-def _dot(total: complex, dense: Array, span: Span, vector: Array, digits: Any) -> complex:
-    """total + dense . vector, over these columns."""
-    for at in range(span[1], span[2]):
-        column = at_(word(span[0], at))
-        total = rounded(total + rounded(dense[column] * vector[column], digits), digits)
-    return total
+        found = _find(word(wanted[0], at), pivots)
+        if found >= 0:
+            _subtract(
+                work, factor, (pivots[0], found, found + 1), start + found - pivots[1], digits
+            )
 
 
 @helper
 def _compensation(
-    row: int, dense: Array, left: Span, right: Span, modification: Modification, digits: Any
+    row: int,
+    spans: tuple[Span, Span],
+    u_indptr: Array,
+    work: Work,
+    modification: Modification,
+    digits: Any,
 ) -> complex:
-    """The share of (L U - A) v in a row, over v[row]: what the pattern has dropped from it."""
-    share, v, a_v, u_v = modification
-    total = _dot(_dot(-a_v[row], dense, right, v, digits), dense, left, u_v, digits)
+    """The share of (L U - A) v in a row, over v[row]: of the updates that fell outside its spans.
+
+    ``dense`` holds the row of L. Of a long pivot row, the part that is kept is taken from the sum.
+    """
+    (dense, recent, wrap), (share, v, sums, marks), (left, right) = work, modification, spans
+    for columns, begin, end in spans:
+        for at in range(begin, end):
+            marks[at_(word(columns, at))] = row
+    total, longest = 0 * dense[row], _SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
+    for place in range(left[1], left[2]):
+        k = word(left[0], place)
+        first, stop = word(u_indptr, k), word(u_indptr, k + 1)
+        start, dropped = (first & wrap) - first, 0 * total
+        if stop - first <= longest:
+            for at in range(first + 1, stop):
+                column = at_(word(right[0], at))
+                term = recent[at_(start + at)] * (v[column] * (marks[column] != row))
+                dropped = rounded(dropped + term, digits)
+        else:
+            dropped = sums[k]
+            for columns, begin, end in spans:
+                for at in range(begin, end):
+                    found = _find(word(columns, at), (right[0], first + 1, stop))
+                    if found >= 0:
+                        term = recent[start + found] * v[word(columns, at)]
+                        dropped = rounded(dropped - term, digits)
+        total = rounded(total + rounded(dense[at_(k)] * dropped, digits), digits)
     return rounded(share * total, digits) / v[row]
+
+
+@helper
+def _add_up(row: int, right: Span, work: Work, modification: Modification, digits: Any) -> None:
+    """A finished row of U times v, without its diagonal."""
+    (columns, first, end), (_, recent, wrap), (_, v, sums, _) = right, work, modification
+    start, sums[row] = (first & wrap) - first, 0
+    for at in range(first + 1, end):
+        term = recent[at_(start + at)] * v[at_(word(columns, at))]
+        sums[row] = rounded(sums[row] + term, digits)
 
 
 @kernel
@@ -109,6 +149,7 @@ def cholesky(
     keep_loops_rolled()
     (indptr, indices, sources, places), (u_indptr, columns, mirrors, u_places) = lower, upper
     (dense, recent, wrap), (both, tolerance), unequal = work, reading, False
+    wide = unbounded(digits)  # For sums with v, which may span more than the format does.
     for row in range(indptr.size - 1):
         begin, last = word(indptr, row), word(indptr, row + 1) - 1
         first, end = word(u_indptr, row), word(u_indptr, row + 1)
@@ -125,14 +166,6 @@ def cholesky(
                 other = _value(values, word(sources, word(u_indptr, column))).real
                 unequal |= not abs(value - mirror) <= tolerance * np.sqrt(own.real) * np.sqrt(other)
             dense[at_(column)] = rounded(value, digits)
-        if modification is not None:  # In the conjugate of A, whose rows are the columns at hand.
-            _, v, a_v, u_v = modification
-            dense[row] = diagonal
-            a_v[row] = _dot(a_v[row], dense, right, v, unbounded(digits))
-            for at in range(first + 1, end):
-                later = at_(word(columns, at))
-                term = dense[later].conjugate() * v[row]
-                a_v[later] = rounded(a_v[later] + term, unbounded(digits))
 
         longest = _SEARCH_PAYS * (end - first + 4)
         for at in range(begin, last):
@@ -153,8 +186,7 @@ def cholesky(
                 _subtract_where(right, work, value.conjugate(), pivots, start + 1, digits)
 
         if modification is not None:
-            dense[row] = pivot
-            dropped = _compensation(row, dense, left, right, modification, unbounded(digits))
+            dropped = _compensation(row, (left, right), u_indptr, work, modification, wide)
             pivot = rounded(pivot - dropped.real, digits)
         if not _ROUNDING * abs(diagonal) < pivot < np.inf:
             return row, unequal
@@ -164,11 +196,8 @@ def cholesky(
         for at in range(first + 1, end):
             value = rounded(dense[at_(word(columns, at))] / root, digits)
             recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
-            if modification is not None:
-                dense[at_(word(columns, at))] = value
         if modification is not None:
-            dense[row] = root
-            u_v[row] = _dot(0.0, dense, right, v, unbounded(digits))
+            _add_up(row, right, work, modification, wide)
     return -1, unequal
 
 
@@ -186,6 +215,7 @@ def lu(
     keep_loops_rolled()
     (indptr, indices, sources, places), (u_indptr, columns, u_sources, u_places) = lower, upper
     dense, recent, wrap = work
+    wide = unbounded(digits)  # For sums with v, which may span more than the format does.
     for row in range(indptr.size - 1):
         begin, last = word(indptr, row), word(indptr, row + 1) - 1
         first, end = word(u_indptr, row), word(u_indptr, row + 1)
@@ -194,10 +224,6 @@ def lu(
             dense[at_(word(indices, at))] = rounded(_value(values, word(sources, at)), digits)
         for at in range(first, end):
             dense[at_(word(columns, at))] = rounded(_value(values, word(u_sources, at)), digits)
-        if modification is not None:
-            _, v, a_v, u_v = modification
-            total = _dot(0.0, dense, left, v, unbounded(digits))
-            a_v[row] = _dot(total, dense, right, v, unbounded(digits))
 
         longest = _SEARCH_PAYS * (last - begin + end - first + 4)
         for at in range(begin, last):
@@ -216,14 +242,15 @@ def lu(
                 _subtract_where(right, work, factor, pivots, start + 1, digits)
 
         if modification is not None:
-            dropped = _compensation(row, dense, left, right, modification, unbounded(digits))
+            dropped = _compensation(row, (left, right), u_indptr, work, modification, wide)
             dense[row] = rounded(dense[row] - dropped, digits)
-            u_v[row] = _dot(0.0, dense, right, v, unbounded(digits))
         results[0][at_(word(places, last))], start = 1, (first & wrap) - first
         for at in range(first, end):
             value = dense[at_(word(columns, at))]
             recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
             zero += value - value
+        if modification is not None:
+            _add_up(row, right, work, modification, wide)
         if zero != 0 or dense[at_(row)] == 0:
             return row, zero == 0
     return -1, True
