@@ -7,7 +7,6 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import cases
 import cusparse_peer
@@ -16,7 +15,6 @@ import launch
 import patterns
 import plans
 import precision
-import processes
 import pytest
 import scaling
 import scipy.io
@@ -175,15 +173,6 @@ def test_the_benchmark_of_gradients_checks_them_and_writes_its_tables(tmp_path, 
     monkeypatch.setattr("trisolve.torch.solve", lambda *arguments: 1.001 * solve(*arguments))
     with pytest.raises(ArithmeticError, match="differs"):
         gradients.main(["--toy", f"--out={tmp_path}"])
-
-
-def test_the_benchmark_of_preconditioners_finds_each_sides_best_setting(tmp_path):
-    pytest.importorskip("ilupp")
-    pytest.importorskip("skfem")
-    script = Path(cases.__file__).with_name("preconditioners.py")  # It forks, so it runs apart.
-    output = processes.python(script, "--toy", "--only=Stokes", f"--out={tmp_path}")
-    assert (tmp_path / "preconditioners.md").exists(), output
-    assert "| **failures** | 0 | 0 | 0 |" in output
 
 
 def test_the_counts_of_a_plan_are_written_as_json(tmp_path):

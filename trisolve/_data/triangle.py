@@ -33,6 +33,10 @@ class Triangle:
     def diagonal(self) -> Array:
         return self.data[self.sparsity.diagonal_offsets]
 
+    def in_order(self, order: Array | None) -> "Triangle":
+        """The same triangle, as that of A[order][:, order]."""
+        return replace(self, sparsity=replace(self.sparsity, order=order))
+
     def to_scipy(self, copy: bool = True) -> Any:
         return self.sparsity.to_scipy(self.data, copy)
 
@@ -128,8 +132,7 @@ def triangle_of(
         raise singular(first_missing(few.row[few.row == few.col]), name)
     matrix, dtype = canonical(A, name), numeric(A.dtype, name)
     if reorder and (order := triangular_order(matrix)) is not None:
-        triangle = cut_triangle(permuted(matrix, order), True, dtype)[0]
-        triangle = replace(triangle, sparsity=replace(triangle.sparsity, order=order))
+        triangle = cut_triangle(permuted(matrix, order), True, dtype)[0].in_order(order)
     else:
         triangle = _checked_cut(matrix, lower, check, dtype, name)
     if unit:

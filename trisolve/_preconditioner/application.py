@@ -6,14 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._backends.base import Backend
 from .._data.arrays import packed
 from .._data.formats import FLOAT32, DType, promote
+from .._data.sparsity import inverted
 from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.gather import take
 from ..kernels.cpu.jit import Array
 
 Application = Callable[[Any, Any], Any]  # (b, out) -> x
 Takes = list[tuple[Any, Any]]  # For rows and columns: what to take on the way in, and out.
+
+
+def takes_of(permutations: tuple[Array, Array] | None, backend: Backend) -> Takes:
+    def pair(order: Array) -> tuple[Any, Any]:
+        return backend.persistent(inverted(order)), backend.persistent(order)
+
+    if permutations is None:
+        return []
+    rows, columns = permutations
+    return [pair(rows)] * 2 if rows is columns else [pair(rows), pair(columns)]
 
 
 class _Solve(NamedTuple):

@@ -30,9 +30,10 @@ class Listing(NamedTuple):
         """A row of the factors as a row of A."""
         return row if self.order is None else int(self.order[row])
 
-    def refuse_strays(self, indptr: Array, indices: Array, values: Array) -> None:
-        if self.strays.size and (found := self.strays[values[self.strays] != 0]).size:
-            raise outside(entry_at(Sparsity(indptr, indices, True), found[0]))
+    def refuse_strays(self, matrix: Any) -> None:
+        """For CSR's three arrays, by their names."""
+        if self.strays.size and (found := self.strays[matrix.data[self.strays] != 0]).size:
+            raise outside(entry_at(matrix, found[0]))
 
 
 def ignored(matrix: Any, reads_lower: bool) -> Array:

@@ -1,6 +1,5 @@
 """The operator behind every preconditioner: two triangular solves between two permutations."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from .._solve.pickling import VERSION, checked_state, dump_options, load_options
 from .._solve.prepared import PreparedTriangle
 from ..kernels.cpu.jit import Array
 from . import stored
-from .application import Application, Takes, application
+from .application import Application, application, takes_of
 from .factorise import METHODS, Factors
 from .structure import Structure
 from .update import Refactoriser
@@ -44,24 +43,17 @@ class Preconditioner(Inverse):
 
     def __init__(self, contents: stored.Contents, options: Options, backend: Backend) -> None:
         (lower, upper, shift), self._recipe, self._permutations, is_fill = contents
-        orders, order = [*(self._permutations or ())], None
-        if orders and np.array_equal(*orders):
-            order, self._permutations = inverted(orders[0]), (orders[0], orders[0])
+        order = None
+        if self._permutations and np.array_equal(*self._permutations):
+            order = inverted(rank := self._permutations[0])
+            self._permutations = rank, rank
         folded = order if backend.folds_order else None
         with backend.active():
+            self._takes = takes_of(self._permutations if folded is None else None, backend)
             factors = [
-                PreparedTriangle.of(
-                    replace(factor, sparsity=replace(factor.sparsity, order=folded)),
-                    options,
-                    backend,
-                )
+                PreparedTriangle.of(factor.in_order(folded), options, backend)
                 for factor in filter(None, (lower, upper))
             ]
-            self._takes: Takes = []
-            if folded is None and order is not None:
-                self._takes = [(order, orders[0])] * 2
-            elif folded is None:
-                self._takes = [(*map(backend.persistent, (inverted(o), o)),) for o in orders]
             structure = Structure(lower.sparsity, upper.sparsity if upper else None, order, is_fill)
             self._refactoriser = Refactoriser(structure, self._recipe, factors)
             self._set_up(factors[0], factors[1] if upper else None, shift)
@@ -110,7 +102,7 @@ class Preconditioner(Inverse):
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
         parts = {"L": self._lower.info} | ({"U": self._upper.info} if self._upper else {})
-        takes = [take for pair in self._takes for take in pair]
+        takes = {id(take): take for pair in self._takes for take in pair}.values()
         arrays = self._lower.arrays + (self._upper.arrays if self._upper else [])
         arrays += *takes, *(self._permutations or ()), *self._refactoriser.arrays
         return {

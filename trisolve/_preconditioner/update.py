@@ -1,6 +1,5 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -108,13 +107,12 @@ class Refactoriser:
             self._own[side].keeps_maps = True
             return PreparedTriangle(self._own[side], factor.data, factor.dtype, options)
         lower = self._own[0].analysis
-        sparsity = replace(factor.sparsity, order=lower.sparsity.order)
-        return PreparedTriangle.of(replace(factor, sparsity=sparsity), options, lower.backend)
+        return PreparedTriangle.of(factor.in_order(lower.sparsity.order), options, lower.backend)
 
     def prepared(self, A: Any, options: Options) -> Prepared:
         """For a matrix from ``as_matrix``."""
         (source, listing), recipe = self._read(A), self._recipe
-        listing.refuse_strays(source.indptr, source.indices, source.data)
+        listing.refuse_strays(source)
         direct = METHODS[recipe.method].fills_layouts and recipe.precision is None
         if direct and _stays_double(source.data.dtype, options):
             return self._into_plans(source, listing, options)

@@ -105,10 +105,11 @@ def add_fill(
                 if level > fill:
                     break
                 old = word(levels, column)
-                levels[at_(column)], columns[at_(to)] = min(level, old), column
-                to += old == ABSENT
-                if level < fill and old >= fill and column < row:
-                    waiting = _push(heap, waiting, column)
+                if level < old:
+                    levels[at_(column)], columns[at_(to)] = level, column
+                    to += old == ABSENT
+                    if level < fill <= old and column < row:
+                        waiting = _push(heap, waiting, column)
 
         for at in range(word(starts, row), to):
             column = word(columns, at)
