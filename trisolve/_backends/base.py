@@ -117,9 +117,7 @@ class Backend(Protocol):
     """Arrays are the back end's own, of shape (n,) or (n, k), except where the host is named."""
 
     name: str
-    folds_order: (
-        bool  # Whether its plans follow a sparsity's ``order`` without passes of their own.
-    )
+    folds_order: bool  # Whether its plans follow a sparsity's ``order`` with no further pass.
 
     @property
     def values(self) -> Values: ...

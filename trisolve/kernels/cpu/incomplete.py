@@ -172,10 +172,8 @@ def cholesky(
             k = word(indices, at)
             start, used = word(u_indptr, k), word(cursors, k)
             cursors[at_(k)] = used + 1
-            pivots, start = (
-                (columns, start + used + 1, word(u_indptr, k + 1)),
-                (start & wrap) + used,
-            )
+            pivots = columns, start + used + 1, word(u_indptr, k + 1)
+            start = (start & wrap) + used
             results[0][at_(word(places, at))] = value = recent[at_(start)]
             pivot = rounded(pivot - rounded((value * value.conjugate()).real, digits), digits)
             if modification is not None:
