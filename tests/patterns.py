@@ -93,11 +93,6 @@ def system(n=200, hermitian=True, is_complex=False):
     return (A + sp.diags_array(0.02 + abs(A).sum(axis=1))).tocsr()
 
 
-def laplacian(side):
-    line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    return sp.kronsum(line, line, format="csr")
-
-
 def arrow(n, hub):
     """A diagonal with one dense row and column; positive definite."""
     row = sp.coo_array((np.full(n, 1 / n), (np.full(n, hub), np.arange(n))), shape=(n, n))

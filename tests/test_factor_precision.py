@@ -1,5 +1,6 @@
 """``factor_precision`` gives what a plain loop gives in that format."""
 
+import cases
 import numpy as np
 import patterns
 import pytest
@@ -84,7 +85,7 @@ def test_complex_factors_are_rounded_part_by_part(name, dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_modification_keeps_the_row_sums_of_a_and_not_of_the_scaled_matrix(name, dtype):
     units = sp.diags_array(1e9 * 2.0 ** (np.indices((12, 12)).sum(axis=0).ravel() / 2))
-    A = units @ (patterns.laplacian(12) + sp.eye_array(144) / 2) @ units
+    A = units @ (cases.poisson(12, 2) + sp.eye_array(144) / 2) @ units
     errors = []
     for modified in 1, 0:
         M = getattr(trisolve, name)(A, modified=modified, factor_precision=dtype)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import cases
 import numpy as np
 import patterns
 import pytest
@@ -77,7 +78,7 @@ def test_enough_fill_gives_the_inverse(device, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_large_band_is_factorised_right(name):
     """Its rows of U pass many times through the kernel's window, and its arrays must grow."""
-    A = patterns.laplacian(60)
+    A = cases.poisson(60, 2)
     M = getattr(trisolve, name)(A, 12)
     assert_factors_match(M, A)
     terms = np.diff(M.L.indptr).max() + 4

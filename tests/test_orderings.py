@@ -3,6 +3,7 @@
 import pickle
 from functools import partial
 
+import cases
 import numpy as np
 import patterns
 import pytest
@@ -86,7 +87,7 @@ def test_rcm_copes_with_a_hub_whose_neighbours_differ():
 
 
 def test_a_colouring_leaves_a_level_for_each_colour(cuda):
-    grid = cuda.build(trisolve.ic, patterns.laplacian(12), ordering="multicolor")
+    grid = cuda.build(trisolve.ic, cases.poisson(12, 2), ordering="multicolor")
     assert grid.info["L"]["levels"] == 2
     A = patterns.system(200, hermitian=False)
     info = cuda.build(trisolve.ilu, A, ordering="multicolor").info

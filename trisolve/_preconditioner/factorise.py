@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from .._data.arrays import packed
 from .._data.formats import FLOAT64, DType, numeric, promote
-from .._data.sparsity import Sparsity, taken
+from .._data.sparsity import Sparsity, entry_at, taken
 from .._data.triangle import Triangle, arrays_of, cut_triangle
 from .._data.validation import canonical, few_entries, working_dtype
 from ..kernels.cpu.jit import Array
@@ -59,23 +59,19 @@ def _own_layout(sparsity: Sparsity) -> Layout:
 
 def _finished(sparsity: Sparsity, data: Array, dtype: DType, listing: Listing) -> Triangle:
     """The factor in A's own dtype, or in float32 if that is narrower."""
-    data, offsets = (
-        data.astype(dtype := working_dtype(dtype), copy=False),
-        sparsity.diagonal_offsets,
-    )
+    dtype, offsets = working_dtype(dtype), sparsity.diagonal_offsets
+    data = data.astype(dtype, copy=False)
     if not (np.isfinite(data).all() and taken(data, offsets).all()):
         broken = ~np.isfinite(data)
         broken[offsets[data[offsets] == 0]] = True
-        row = int(np.searchsorted(sparsity.indptr, broken.argmax(), "right")) - 1
+        row = entry_at(sparsity, int(broken.argmax()))[0]
         raise out_of_range(listing.row(row), dtype)
     return Triangle(sparsity, data, dtype)
 
 
 def _attempt(source: Source, listing: Listing, recipe: Recipe, scale: bool) -> Factors:
-    method, values = (
-        METHODS[recipe.method],
-        packed(source.data, promote(source.data.dtype, FLOAT64)),
-    )
+    method = METHODS[recipe.method]
+    values = packed(source.data, promote(source.data.dtype, FLOAT64))
     layouts = _own_layout(listing.lower), _own_layout(listing.upper)
     task = Task(source, values, listing, layouts, recipe)
     with np.errstate(all="ignore"):  # _finished reports what left the range.

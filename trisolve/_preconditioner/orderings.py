@@ -44,9 +44,12 @@ def as_ordering(ordering: Any, n: int) -> str | Array | None:
 
 
 def order_of(ordering: str | Array | None, pattern: Any, symmetric: bool) -> Array | None:
-    """For a result of ``as_ordering``, and canonical CSR whose values are all True."""
+    """For a result of ``as_ordering``, and canonical CSR whose values are all True.
+
+    A ``symmetric`` pattern may be left with unsorted rows.
+    """
     if not isinstance(ordering, str):
         return ordering
     if not pattern.shape[0]:
         return np.empty(0, np.int32)
-    return ORDERINGS[ordering](pattern.copy() if symmetric else pattern + pattern.T)
+    return ORDERINGS[ordering](pattern if symmetric else pattern + pattern.T)

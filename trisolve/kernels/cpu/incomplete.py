@@ -19,10 +19,10 @@ from numpy import uint64 as at_
 from .digits import rounded, unbounded
 from .intrinsics import I64, Value, keep_loops_rolled, operation, word
 from .jit import Array, helper, kernel
+from .triangles import Span, find
 
 Part = tuple[Array, Array, Array, Array]
 Work = tuple[Array, Array, int]  # dense, recent and window - 1.
-Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
 # The share of the dropped fill that goes onto the diagonal; powers of two, v, for which L U v
 # is to be A v; room for a sum for each row of U; and for each column, the last row that had it.
 Modification = tuple[float, Array, Array, Array]
@@ -55,23 +55,12 @@ def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Any
 
 
 @helper
-def _find(column: int, span: Span) -> int:
-    """Its offset, or -1. The span is not empty."""
-    columns, low, end = span
-    size = end - low
-    while size > 1:
-        low += size >> 1 if word(columns, low + (size >> 1)) <= column else 0
-        size -= size >> 1
-    return low if word(columns, low) == column else -1
-
-
-@helper
 def _subtract_where(
     wanted: Span, work: Work, factor: complex, pivots: Span, start: int, digits: Any
 ) -> None:
     """The same in the wanted columns alone, so that a dense row costs its readers little."""
     for at in range(wanted[1], wanted[2]):
-        found = _find(word(wanted[0], at), pivots)
+        found = find(word(wanted[0], at), pivots)
         if found >= 0:
             _subtract(
                 work, factor, (pivots[0], found, found + 1), start + found - pivots[1], digits
@@ -109,7 +98,7 @@ def _compensation(
             dropped = sums[k]
             for columns, begin, end in spans:
                 for at in range(begin, end):
-                    found = _find(word(columns, at), (right[0], first + 1, stop))
+                    found = find(word(columns, at), (right[0], first + 1, stop))
                     if found >= 0:
                         term = recent[start + found] * v[word(columns, at)]
                         dropped = rounded(dropped - term, digits)

@@ -1,7 +1,9 @@
 """The two triangles of sorted CSR without duplicates: cutting, comparing and searching them."""
 
 from .intrinsics import word
-from .jit import Array, kernel
+from .jit import Array, helper, kernel
+
+Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
 
 
 @kernel
@@ -54,14 +56,21 @@ def find_asymmetry(matrix: tuple[Array, ...], allowance: Array, cursors: Array) 
     return -1, -1
 
 
+@helper
+def find(column: int, span: Span) -> int:
+    """Its offset, or -1. The span is not empty."""
+    columns, low, end = span
+    size = end - low
+    while size > 1:
+        step = size >> 1
+        low += step if word(columns, low + step) <= column else 0
+        size -= step
+    return low if word(columns, low) == column else -1
+
+
 @kernel
 def locate(indptr: Array, indices: Array, rows: Array, columns: Array, offsets: Array) -> None:
     """offsets[e] = that of the entry (rows[e], columns[e]), or -1. No row is empty."""
     for entry in range(offsets.size):
         row, column = word(rows, entry), word(columns, entry)
-        low, size = word(indptr, row), word(indptr, row + 1) - word(indptr, row)
-        while size > 1:
-            step = size >> 1
-            low += step if word(indices, low + step) <= column else 0
-            size -= step
-        offsets[entry] = low if word(indices, low) == column else -1
+        offsets[entry] = find(column, (indices, word(indptr, row), word(indptr, row + 1)))
