@@ -64,8 +64,8 @@ class Plan(ABC):
     def info(self) -> dict[str, Any]:
         return {}
 
-    def kernel(self, values: Any) -> Callable[[Array, Array, None], None] | None:
-        """If it has one, a compiled (b, x, None) that substitutes on row-major host vectors."""
+    def kernel(self, values: Any) -> Callable[[Array, Array], None] | None:
+        """If it has one, a function of (b, x) that substitutes on row-major host vectors."""
         return None
 
     @abstractmethod

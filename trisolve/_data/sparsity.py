@@ -58,6 +58,11 @@ class Sparsity:
         return len(self.indices)
 
     @property
+    def csr(self) -> tuple[Array, Array, bool]:
+        """As the planners' kernels take it."""
+        return self.indptr, self.indices, self.lower
+
+    @property
     def offset_dtype(self) -> Any:
         return sp.get_index_dtype(maxval=self.nnz)
 

@@ -69,8 +69,8 @@ def _for_a_host_vector(kernels: list[Any], into: Any, back: Any) -> Application:
         middle = x if into is None else np.empty(len(b), b.dtype)
         if into is not None:
             take(b, into, middle)
-        first(b if into is None else middle, middle, None)
-        second(middle, middle, None)
+        first(b if into is None else middle, middle)
+        second(middle, middle)
         if into is not None:
             take(middle, back, x)
         if out is not None and out is not x:

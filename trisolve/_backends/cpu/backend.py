@@ -16,6 +16,7 @@ from .convert import convert, find_peaks
 from .direct import DirectPlan
 from .plan import PackedPlan
 from .products import multiply, sample
+from .tilings import choose
 from .values import HostValues
 
 # More columns pay for lanes of their own, and the matrix's own order streams them best.
@@ -51,7 +52,7 @@ class CpuBackend:
 
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
         if columns == 1:
-            return PackedPlan.build(sparsity, self._threads)
+            return PackedPlan.build(sparsity, choose(sparsity), self._threads)
         return DirectPlan(Compressed.of(sparsity), self._threads)
 
     def pick(self, planned: Callable[[int], Any], k: int, once: bool) -> Plan:

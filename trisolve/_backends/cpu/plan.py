@@ -1,9 +1,7 @@
-"""The packed CPU plan: building it, and running it.
+"""The packed CPU plan: building it, and running it on as many threads as pay."""
 
-A team of threads shares the tiles only on request. Filling x and fetching it from each other's
-caches has cost more than the team gained, even where no tile waits for its neighbours.
-"""
-
+import math
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,64 +10,96 @@ import numpy as np
 
 from ..._data.formats import DType, carrier
 from ..._data.sparsity import Sparsity
-from ...kernels.cpu import encode as layout
+from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
 from ...kernels.cpu.jit import Array
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
-from ...kernels.cpu.planned import solve_vector
-from ...kernels.cpu.team import COUNTERS
+from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
+from ...kernels.cpu.sources import find_sources
+from ...kernels.cpu.tickets import DONE
+from ...kernels.cpu.tiles import CODE, LINE_BITS, LINES, VALUES, list_lines
 from ..base import BarePlan
-from .threads import share
+from .threads import share, threads_that_pay, usable_cores
+from .tilings import Tiling
+
+NAP = 50e-6  # Seconds that a thread sleeps when no tile has been ready for a while.
+
+
+def _code(sparsity: Sparsity, order: Array, tiling: Tiling) -> Array:
+    code = np.empty(CODE_PER_ENTRY * sparsity.nnz + len(tiling.tiles), np.uint32)
+    encode(*sparsity.csr, order, tiling.stage, tiling.tiles, code)
+    code = code[: tiling.tiles[-1, CODE]]
+    return code.astype(np.uint16 if code.max(initial=0) < 2**16 else np.uint32)
+
+
+def _lines(order: Array, tiles: Array) -> Array:
+    lines = np.empty_like(order)
+    list_lines(order, tiles, np.full((len(order) >> LINE_BITS) + 1, -1, np.int32), lines)
+    return lines[: tiles[-1, LINES]].copy()
 
 
 @dataclass(frozen=True, eq=False)
 class PackedPlan(BarePlan):
     tiles: Array
+    lines: Array
     code: Array
-    threads: int
+    tickets: tuple[Array, Array]
+    tiling: str
+    parallelism: float
+    most_threads: int
+    chosen: bool  # Whether the user chose the threads, so that the machine sets them no limit.
 
     @classmethod
-    def build(cls, sparsity: Sparsity, threads: int | None) -> "PackedPlan":
-        n, pattern = sparsity.n, (sparsity.indptr, sparsity.indices, sparsity.lower)
-        stage = np.empty(n, np.int32)
-        tiles = np.zeros((n // layout.MIN_TILE + 2, layout.TILE_FIELDS), np.int64)
-        tiles = tiles[: layout.cut_tiles(*pattern, stage, tiles) + 1].copy()
-        order = sorted_by(dependency_order(n, sparsity.lower), shortness(sparsity.indptr))
-        order = sorted_by(order, stage)
-        code = np.empty(layout.CODE_PER_ENTRY * len(sparsity.indices), np.uint32)
-        layout.encode(*pattern, order, stage, tiles, code)
-        code = code[: tiles[-1, layout.CODE]]
-        code = code.astype(np.uint16 if code.max(initial=0) < 2**16 else np.uint32)
-        return cls(tiles, code, threads or 1)
+    def build(cls, sparsity: Sparsity, tiling: Tiling, threads: int | None) -> "PackedPlan":
+        order = sorted_by(dependency_order(sparsity.n, sparsity.lower), shortness(sparsity.indptr))
+        order, parallelism = sorted_by(order, tiling.stage), tiling.parallelism
+        arrays = tiling.tiles, _lines(order, tiling.tiles), _code(sparsity, order, tiling)
+        most = threads_that_pay(sparsity.nnz, parallelism)
+        most = min(threads, math.ceil(parallelism)) if threads else most
+        return cls(*arrays, tiling.tickets(), tiling.name, parallelism, most, bool(threads))
 
     def sources(self, sparsity: Sparsity) -> Array:
-        sources = np.full(self.tiles[-1, layout.VALUES], ZERO, sparsity.offset_dtype)
-        pattern = sparsity.indptr, sparsity.indices, sparsity.lower
-        layout.find_sources(*pattern, self.tiles, self.code, sources)
+        sources = np.full(self.tiles[-1, VALUES], ZERO, sparsity.offset_dtype)
+        find_sources(*sparsity.csr, self.tiles, self.code, sources)
         return sources
 
     @property
     def arrays(self) -> list[Any]:
-        return [self.tiles, self.code]
+        return [self.tiles, self.lines, self.code, *self.tickets]
 
     @property
     def info(self) -> dict[str, Any]:
-        return {"tiles": len(self.tiles) - 1}
+        return {
+            "tiling": self.tiling,
+            "tiles": len(self.tiles) - 1,
+            "parallelism": self.parallelism,
+            "threads": self._threads(),
+        }
+
+    def _threads(self) -> int:
+        """For a solve that starts now, since the affinity can change."""
+        return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
+
+    def _solve_together(self, *arguments: Array) -> None:
+        if (threads := self._threads()) == 1:
+            solve_tiles(*arguments)
+            return
+        progress = np.zeros(DONE + len(self.tiles), np.int64)
+
+        def take_tickets() -> None:
+            while not solve_by_ticket(*self.tickets, progress, *arguments):
+                time.sleep(NAP)
+
+        share(take_tickets, threads)
 
     def kernel(self, values: Array) -> Any:
-        alone = self.threads == 1
-        return partial(solve_vector, self.tiles, self.code, carrier(values)) if alone else None
+        solve = solve_tiles if self.most_threads == 1 else self._solve_together
+        return partial(solve, self.tiles, self.lines, self.code, carrier(values))
 
     def substitute(self, values: Array, b: Array, dtype: DType, out: Any = None) -> Array:
         if b.ndim == 2 and b.shape[1] > 1:
             columns = [self.substitute(values, column.copy(), dtype) for column in b.T]
             return np.stack(columns, axis=1, out=out)
         x = np.empty(b.shape, dtype) if out is None else out
-        plan, threads = (self.tiles, self.code, carrier(values)), self.threads
-        if threads > 1 and len(self.tiles) > 2:
-            b = b.copy() if out is b else b  # A team fills x with the sentinel first.
-            arguments = *plan, b.ravel(), carrier(x).ravel(), np.zeros(COUNTERS, np.int64)
-            share(lambda: solve_vector(*arguments), min(threads, len(self.tiles) - 1))
-        else:
-            solve_vector(*plan, b.ravel(), carrier(x).ravel(), None)
+        self.kernel(values)(b.ravel(), carrier(x).ravel())
         return x

@@ -1,51 +1,114 @@
-"""The helper threads of the CPU back end."""
+"""The helper threads of the CPU back end, and how many of them pay."""
 
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 MAX_THREADS = 256
 WORK_PER_THREAD = 400_000  # Entries: about half a millisecond, against a tenth for waking a thread.
+_HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those of the calling thread's affinity, up to ``OMP_NUM_THREADS``."""
+    cores = len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(limit) or cores) if limit.isdecimal() else cores
+
+
+def threads_that_pay(entries: int, parallelism: float = MAX_THREADS) -> int:
+    """With cores to spare, for so much work, which is ``parallelism`` times its critical path."""
+    return max(min(entries // WORK_PER_THREAD, int(parallelism + 0.25)), 1)
 
 
 def threads_for(entries: int) -> int:
-    """The threads that pay for so much independent work."""
-    wanted = entries // WORK_PER_THREAD
+    """The threads that pay, here and now, for so much independent work."""
+    wanted = threads_that_pay(entries)
     return min(wanted, usable_cores()) if wanted > 1 else 1
 
 
-def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(MAX_THREADS, "trisolve")  # It starts threads as they are needed.
+class _Job:
+    """One call of ``share``. Each helper that joins takes one of its seats."""
+
+    def __init__(self, work: Callable[[], None], helpers: int) -> None:
+        self._helpers, self._seats = helpers, [work] * helpers
+        self._cores = os.sched_getaffinity(0) if _HAS_AFFINITY else None
+        self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def join(self) -> None:
+        try:
+            work = self._seats.pop()
+        except IndexError:
+            return
+        outcome = None
+        try:
+            if self._cores:
+                with suppress(OSError):
+                    os.sched_setaffinity(0, self._cores)
+            work()
+        except BaseException as error:
+            outcome = error
+        del work  # It holds the caller's arrays.
+        self._outcomes.put(outcome)
+
+    def close(self) -> None:
+        """Turn late helpers away, wait for the others, and raise what they raised."""
+        joined = self._helpers
+        with suppress(IndexError):
+            while True:
+                self._seats.pop()
+                joined -= 1
+        for error in filter(None, [self._outcomes.get() for _ in range(joined)]):
+            raise error
 
 
-_pool: ThreadPoolExecutor
-_new_pool()
+class _Pool:
+    """As many helpers as one call has asked for, so many callers do not multiply them.
+
+    An idle helper is blocked on the queue. The standard library's pool takes twice as long to hand
+    work over.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._size, self._growing = 0, threading.Lock()
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().join()
+
+    def offer(self, job: _Job, helpers: int) -> None:
+        if self._size < helpers:
+            # No thread may be left to start, or the interpreter may be exiting.
+            with self._growing, suppress(RuntimeError):
+                while self._size < helpers:
+                    threading.Thread(target=self._serve, name="trisolve", daemon=True).start()
+                    self._size += 1
+        for _ in range(min(helpers, self._size)):
+            self._jobs.put(job)
+
+
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):  # A forked child inherits the pool but not its threads.
-    os.register_at_fork(after_in_child=_new_pool)
+    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 def share(work: Callable[[], None], threads: int) -> None:
     """Call ``work`` here and on up to ``threads - 1`` helpers, and wait for those that started.
 
-    ``work`` takes tickets until none is left, so the caller alone is enough to finish it.
+    ``work`` takes tickets until none is left, so the caller alone is enough to finish it. Helpers
+    keep to the caller's affinity.
     """
-    helpers: list[Future[None]] = []
-    with suppress(RuntimeError):  # No thread can be started, or the interpreter is exiting.
-        for _ in range(min(threads, MAX_THREADS) - 1):
-            helpers.append(_pool.submit(work))
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    helpers = min(threads, MAX_THREADS) - 1
+    job = _Job(work, helpers)
+    try:
+        _pool.offer(job, helpers)
+        work()
+    finally:
+        job.close()
 
 
 def in_ranges(work: Callable[[int, int], Any], count: int, threads: int) -> list[Any]:

@@ -6,7 +6,7 @@ The arguments are as in ``direct``, with one row of b and x for each item.
 from .direct import solve_by_columns, solve_by_rows
 from .intrinsics import word
 from .jit import Array, kernel
-from .lanes import WIDTH, divided, gather, load, minus_product, publish_lanes, scatter
+from .lanes import WIDTH, divided, gather, load, minus_product, publish, scatter, words
 
 
 @kernel
@@ -63,16 +63,17 @@ def solve_across(
         for lane in range(WIDTH):
             item = min(first + lane, which.size - 1)  # The last group repeats its last item.
             starts[lane], starts[WIDTH + lane] = word(which, item) * data.shape[1], item * n
+        matrices, vectors = words(starts, 0), words(starts, WIDTH)
         for turn in range(n):
             row = turn if lower else n - 1 - turn
             begin, end = word(indptr, row), word(indptr, row + 1)
             diagonal = end - 1 if lower else begin
             stored = unit is None or (begin < end and word(indices, diagonal) == row)
-            totals = gather(b, row, starts, WIDTH, b, None)
+            totals = gather(b, row, vectors, b)
             for nth in range(end - begin - stored):
                 at = begin + nth if lower else end - 1 - nth
                 found = load(solved, word(indices, at) * WIDTH, b, WIDTH)
-                totals = minus_product(totals, gather(data, at, starts, 0, b, None), found)
+                totals = minus_product(totals, gather(data, at, matrices, b), found)
             if unit is None:
-                totals = divided(totals, gather(data, diagonal, starts, 0, b, None))
-            scatter(x, row, starts, WIDTH, publish_lanes(solved, row * WIDTH, totals), None)
+                totals = divided(totals, gather(data, diagonal, matrices, b))
+            scatter(x, row, vectors, publish(solved, row * WIDTH, totals))

@@ -3,8 +3,7 @@
 A ``Lanes`` value holds a few numbers; complex ones are interleaved. LLVM maps the vectors
 to whatever the processor has, so the order of operations is the same everywhere. Loads widen to the
 dtype of the array ``like`` and stores round to the array's own. Indices count elements of the
-flattened array and are not checked. ``team`` is None in a solve on one thread; otherwise each
-access to x is a relaxed atomic.
+flattened array and are not checked.
 """
 
 from collections.abc import Callable
@@ -74,30 +73,11 @@ def _address(builder: Any, array: Value, at: Any, pointee: Any) -> Any:
     return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
 
 
-def _part_addresses(builder: Any, array: Value, places: list[Any]) -> list[Any]:
-    dtype = array.kind.dtype
-    starts = (_address(builder, array, at, element(dtype)) for at in places)
+def _part_addresses(builder: Any, array: Value, base: Value, places: Value) -> list[Any]:
+    dtype, origin = array.kind.dtype, builder.gep(array.ir, [base.ir])
+    entries = (builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir))
+    starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in entries)
     return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
-
-
-def _read_each(builder: Any, array: Value, places: list[Any], team: Value) -> Any:
-    result = ir.Constant(_vector(array.kind.dtype, len(places)), None)
-    for lane, address in enumerate(_part_addresses(builder, array, places)):
-        if team.kind == types.none:
-            part = builder.load(address)
-        else:
-            part = builder.load_atomic(address, "monotonic", _size(array))
-        result = builder.insert_element(result, part, I32(lane))
-    return result
-
-
-def _write_each(builder: Any, array: Value, places: list[Any], vector: Any, team: Value) -> None:
-    for lane, address in enumerate(_part_addresses(builder, array, places)):
-        part = builder.extract_element(vector, I32(lane))
-        if team.kind == types.none:
-            builder.store(part, address)
-        else:
-            builder.store_atomic(part, address, "monotonic", _size(array))
 
 
 def _read(builder: Any, array: Value, at: Any, count: int) -> Any:
@@ -135,18 +115,6 @@ def _as_read(builder: Any, value: Value, array: Value) -> Any:
     return _widened(builder, narrow, array, value)
 
 
-def _places(builder: Any, base: Value, code: Value, at: Value) -> list[Any]:
-    """The words are loaded in pairs, little-endian, since loads are what a gather waits for."""
-    bits, places = code.kind.dtype.bitwidth, []
-    single, double = ir.IntType(bits), ir.IntType(2 * bits)
-    for lane in range(0, WIDTH, 2):
-        address = _address(builder, code, builder.add(at.ir, I64(lane)), double)
-        pair = builder.load(address, align=bits // 8)
-        for word in pair, builder.lshr(pair, double(bits)):
-            places.append(builder.add(base.ir, builder.zext(builder.trunc(word, single), I64)))
-    return places
-
-
 def _first(builder: Any, live: Value, dtype: Any) -> Any:
     """The mask of the first ``live`` lanes."""
     lanes = _integers((i // _parts(dtype) for i in range(COLUMNS * _parts(dtype))), I64)
@@ -159,22 +127,32 @@ def load(builder: Any, array: Value, at: Value, like: Value, count: Value) -> An
     return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
 
 
-@operation(lambda x, at, like, count, team: Lanes(like.dtype, count.literal_value))
-def peek(builder: Any, x: Value, at: Value, like: Value, count: Value, team: Value) -> Any:
-    """x[at : at + count], which another thread may be writing."""
-    lanes = count.kind.literal_value
-    if team.kind == types.none:
-        return _widened(builder, _read(builder, x, at.ir, lanes), x, like)
-    places = [builder.add(at.ir, I64(lane)) for lane in range(lanes)]
-    return _widened(builder, _read_each(builder, x, places, team), x, like)
+@operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
+def words(builder: Any, code: Value, at: Value) -> Any:
+    """code[at : at + WIDTH], none of which is negative."""
+    places = (builder.gep(code.ir, [builder.add(at.ir, I64(lane))]) for lane in range(WIDTH))
+    return cgutils.pack_array(builder, [builder.zext(builder.load(p), I64) for p in places])
 
 
-@operation(lambda array, base, code, at, like, team: Lanes(like.dtype, WIDTH))
-def gather(
-    builder: Any, array: Value, base: Value, code: Value, at: Value, like: Value, team: Value
-) -> Any:
-    """array[base + code[at : at + WIDTH]]."""
-    found = _read_each(builder, array, _places(builder, base, code, at), team)
+@operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
+def paired_words(builder: Any, code: Value, at: Value) -> Any:
+    """``words``, loaded in little-endian pairs, since loads are what a gather waits for."""
+    bits, found = code.kind.dtype.bitwidth, []
+    single, double = ir.IntType(bits), ir.IntType(2 * bits)
+    for lane in range(0, WIDTH, 2):
+        address = _address(builder, code, builder.add(at.ir, I64(lane)), double)
+        pair = builder.load(address, align=bits // 8)
+        for word in pair, builder.lshr(pair, double(bits)):
+            found.append(builder.zext(builder.trunc(word, single), I64))
+    return cgutils.pack_array(builder, found)
+
+
+@operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
+def gather(builder: Any, array: Value, base: Value, places: Value, like: Value) -> Any:
+    """array[base + places]."""
+    found = ir.Constant(_vector(array.kind.dtype, WIDTH), None)
+    for lane, address in enumerate(_part_addresses(builder, array, base, places)):
+        found = builder.insert_element(found, builder.load(address), I32(lane))
     return _widened(builder, found, array, like)
 
 
@@ -239,27 +217,19 @@ def publish_columns(builder: Any, x: Value, at: Value, value: Value, live: Value
 
 
 @operation(lambda x, at, value: value)
-def publish_lanes(builder: Any, x: Value, at: Value, value: Value) -> Any:
+def publish(builder: Any, x: Value, at: Value, value: Value) -> Any:
     """x[at : at + lanes] = value. Returns the value as a reader would see it."""
     vector = _publishable(builder, value, x)
     builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
     return _as_read(builder, value, x)
 
 
-@operation(lambda x, at, value, team: value)
-def publish(builder: Any, x: Value, at: Value, value: Value, team: Value) -> Any:
-    """x[at] = value. Returns the value as a reader would see it."""
-    _write_each(builder, x, [at.ir], _publishable(builder, value, x), team)
-    return _as_read(builder, value, x)
-
-
-@operation(lambda x, base, code, at, value, team: types.none)
-def scatter(
-    builder: Any, x: Value, base: Value, code: Value, at: Value, value: Value, team: Value
-) -> None:
-    """x[base + code[at : at + WIDTH]] = value."""
-    places = _places(builder, base, code, at)
-    _write_each(builder, x, places, _publishable(builder, value, x), team)
+@operation(lambda x, base, places, value: types.none)
+def scatter(builder: Any, x: Value, base: Value, places: Value, value: Value) -> None:
+    """x[base + places] = value. Where two lanes have one place, the later one stays."""
+    vector = _publishable(builder, value, x)
+    for lane, address in enumerate(_part_addresses(builder, x, base, places)):
+        builder.store(builder.extract_element(vector, I32(lane)), address)
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
@@ -274,11 +244,6 @@ def constant(builder: Any, like: Value, number: Value, count: Value) -> Any:
 def zero_columns(builder: Any, like: Value, live: Value) -> Any:
     """Zeros, as many as ``load_columns`` gives."""
     return _vector(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
-
-
-@operation(lambda value: types.boolean)
-def has_nan(builder: Any, value: Value) -> Any:
-    return _is_nan(builder, value.ir)
 
 
 @operation(lambda value: types.boolean)

@@ -38,6 +38,27 @@ def dependency_order(n: int, lower: bool) -> Array:
     return np.arange(*((0, n, 1) if lower else (n - 1, -1, -1)), dtype=np.int32)
 
 
+@kernel
+def _find_levels(indptr: Array, indices: Array, lower: bool, block: int, levels: Array) -> None:
+    n, top = levels.size, 0
+    for first in range(0, n, block):
+        floor = top
+        for turn in range(first, min(first + block, n)):
+            row = turn if lower else n - 1 - turn
+            begin, end = off_diagonal(indptr, row, lower)
+            level = floor
+            for at in range(begin, end):
+                level = max(level, word(levels, word(indices, at)) + 1)
+            levels[np.uint64(row)], top = level, max(top, level + 1)
+
+
+def levels_of(indptr: Array, indices: Array, lower: bool, block: int) -> Array:
+    """Each row's level within its block of so many rows, counted on from the block before."""
+    levels = np.empty(len(indptr) - 1, np.int32)
+    _find_levels(indptr, indices, lower, max(block, 1), levels)
+    return levels
+
+
 def shortness(indptr: Array) -> Array:
     """A key that sorts rows longest first; past 255 entries the difference does not matter."""
     key = np.empty(len(indptr) - 1, np.int32)

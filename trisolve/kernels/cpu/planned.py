@@ -1,130 +1,86 @@
 """The planned CPU solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x.
 
-``encode`` describes the plan. b is in the arithmetic's format and x in ``precision``.
+``tiles`` and ``encode`` describe the plan. b is in the arithmetic's format and x in ``precision``.
+x may be b.
 """
 
-from .encode import BASE, CODE, FIRST, LONG, PACK, ROWS, SHORT, SPREAD, VALUES
+from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
 from .intrinsics import prefetch, word
 from .jit import Array, helper, kernel
-from .lanes import (
-    WIDTH,
-    constant,
-    divided,
-    gather,
-    has_nan,
-    load,
-    minus_product,
-    peek,
-    plus_lanes,
-    publish,
-    scatter,
-    unless_padding,
-)
-from .team import TICKET, advance, open_tile, wait_for
+from .lanes import constant
+from .slices import solve_chain, solve_pack, solve_row, solve_spread, solve_stencil, solve_strip
+from .tickets import NONE_LEFT, mark_done, take_ticket
+from .tiles import BASE, CODE, LINES, VALUES
 
-# How far ahead the plan is prefetched. The processor's own prefetcher loses its two streams among
-# the scattered reads of x.
-ENTRIES_AHEAD = 256
-COLUMNS_AHEAD = 128  # How far ahead a spread pack prefetches x.
+# How many cache lines ahead b and x are prefetched. A call for one tile has no work to hide its
+# first lines behind, so it asks for fewer.
+LINES_AHEAD, LINES_AHEAD_IN_ONE = 256, 128
 
 
 @helper
-def _wait_for_slice(code: Array, at: int, base: int, x: Array) -> None:
-    kind, length = word(code, at) & 3, word(code, at) >> 2
-    lanes = WIDTH if kind >= PACK else 1
-    columns = at + 1 + lanes
-    if kind == LONG:
-        runs = word(code, columns)
-        for i in range(runs * WIDTH):
-            wait_for(x, base + word(code, columns + 1 + i // WIDTH) + i % WIDTH)
-        columns += 1 + runs
-    for i in range(length * lanes):
-        if word(code, columns + i) != word(code, at + 1 + (i & (lanes - 1))):
-            wait_for(x, base + word(code, columns + i))
+def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> int:
+    """Never past the ``last``: another thread may be writing to the lines of the next tile."""
+    row = word(lines, min(line, last))
+    prefetch(b, row)
+    prefetch(x, row)
+    return line + 1
 
 
 @kernel
-def solve_vector(
-    tiles: Array, code: Array, values: Array, b: Array, x: Array, team: Array | None
-) -> None:
-    """Solve for one right-hand side, alone or as one of a team that all make this call.
+def solve_tiles(tiles: Array, lines: Array, code: Array, values: Array, b: Array, x: Array) -> None:
+    """Solve these tiles in turn. The table's last line only says where they end.
 
-    A team computes each slice without looking for the sentinel. The sentinel is a NaN, so a slice
-    that read one ends as NaN; only then does it wait, bit for bit, and start again.
+    Each kind of slice has a loop of its own, in which it has the registers to itself.
     """
-    count = tiles.shape[0] - 1
-    tile = -1
+    count, final = len(tiles) - 1, tiles[-1, LINES] - 1
+    ahead = LINES_AHEAD if count > 1 else LINES_AHEAD_IN_ONE
+    for line in range(tiles[0, LINES], min(tiles[0, LINES] + ahead, final)):
+        _prefetch_line(lines, line, final, b, x)
+    for nth in range(count):
+        tile = code, values, b, x, tiles[nth, BASE]
+        at, v, line = tiles[nth, CODE], tiles[nth, VALUES], tiles[nth, LINES] + ahead
+        last_row, last = -1, constant(b, 0, 1)
+        while kind_at(code, at) != END:
+            while kind_at(code, at) == STENCIL:
+                line = _prefetch_line(lines, line, final, b, x)
+                at, v = solve_stencil(tile, at, v)
+            while kind_at(code, at) == PACK:
+                line = _prefetch_line(lines, line, final, b, x)
+                at, v = solve_pack(tile, at, v)
+            while kind_at(code, at) <= LONG:
+                at, v, last_row, last = solve_row(tile, at, v, last_row, last)
+            if kind_at(code, at) > STENCIL:
+                while kind_at(code, at) == SPREAD:
+                    line = _prefetch_line(lines, line, final, b, x)
+                    at, v = solve_spread(tile, at, v)
+                while kind_at(code, at) == STRIP:
+                    line = _prefetch_line(lines, line, final, b, x)
+                    at, v = solve_strip(tile, at, v)
+                while kind_at(code, at) == CHAIN:
+                    at, v = solve_chain(tile, at, v)
+
+
+@kernel
+def solve_by_ticket(
+    queue: Array,
+    needs: Array,
+    progress: Array,
+    tiles: Array,
+    lines: Array,
+    code: Array,
+    values: Array,
+    b: Array,
+    x: Array,
+) -> bool:
+    """Solve the tile queue[t] for each ticket t that this thread gets; see ``tickets``.
+
+    Returns True once no ticket is left, or False if the next has not become ready for a while.
+    """
+    seen = 0
     while True:
-        tile = tile + 1 if team is None else advance(team, TICKET)
-        if tile >= count:
-            break
-        if team is not None:
-            open_tile(team, tile, x, tiles[tile, FIRST], tiles[tile, ROWS])
-        at, stop, v = tiles[tile, CODE], tiles[tile + 1, CODE], tiles[tile, VALUES]
-        base, ahead = tiles[tile, BASE], tiles[tile + 1, FIRST]
-        waited = last_row = -1
-        last = constant(b, 0, 1)
-        while at < stop:
-            header = word(code, at)
-            length = header >> 2
-            if header & 3 >= PACK:
-                prefetch(b, ahead)
-                prefetch(x, ahead)
-                ahead += WIDTH
-                c, w = at + 1 + WIDTH, v
-                totals = gather(b, base, code, at + 1, b, None)
-                prefetch(values, w + ENTRIES_AHEAD)
-                if header & 3 == SPREAD:
-                    for later in range(
-                        c + COLUMNS_AHEAD, min(c + COLUMNS_AHEAD + length * WIDTH, stop)
-                    ):
-                        prefetch(x, base + word(code, later))
-                for _ in range(length):
-                    prefetch(values, w + ENTRIES_AHEAD + WIDTH)
-                    prefetch(code, c + 2 * ENTRIES_AHEAD)
-                    found = unless_padding(gather(x, base, code, c, b, team), code, c, at + 1)
-                    totals = minus_product(totals, load(values, w, b, WIDTH), found)
-                    c += WIDTH
-                    w += WIDTH
-                if team is None or not has_nan(totals) or waited == at:
-                    scatter(x, base, code, at + 1, divided(totals, load(values, w, b, WIDTH)), team)
-                    at, v = c, w + WIDTH
-                    continue
-            else:
-                row = base + word(code, at + 1)
-                total = load(b, row, b, 1)
-                c, w = at + 2, v
-                if header & 3 != SHORT:
-                    totals = constant(b, 0, WIDTH)
-                    for _ in range(word(code, c)):
-                        c += 1
-                        prefetch(values, w + ENTRIES_AHEAD)
-                        found = peek(x, base + word(code, c), b, WIDTH, team)
-                        totals = minus_product(totals, load(values, w, b, WIDTH), found)
-                        w += WIDTH
-                    c += 1
-                    while length > WIDTH:
-                        prefetch(values, w + ENTRIES_AHEAD)
-                        prefetch(code, c + 2 * ENTRIES_AHEAD)
-                        found = gather(x, base, code, c, b, team)
-                        totals = minus_product(totals, load(values, w, b, WIDTH), found)
-                        c, w, length = c + WIDTH, w + WIDTH, length - WIDTH
-                    total = plus_lanes(total, totals)
-                if length > 0:
-                    while length > 1:
-                        one = peek(x, base + word(code, c), b, 1, team)
-                        total = minus_product(total, load(values, w, b, 1), one)
-                        c, w, length = c + 1, w + 1, length - 1
-                    # Along a chain, the nearest column is still in a register.
-                    if base + word(code, c) != last_row:
-                        last_row = base + word(code, c)
-                        last = peek(x, last_row, b, 1, team)
-                    total = minus_product(total, load(values, w, b, 1), last)
-                    c, w = c + 1, w + 1
-                if team is None or not has_nan(total) or waited == at:
-                    last = publish(x, row, divided(total, load(values, w, b, 1)), team)
-                    at, v, last_row = c, w + 1, row
-                    continue
-            if team is not None:
-                _wait_for_slice(code, at, base, x)
-                waited, last_row = at, -1
+        ticket, seen = take_ticket(progress, needs, seen)
+        if ticket < 0:
+            return ticket == NONE_LEFT
+        tile = word(queue, ticket)
+        solve_tiles(tiles[tile : tile + 2], lines, code, values, b, x)
+        mark_done(progress, ticket)

@@ -12,7 +12,7 @@ import numpy as np
 from ...._data.sparsity import Sparsity
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import Array, kernel
-from ....kernels.cpu.ordering import dependency_order, off_diagonal
+from ....kernels.cpu.ordering import dependency_order, levels_of, off_diagonal
 from .layout import BATCH, TILE_ENTRIES, WARP
 
 LONGEST_CHAINED_ROW = TILE_ENTRIES // WARP  # So that any chain fits a tile.
@@ -32,18 +32,6 @@ class Graph(NamedTuple):
     @property
     def chained(self) -> bool:
         return len(self.heads) < len(self.stage)
-
-
-@kernel
-def _find_levels(indptr: Array, indices: Array, lower: bool, levels: Array) -> None:
-    n = levels.size
-    for turn in range(n):
-        row = turn if lower else n - 1 - turn
-        begin, end = off_diagonal(indptr, row, lower)
-        level = 0
-        for at in range(begin, end):
-            level = max(level, word(levels, word(indices, at)) + 1)
-        levels[row] = level
 
 
 @kernel
@@ -104,8 +92,7 @@ def _graph(
 
 def plain_graph(sparsity: Sparsity) -> Graph:
     n, indptr = sparsity.n, sparsity.indptr
-    levels, outer = np.empty(n, np.int32), np.empty(n, np.int32)
-    _find_levels(indptr, sparsity.indices, sparsity.lower, levels)
+    levels, outer = levels_of(*sparsity.csr, n), np.empty(n, np.int32)
     np.subtract(indptr[1:], indptr[:-1], out=outer, casting="unsafe")
     outer -= 1
     heads, successor = dependency_order(n, sparsity.lower), np.full(n, -1, np.int32)

@@ -1,0 +1,69 @@
+"""Reading a CPU plan's code back, to find where each of its values comes from; see ``encode``."""
+
+import numpy as np
+
+from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
+from .intrinsics import word
+from .jit import Array, helper, kernel
+from .lanes import WIDTH
+from .ordering import off_diagonal
+from .tiles import BASE, CODE
+
+
+@helper
+def _row_sources(
+    indptr: Array, indices: Array, lower: bool, row: int, runs: int, sources: Array, out: int
+) -> int:
+    begin, end = off_diagonal(indptr, row, lower)
+    j, loose = 0, out + runs * WIDTH
+    to = loose
+    while j < end - begin:
+        entry = begin + j if lower else end - 1 - j
+        low = entry if lower else entry + 1 - WIDTH
+        if out < loose and is_run(indices, low, end - begin - j):
+            for i in range(WIDTH):
+                sources[np.uint64(out + i)] = low + i
+            out, j = out + WIDTH, j + WIDTH
+        else:
+            sources[np.uint64(to)] = entry
+            to, j = to + 1, j + 1
+    sources[np.uint64(to)] = end if lower else begin - 1
+    return to + 1
+
+
+@helper
+def _lane_sources(
+    indptr: Array, lower: bool, row: int, length: int, sources: Array, out: int
+) -> None:
+    begin, end = off_diagonal(indptr, row, lower)
+    for j in range(end - begin):
+        sources[np.uint64(out + j * WIDTH)] = begin + j if lower else end - 1 - j
+    sources[np.uint64(out + length * WIDTH)] = end if lower else begin - 1
+
+
+@kernel
+def find_sources(
+    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
+) -> None:
+    """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
+    out = 0
+    for tile in range(len(tiles) - 1):
+        base, at = tiles[tile, BASE], tiles[tile, CODE]
+        while kind_at(code, at) != END:
+            kind, length, first = kind_at(code, at), length_at(code, at), base + word(code, at + 1)
+            if kind == CHAIN:
+                for nth in range(length):
+                    row = first + nth if lower else first - nth
+                    out = _row_sources(indptr, indices, lower, row, 0, sources, out)
+                at += 3
+            elif kind <= LONG:
+                runs = word(code, at + 2) if kind == LONG else 0
+                out = _row_sources(indptr, indices, lower, first, runs, sources, out)
+                at += 2 + (kind == LONG) + runs + length
+            else:
+                for lane in range(WIDTH):
+                    row = first + lane if kind == STRIP else base + word(code, at + 1 + lane)
+                    _lane_sources(indptr, lower, row, length, sources, out + lane)
+                out += (length + 1) * WIDTH
+                at += 1 + (1 if kind == STRIP else WIDTH)
+                at += length * WIDTH if kind in (PACK, SPREAD) else length
