@@ -9,7 +9,7 @@ import pytest
 
 import trisolve
 
-ERRORS = ValueError, TypeError, OverflowError, pickle.UnpicklingError
+ERRORS = ValueError, TypeError, OverflowError, MemoryError, pickle.UnpicklingError
 BREAKDOWNS = "BreakdownError", "out_of_range"  # They reach users through `explained`.
 OF_FRAMEWORKS = {"torch.py", "jax.py", "_frameworks", "foreign.py", "keys.py"}
 

@@ -33,6 +33,11 @@ MASKED = np.ma.array([0.0, 4], mask=[True, False])
 MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
+CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
+
+
+def vast():
+    return Solver(sp.eye_array(CORNER.shape[0], format="csr"))
 
 
 class Variable:
@@ -124,6 +129,16 @@ CASES = {
         lambda: solve(L, [Fraction(2), 5]),
         "numpy.array if it is a list",
         lambda: ones(solve(L, np.array([Fraction(2), 5], "complex128"))),
+    ),
+    "sparse b too large to be dense": (
+        lambda: vast() @ CORNER,
+        r"shape \(4194304, 4194304\).* TriangularSolver.solve_sparse",
+        lambda: vast().solve_sparse(CORNER).data.tolist() == [1],
+    ),
+    "dense x too large": (
+        lambda: vast().solve(np.broadcast_to(1.0, CORNER.shape)),
+        "fewer columns at a time.* TriangularSolver.solve_sparse",
+        lambda: vast().solve(np.broadcast_to(1.0, CORNER.shape)[:, :1]).all(),
     ),
     "no sentinel": (
         lambda: trisolve.is_nan_exact([-1]),

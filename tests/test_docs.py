@@ -4,6 +4,7 @@ import doctest
 import re
 import runpy
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,10 @@ def run_doctest(text, name, names):
     assert not failed
 
 
-@pytest.mark.parametrize("name", trisolve.__all__)
+@pytest.mark.parametrize("name", [*trisolve.__all__, "TriangularSolver.solve_sparse"])
 def test_a_docstrings_examples_hold(name):
     names = {"np": np, "scipy": scipy, "trisolve": trisolve}
-    run_doctest(getattr(trisolve, name).__doc__, name, names)
+    run_doctest(attrgetter(name)(trisolve).__doc__, name, names)
 
 
 @pytest.mark.parametrize("name", ["solve", "apply"])

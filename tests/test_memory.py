@@ -32,7 +32,7 @@ BUILDERS = {
 }
 
 
-@pytest.mark.parametrize("used", [False, True], ids=["new", "used transposed and on a block"])
+@pytest.mark.parametrize("used", [False, True], ids=["new", "used in every way"])
 @pytest.mark.parametrize(
     "options", [{}, {"storage": "float16"}, {"precision": "bfloat16"}], ids=str
 )
@@ -43,6 +43,8 @@ def test_host_bytes_are_within_a_tenth_of_what_tracemalloc_sees(device, name, op
         if used:
             with device.emulator.stubbed() if device.kind == "emulated" else nullcontext():
                 operator.solve(np.ones((operator.shape[0], 8)), "T")
+            if isinstance(operator, trisolve.TriangularSolver):
+                operator.solve_sparse(sp.eye_array(operator.shape[0], 1))
         return operator
 
     def traced():

@@ -80,6 +80,13 @@ def as_matrix(A: Any, name: str = "A") -> Any:
     return A
 
 
+def too_large(shape: tuple[int, ...]) -> MemoryError:
+    return MemoryError(
+        f"there is too little memory for a solve on dense arrays of shape {shape}; pass fewer "
+        "columns at a time, or keep a sparse b and its x sparse with TriangularSolver.solve_sparse"
+    )
+
+
 def as_dense(b: Any, name: str = "b") -> Array:
     """Anything but a dense CuPy array as a NumPy array, perhaps of a subclass."""
     if is_device_sparse(b):
@@ -87,7 +94,10 @@ def as_dense(b: Any, name: str = "b") -> Array:
     if not sp.issparse(b):
         return _dense(b, name)
     columns = b if b.ndim == 2 else b.reshape(-1, 1)
-    return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
+    try:
+        return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
+    except MemoryError as error:
+        raise too_large(b.shape) from error
 
 
 def _permutation_fault(order: Array, n: int) -> str | None:
@@ -186,14 +196,15 @@ def _rebuilt(A: Any, name: str) -> Any:
     return rebuild(A, np.asarray(_dense(to_host(A.data), f"{name}.data"), dtype), name)
 
 
-def canonical(A: Any, name: str = "A") -> Any:
-    """A as a sorted SciPy CSR array without duplicates. It may share A's arrays: never write to it.
+def canonical(A: Any, name: str = "A", form: str = "csr") -> Any:
+    """A as a sorted SciPy array without duplicates. It may share A's arrays: never write to it.
 
     Integers become float64 and 16-bit values float32, before duplicates are summed.
     """
     if not is_sparse(A):
-        return sp.csr_array(to_host(A).astype(working_dtype(numeric(A.dtype, name)), copy=False))
-    result = _rebuilt(A, name).tocsr()
+        dense = to_host(A).astype(working_dtype(numeric(A.dtype, name)), copy=False)
+        return sp.csr_array(dense).asformat(form)
+    result = _rebuilt(A, name).asformat(form)
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()

@@ -1,14 +1,14 @@
-"""Validation of the dense arrays of a solve: b, ``out``, and the values for a ``Pattern``."""
+"""Validation of the arrays of a solve: b, ``out``, and the values for a ``Pattern``."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from .arrays import on_device
-from .foreign import is_foreign_sparse
+from .arrays import on_device, to_host
+from .foreign import foreign_matrix, is_foreign_sparse
 from .formats import DType, numeric
-from .validation import as_dense, is_sparse
+from .validation import as_dense, canonical, is_sparse
 
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 
@@ -41,6 +41,19 @@ def as_columns(b: Any, n: int, name: str = "b", batched: bool = False) -> Any:
     b = as_array(b, name)
     check_rows(b.shape, n, name, batched)
     return b
+
+
+def as_sparse_columns(B: Any, n: int) -> tuple[Any, DType]:
+    """Canonical CSC of shape (n, k), with the values of ``as_columns``; and the dtype of that."""
+    if is_foreign_sparse(B) and len(B.shape) == 2:
+        B = foreign_matrix(B, "B")
+    elif not is_sparse(B):
+        B = to_host(as_array(B, "B"))
+    check_rows(B.shape, n, "B")
+    dtype = numeric(B.dtype, "B")
+    columns = canonical(B if len(B.shape) == 2 else B.reshape(n, 1), "B", "csc")
+    columns.data = columns.data.astype(dtype).astype(columns.dtype, copy=False)
+    return columns, dtype
 
 
 def check_values(values: Any, nnz: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from .._backends.base import Backend, Scaling
 from .._data.formats import DType, Route, component
 from .._data.sparsity import Sparsity
+from .._data.validation import too_large
 
 Core = Callable[..., Any]  # ``BarePlan.substitute``, with its values given.
 
@@ -34,11 +35,22 @@ def run(
 ) -> Any:
     """Solve for b, a non-empty array of the back end. ``conjugate`` solves with conj(A)."""
     conjugate = conjugate and route.x.kind == "c"
-    if route.plain and not conjugate and scaling.rows is scaling.columns is None:
-        if out is None:
-            return core(backend.convert(b, route.x), route.x)
-        if out.flags.carray:
-            return core(backend.convert(b, route.x), route.x, out)
+    try:
+        if route.plain and not conjugate and scaling.rows is scaling.columns is None:
+            if out is None:
+                return core(backend.convert(b, route.x), route.x)
+            if out.flags.carray:
+                return core(backend.convert(b, route.x), route.x, out)
+        return _in_passes(backend, core, scaling, route, b, conjugate, out)
+    except MemoryError as error:
+        if backend.name != "cpu" or b.ndim != 2:
+            raise
+        raise too_large(b.shape) from error
+
+
+def _in_passes(
+    backend: Backend, core: Core, scaling: Scaling, route: Route, b: Any, conjugate: bool, out: Any
+) -> Any:
     peaks = backend.peaks(b, scaling.weights) if route.normalise else None
     convert = partial(backend.convert, peaks=peaks, conjugate=conjugate)
     rhs = convert(b, route.arithmetic, shifts=scaling.rows, round_to_odd=route.x.itemsize == 2)

@@ -13,6 +13,7 @@ from .._data.validation import working_dtype
 from .analysis import Analysis, Solve
 from .gatherer import Gatherer
 from .rounding import Rounded, round_transpose, round_triangle
+from .sparse import SparseSolve
 
 MOST_KINDS = 16  # The dtypes and widths of b for which the choice of a plan is remembered.
 
@@ -38,7 +39,8 @@ class PreparedTriangle:
         self.analysis = gatherer.analysis
         self.sparsity, self.backend = self.analysis.sparsity, self.analysis.backend
         self._values: dict[Plan, Any] = {**held}
-        self._scalings: dict[bool, Scaling] = {}  # This and the next are by direction.
+        self._scalings: dict[bool, Scaling] = {}  # This and the next two are by direction.
+        self._sparse: dict[bool, SparseSolve] = {}
         self._losses: dict[bool, tuple[int, int]] = {}
         self._ready: dict[tuple[Any, ...], Solve] = {}
         if held:
@@ -54,7 +56,7 @@ class PreparedTriangle:
 
     @property
     def triangle(self) -> Triangle:
-        """On the host, and before rounding. This alone may be used outside ``active()``."""
+        """On the host, and before rounding. It may be used outside ``active()``."""
         data = self._data
         if self.gatherer.origin is not None:
             data = self.gatherer.for_sparsity(to_host(data), working_dtype(self.dtype))
@@ -99,6 +101,12 @@ class PreparedTriangle:
             self._ready[key] = solve
         return solve(b, conjugate, out)
 
+    def solve_sparse(self, transpose: bool, conjugate: bool, b: Any, dtype: DType) -> Any:
+        """For ``as_sparse_columns``. It works on the host, so it needs no ``active()``."""
+        if transpose not in self._sparse:
+            self._sparse.setdefault(transpose, SparseSolve(self.triangle, self.options, transpose))
+        return self._sparse[transpose].solve(b, self.options.route(self.dtype, dtype), conjugate)
+
     def bare_kernel(self, transpose: bool, conjugate: bool, b: DType) -> Any:
         """``Plan.kernel``, if that is all of a solve for one vector of this dtype; else None."""
         route = self.options.route(self.dtype, b)
@@ -116,7 +124,8 @@ class PreparedTriangle:
     @property
     def arrays(self) -> list[Any]:
         """Among them is every NumPy array that this holds."""
-        return [self._data, *self._read_by_solves(), *self.gatherer.arrays, *self.analysis.arrays]
+        own = self._data, *self._read_by_solves(), *self.gatherer.arrays, *self.analysis.arrays
+        return [*own, *(array for solve in self._sparse.copy().values() for array in solve.arrays)]
 
     @property
     def info(self) -> dict[str, Any]:

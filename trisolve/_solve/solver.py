@@ -11,6 +11,7 @@ from .._data.formats import FLOAT32, DType, promote
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix
+from .._data.vectors import as_mode, as_sparse_columns
 from .operator import Inverse, with_same_options
 from .pickling import (
     VERSION,
@@ -54,7 +55,8 @@ class TriangularSolver(Inverse):
     device : {"cpu", "cuda", "cuda:N", "auto"}, optional
         By default, where A lives. Only "auto" falls back to the CPU.
     threads : int, optional
-        CPU threads. By default as many as pay. The result does not depend on it.
+        The most CPU threads to use. By default as many as pay, within the caller's affinity and
+        ``OMP_NUM_THREADS``. The result does not depend on it.
 
     Raises
     ------
@@ -107,6 +109,35 @@ class TriangularSolver(Inverse):
     def _result_dtype(self, b: DType) -> DType:
         return self._prepared.result_dtype(b)
 
+    def solve_sparse(self, B: Any, trans: str = "N") -> Any:
+        """Solve ``A X = B`` for a sparse B, visiting only the rows that B's entries reach.
+
+        It runs on the host, whatever the solver's device, and rounds and scales as `solve` does.
+        The first call in each direction passes over A. After that, a column takes time in
+        proportion to the entries of A that it meets, however many rows A has.
+
+        Parameters
+        ----------
+        B : sparse or dense array, shape (n, k) or (n,)
+            A vector counts as one column. CSC and COO are read without a pass over the rows.
+        trans : {"N", "T", "H"}
+            Whether to solve with A, its transpose or its adjoint.
+
+        Returns
+        -------
+        X : scipy.sparse.csc_array, shape (n, k)
+            It stores every row that is reached, even where the value is zero. Its dtype is that
+            of `solve`, but float32 in place of 16 bits, which SciPy cannot compute with.
+
+        Examples
+        --------
+        >>> T = trisolve.TriangularSolver(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
+        >>> inverse = T.solve_sparse(scipy.sparse.eye_array(2))
+        >>> inverse.nnz, inverse.toarray().tolist()
+        (3, [[0.5, 0.0], [-0.125, 0.25]])
+        """
+        return self._prepared.solve_sparse(*as_mode(trans), *as_sparse_columns(B, self._n))
+
     def with_values(self, A: Any) -> "TriangularSolver":
         """Return a solver for a matrix of the same pattern, sharing this one's analysis.
 
@@ -131,7 +162,7 @@ class TriangularSolver(Inverse):
 
     @property
     def info(self) -> dict[str, Any]:
-        """A diagnostic: device, formats, bytes held, underflows. Its keys may change."""
+        """A diagnostic: device, formats, parallelism, bytes, underflows. Its keys may change."""
         held = host_bytes(self._prepared.arrays + self._updater.arrays)
         return self._prepared.info | {"host_bytes": held}
 

@@ -1,0 +1,87 @@
+"""The solve for a sparse b, on the host: what ``pipeline`` does, on the stored entries alone."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._backends.base import PEAK_EXPONENT
+from .._backends.cpu.backend import CpuBackend
+from .._backends.cpu.convert import convert
+from .._backends.cpu.reach import ReachPlan
+from .._backends.cpu.values import exponents_of, sizes_of
+from .._data.formats import Route, component
+from .._data.options import Options
+from .._data.triangle import Triangle
+from .._data.validation import working_dtype
+from ..kernels.cpu.convert import NO_PEAK
+from ..kernels.cpu.jit import Array
+from .rounding import round_transpose, round_triangle
+
+
+def _shifts(by_row: Array | None, rows: Array, by_column: Array | None, indptr: Array) -> Any:
+    """For each entry of CSC, the sum of its row's and its column's; None stands for zeros."""
+    own = None if by_row is None else by_row[rows]
+    if by_column is None:
+        return own
+    return np.repeat(by_column, np.diff(indptr)) + (0 if own is None else own)
+
+
+class SparseSolve:
+    """A triangle or its transpose, rounded and scaled as for a dense b."""
+
+    def __init__(self, triangle: Triangle, options: Options, transpose: bool) -> None:
+        host, self._sparsity = CpuBackend(1), triangle.sparsity
+        rounded = (round_transpose if transpose else round_triangle)(triangle, options)
+        sparsity, data, weights = triangle.sparsity, rounded.data, None
+        if options.may_normalise:
+            weights = host.values.weights(data[sparsity.by_rows_of_a(sparsity.diagonal_offsets)])
+        self._scaling = rounded.scaling(sparsity, weights, host)
+        if not transpose:
+            sparsity, sources = sparsity.transposed()
+            data = data[sources]
+        self._plan = ReachPlan(sparsity, data)
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [*self._scaling, *self._plan.arrays]
+
+    def _column_shifts(self, b: Any) -> Array:
+        """As from ``Backend.peaks``."""
+        sizes, peaks = sizes_of(b.data), np.full(b.shape[1], NO_PEAK, np.int16)
+        exponents = exponents_of(sizes) + self._scaling.weights[b.indices]
+        columns = np.repeat(np.arange(b.shape[1]), np.diff(b.indptr))
+        np.maximum.at(peaks, columns[sizes > 0], exponents[sizes > 0])
+        return PEAK_EXPONENT - peaks
+
+    def _substitute(self, b: Any, rhs: Array, route: Route) -> tuple[Array, Array, Array]:
+        """For the values ``rhs`` at b's positions. Rows are in the order of A's on both sides."""
+        order, rank = self._sparsity.order, self._sparsity.rank
+        rows = b.indices.astype(np.int32) if rank is None else rank[b.indices]
+        pattern = b.indptr.astype(np.int64), rows
+        if route.split:
+            parts = [np.array(part) for part in (rhs.real, rhs.imag)]
+            (indptr, rows, real), (_, _, imaginary) = (
+                self._plan.substitute((*pattern, part), route.x) for part in parts
+            )
+            x = convert(np.stack([real, imaginary], 1).ravel(), component(route.result))
+            x = x.view(route.result)
+        else:
+            indptr, rows, x = self._plan.substitute((*pattern, rhs), route.x)
+        return indptr, rows if order is None else order[rows], x
+
+    def solve(self, b: Any, route: Route, conjugate: bool) -> Any:
+        """For CSC without duplicates. ``conjugate`` solves with conj(A)."""
+        rescaled = partial(convert, conjugate=conjugate and route.x.kind == "c")
+        columns = self._column_shifts(b) if route.normalise else None
+        shifts = _shifts(self._scaling.rows, b.indices, columns, b.indptr)
+        rhs = rescaled(b.data, route.arithmetic, shifts=shifts, round_to_odd=route.x.itemsize == 2)
+        indptr, rows, x = self._substitute(b, rhs, route)
+        shifts = _shifts(self._scaling.columns, rows, None if columns is None else -columns, indptr)
+        x = convert(rescaled(x, route.result, shifts=shifts), working_dtype(route.result))
+        indptr = indptr.astype(sp.get_index_dtype(maxval=max(len(x), *b.shape)))
+        result = sp.csc_array((x, rows, indptr), shape=b.shape)
+        if self._sparsity.order is not None:
+            result.sort_indices()
+        return result

@@ -1,0 +1,85 @@
+"""Substitution for a sparse b: x[j] = round(s[j] / a[j, j]), then s[i] -= a[i, j] x[j].
+
+It visits only the rows that b's entries reach. Those wait in a heap, so they are solved in the
+order of substitution, with no search beforehand. A row is thus added up from its farthest column
+to its nearest, as in ``direct``. The heap holds ``row ^ flip``, which grows in that order.
+"""
+
+import numpy as np
+
+from .intrinsics import prefetch, word
+from .jit import Array, helper, kernel
+from .lanes import constant, divided, load, minus_product, publish, store_columns
+
+Compressed = tuple[Array, Array, Array]  # indptr, indices and data of CSC.
+
+
+@helper
+def _sift_up(heap: Array, at: int, key: int) -> None:
+    while at > 0 and word(heap, (at - 1) >> 1) > key:
+        heap[np.uint64(at)], at = word(heap, (at - 1) >> 1), (at - 1) >> 1
+    heap[np.uint64(at)] = key
+
+
+@helper
+def _drop_first(heap: Array, size: int) -> None:
+    """Leave ``size`` keys. The hole sinks to a leaf first, which needs no branch on a key."""
+    at, child = 0, 1
+    while child < size:
+        child += word(heap, child + 1) < word(heap, child)
+        heap[np.uint64(at)], at, child = word(heap, child), child, 2 * child + 1
+    _sift_up(heap, at, word(heap, size))
+
+
+@kernel
+def solve_reached(
+    matrix: Compressed,
+    lower: bool,
+    b: Compressed,
+    scratch: tuple[Array, Array, Array],
+    ends: Array,
+    rows: Array,
+    x: Array,
+    done: int,
+    count: int,
+    waiting: int,
+) -> tuple[int, int, int]:
+    """Append each column's rows and x, in the order of substitution, until those arrays are full.
+
+    Returns the last three arguments, with which a call on longer arrays goes on: the columns that
+    are done, the entries of x, and the rows in the heap. ends[t] is where the t-th column ends.
+    Unless ``lower``, columns too are taken from the last to the first. ``scratch`` is n sums, n
+    flags and room for a heap of n; the first two start as zeros, and end so.
+    """
+    (indptr, indices, data), (starts, b_rows, b_data), (sums, queued, heap) = matrix, b, scratch
+    flip = 0 if lower else -1
+    while done < ends.size:
+        if not waiting:
+            column = done if lower else ends.size - 1 - done
+            for at in range(word(starts, column), word(starts, column + 1)):
+                row = word(b_rows, at)
+                sums[row], queued[row] = b_data[at], True
+                _sift_up(heap, waiting, row ^ flip)
+                waiting += 1
+        while waiting:
+            if count == rows.size:
+                return done, count, waiting
+            row, waiting = word(heap, 0) ^ flip, waiting - 1
+            _drop_first(heap, waiting)
+            begin, end = word(indptr, row), word(indptr, row + 1)
+            diagonal = load(data, begin if lower else end - 1, sums, 1)
+            solved = publish(x, count, divided(load(sums, row, sums, 1), diagonal))
+            store_columns(sums, row, constant(sums, 0, 1), None)
+            rows[np.uint64(count)], queued[np.uint64(row)], count = row, False, count + 1
+            for at in range(begin + lower, end - 1 + lower):
+                other = word(indices, at)
+                total = minus_product(load(sums, other, sums, 1), load(data, at, sums, 1), solved)
+                store_columns(sums, other, total, None)
+                if not queued[np.uint64(other)]:
+                    prefetch(indices, word(indptr, other))
+                    prefetch(data, word(indptr, other))
+                    queued[np.uint64(other)] = True
+                    _sift_up(heap, waiting, other ^ flip)
+                    waiting += 1
+        ends[done], done = count, done + 1
+    return done, count, waiting
