@@ -8,6 +8,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
+from scipy.spatial import KDTree
 
 LARGEST = "3-D 7-point 256^3"
 NARROW = "float32", "float16", "bfloat16"
@@ -85,6 +86,20 @@ def neighbours(n, per_row=15):
     rng, rows = np.random.default_rng(0), np.repeat(np.arange(1, n), per_row - 1)
     columns = rows - 1 - rng.integers(np.minimum(rows, 2000))
     entries = sp.coo_array((rng.uniform(-1, 1, len(rows)), (rows, columns)), shape=(n, n))
+    return tidy(entries + per_row * sp.eye_array(n))
+
+
+def vecchia(n, per_row=12):
+    """Random points of a square, each of which needs the nearest of some earlier ones."""
+    rng, rows, columns = np.random.default_rng(0), [], []
+    points, first = rng.random((n, 2)), per_row
+    while first < n:
+        stop = min(first + first // 4, n)
+        columns.append(KDTree(points[:first]).query(points[first:stop], per_row - 1)[1].ravel())
+        rows.append(np.repeat(np.arange(first, stop), per_row - 1))
+        first = stop
+    rows, columns = np.concatenate(rows), np.concatenate(columns)
+    entries = sp.coo_array((-rng.uniform(0, 2, len(rows)), (rows, columns)), shape=(n, n))
     return tidy(entries + per_row * sp.eye_array(n))
 
 

@@ -6,13 +6,14 @@ import cases
 import mkl_peer
 import numpy as np
 import report
+import scipy.sparse as sp
 from cases import NARROW
 from scipy.sparse.linalg import splu, spsolve_triangular
 
 import trisolve
 from trisolve._backends.cpu.threads import usable_cores
 
-COLUMNS = 16
+COLUMNS, SPARSE_COLUMNS = 16, 64
 
 
 def compare(matrix, b, calls, yardsticks, seconds, rounds=5):
@@ -39,7 +40,7 @@ def fastest(times, peer):
 
 def planned(matrix, lower, solver, seconds):
     b = cases.right_hand_side(matrix)
-    solvers = {"default": solver, "team": trisolve.TriangularSolver(matrix, threads=usable_cores())}
+    solvers = {"default": solver, "alone": trisolve.TriangularSolver(matrix, threads=1)}
     if matrix.shape[0] >= 10**6:
         solvers |= {name: trisolve.TriangularSolver(matrix, storage=name) for name in NARROW}
     calls = {name: partial(each.solve, b) for name, each in solvers.items()}
@@ -51,8 +52,11 @@ def planned(matrix, lower, solver, seconds):
         "ms": 1e3 * own,
         "MKL": fastest(times, "mkl") / own,
         "L @ b": times["L @ b"] / own,
-        "streaming": times["streaming"] / own,
-        "all threads": own / times["team"],
+        "streaming": times["streaming"] / times["alone"],
+        "MKL, one thread": times["mkl C 1"] / times["alone"],
+        "one thread": times["alone"] / own,
+        "parallelism": solver.info["parallelism"],
+        "threads": solver.info["threads"],
         **{name: own / times[name] if name in times else None for name in NARROW},
     }
 
@@ -106,6 +110,34 @@ def tiny_overhead(seconds):
     return times["solve"] / times["@"]
 
 
+def sparse_columns(toy, seconds):
+    """Columns of a factor's inverse. The dense solve is given its b as a dense array already."""
+    side, rng = 45 if toy else 450, np.random.default_rng(2)
+    n, vecchia = side**2, cases.vecchia(side**2)
+    B = sp.eye_array(n, format="csc")[:, rng.choice(n, SPARSE_COLUMNS, replace=False)]
+    for name, matrix in {
+        "Vecchia factor": vecchia,
+        "its transpose": vecchia.T.tocsr(),
+        f"L of splu {side}^2": cases.lu_factor(side, "L"),
+    }.items():
+        solver, dense = trisolve.TriangularSolver(matrix), B.toarray(order="C")
+        X = solver.solve_sparse(B)
+        if not np.array_equal(X.toarray(), solver.solve(dense)):
+            raise RuntimeError(f"solve_sparse differs from solve on the {name}")
+        calls = {"sparse": partial(solver.solve_sparse, B), "dense": partial(solver.solve, dense)}
+        calls["first"] = lambda m=matrix, s=solver: s.with_values(m).solve_sparse(B)
+        calls["update"] = partial(solver.with_values, matrix)
+        times = report.interleaved(calls, seconds, rounds=9)
+        yield {
+            "case": name,
+            "rows": n,
+            "entries a column": X.nnz // SPARSE_COLUMNS,
+            "ms": 1e3 * times["sparse"],
+            "dense": times["dense"] / times["sparse"],
+            "dense, first call": times["dense"] / (times["first"] - times["update"]),
+        }
+
+
 def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--min-rows", type=int, default=10_000, help="of a real matrix")
@@ -115,12 +147,14 @@ def main(arguments=None):
     for name, matrix in cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]):
         rows.append({"case": name, **measure(matrix, args.seconds)})
         print(report.table(rows[-1:]).splitlines()[-1], flush=True)
-    machine = report.machine()
+    machine, ratios = report.machine(), [c for c in list(rows[0])[2:] if c != "threads"]
     text = (
         f"`python benchmarks/cpu.py{report.option(args)}` on {machine}. "
         "docs/performance.md explains the columns.\n\n"
-        f"{report.table(report.with_means(rows, list(rows[0])[2:]))}\n"
-        f"A 10 x 10 `solve` takes {tiny_overhead(args.seconds):.2f} of the time of `L @ b`.\n"
+        f"{report.table(report.with_means(rows, ratios))}\n"
+        f"A 10 x 10 `solve` takes {tiny_overhead(args.seconds):.2f} of the time of `L @ b`.\n\n"
+        f"`solve_sparse` for {SPARSE_COLUMNS} columns of an inverse:\n\n"
+        f"{report.table([*sparse_columns(args.toy, args.seconds)])}"
     )
     report.save(args.out, "cpu.md", text)
     report.plot_ratios(

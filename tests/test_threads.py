@@ -1,22 +1,33 @@
-"""CPU threads: the same bits on any number, and no way to hang."""
+"""CPU threads: the same bits on any number, as many as pay, and no way to hang."""
 
 import multiprocessing
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import sleep
 
+import cases
 import numpy as np
 import patterns
 import pytest
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, all_ones, assert_stable, dependants, widened
+from processes import python
 
 import trisolve
+from trisolve._backends.cpu import threads
 from trisolve._backends.cpu.threads import WORK_PER_THREAD, share, threads_for
 from trisolve.kernels.cpu.encode import FAR_APART
 
 N = 60_000
-A, b = patterns.triangle("grid", N), patterns.numbers(N)
+A, b = patterns.triangle("random", 2 * N), patterns.numbers(2 * N)
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
 
 
 def results(matrix, rhs, **options):
@@ -32,7 +43,7 @@ def results(matrix, rhs, **options):
         pytest.param("random", 10 * FAR_APART, id="packs whose columns lie far apart"),
     ],
 )
-def test_the_bits_do_not_depend_on_the_thread_count(pattern, n, lower):
+def test_the_bits_do_not_depend_on_the_thread_count(pattern, n, lower, all_are_large):
     matrix, rhs = patterns.triangle(pattern, n, lower), patterns.numbers(n)
     found = results(matrix, rhs)
     assert len({x.tobytes() for x in found}) == 1
@@ -40,12 +51,13 @@ def test_the_bits_do_not_depend_on_the_thread_count(pattern, n, lower):
 
 
 @pytest.mark.parametrize("dtype", [*FORMATS, "complex64"])
-def test_a_team_waits_in_every_format_and_passes_the_sentinel_on(dtype):
-    matrix = patterns.triangle("random", N, is_complex=dtype == "complex64")
+def test_threads_solve_in_every_format_and_pass_a_nan_on(dtype, all_are_large):
+    matrix = patterns.triangle("random", 2 * N, is_complex=dtype == "complex64")
+    assert trisolve.TriangularSolver(matrix, threads=2).info["threads"] == 2
     rhs = b.astype(dtype)
     rhs[5000:5001] = all_ones(dtype)
     first, *others = map(widened, results(matrix, rhs, precision=dtype))
-    assert_array_equal(np.isnan(first), dependants(matrix, np.arange(N) == 5000, True))
+    assert_array_equal(np.isnan(first), dependants(matrix, np.arange(2 * N) == 5000, True))
     for x in others:
         assert_array_equal(x, first)
 
@@ -59,33 +71,144 @@ def test_the_columns_of_a_wide_b_are_split_without_changing_a_bit(columns, form)
     assert_stable(matrix, found[0], B)
 
 
-@pytest.mark.parametrize("threads", [1, 4])
-def test_eight_callers_share_a_solver(threads):
-    solver, alone = (trisolve.TriangularSolver(A, threads=t) for t in (threads, 1))
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("build", "default", "of_eight"),
+    [
+        pytest.param(lambda: cases.red_black(300), 1, 8, id="too little work"),
+        pytest.param(lambda: cases.bidiagonal(10**6), 1, 1, id="a chain"),
+        pytest.param(lambda: cases.red_black(1000), 7, 8, id="bound by its work"),
+        pytest.param(lambda: cases.box_stencil(64), 3, 4, id="bound by its depth"),
+    ],
+)
+def test_the_default_follows_the_work_and_the_parallelism(build, default, of_eight, many_cores):
+    matrix = build()
+    assert trisolve.TriangularSolver(matrix).info["threads"] == default
+    assert trisolve.TriangularSolver(matrix, threads=8).info["threads"] == of_eight
+
+
+@pytest.mark.parametrize(
+    ("setting", "cores"),
+    [("1", 1), (" 3 ", 3), ("4,2", 4), ("500", 64), ("", 64), ("0", 64), ("-2", 64), ("all", 64)],
+)
+def test_omp_num_threads_limits_the_default_alone(
+    setting, cores, many_cores, all_are_large, monkeypatch
+):
+    matrix = cases.red_black(800)
+    default, chosen = (trisolve.TriangularSolver(matrix, threads=t) for t in (None, 5))
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert default.info["threads"] == threads_for(100) == cores
+    assert chosen.info["threads"] == 5
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_eight_callers_share_a_solver(count, all_are_large):
+    solver, alone = (trisolve.TriangularSolver(A, threads=t) for t in (count, 1))
+    assert (solver.info["threads"] > 1) == (count > 1)
     jobs = [(b * (number + 1), "NT"[number % 2]) for number in range(64)]
     with ThreadPoolExecutor(8) as pool:
         for job, x in zip(jobs, pool.map(lambda job: solver.solve(*job), jobs), strict=True):
             assert_array_equal(x, alone.solve(*job))
 
 
-def test_work_is_really_shared():
-    meeting = threading.Barrier(4, timeout=60)
-    arrivals = []
-    share(lambda: arrivals.append(meeting.wait()), 4)
-    assert sorted(arrivals) == [0, 1, 2, 3]
+def from_four_threads(observe):
+    """They have to meet, so the work is really shared."""
+    meeting, seen = threading.Barrier(4, timeout=60), []
+    share(lambda: seen.append((meeting.wait(), observe())[1]), 4)
+    return seen
+
+
+def test_helpers_follow_the_callers_affinity_as_it_changes():
+    cores = os.sched_getaffinity(0)
+    try:
+        for allowed in {min(cores)}, {max(cores)}, cores:
+            os.sched_setaffinity(0, allowed)
+            assert from_four_threads(lambda: os.sched_getaffinity(0)) == [allowed] * 4
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def test_idle_helpers_are_never_scheduled():
+    """The kernel counts each time that a thread leaves a core, and says whether it sleeps."""
+    helpers = set(from_four_threads(threading.get_native_id)) - {threading.get_native_id()}
+
+    def states():
+        sleep(0.1)
+        texts = (Path(f"/proc/self/task/{helper}/status").read_text() for helper in helpers)
+        lines = (line for text in texts for line in text.splitlines())
+        return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+
+    def at_rest(first):
+        return sum("sleeping" in line for line in first) == 3 and first == states()
+
+    assert any(at_rest(states()) for _ in range(100))
+
+
+def test_a_helpers_error_reaches_the_caller_and_the_helper_lives_on():
+    caller = threading.get_ident()
+    with pytest.raises(ZeroDivisionError):
+        from_four_threads(lambda: 1 / (threading.get_ident() == caller))
+    assert len(set(from_four_threads(threading.get_ident))) == 4
+
+
+def test_helpers_keep_nothing_of_a_solve(all_are_large):
+    solver = trisolve.TriangularSolver(A, threads=8)
+    assert [weakref.ref(solver @ b)() for _ in range(50)] == [None] * 50
+
+
+def test_a_solve_finishes_where_no_thread_can_start(all_are_large, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert len({x.tobytes() for x in results(A, b)}) == 1
+
+
+def test_a_process_may_solve_while_it_exits():
+    program = """
+import atexit, numpy as np, scipy.sparse as sp, trisolve
+T = trisolve.TriangularSolver(2 * sp.eye_array(50_000), threads=4)
+def solve():
+    print(T.info["threads"], (T @ np.ones(50_000)).sum())
+atexit.register(solve)
+solve()
+"""
+    assert python("-c", program) == "4 25000.0\n" * 2
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_on_one_core_finishes():
-    solver = trisolve.TriangularSolver(A, threads=8)
-    expected = solver @ b
+def test_children_that_are_forked_during_solves_finish_on_one_core(monkeypatch):
+    """Like MPI ranks that are bound to no core of their own, each has more threads than cores."""
+    solver, stop = trisolve.TriangularSolver(cases.red_black(300), threads=8), threading.Event()
+    rhs = b[: solver.shape[0]]
+    expected = solver @ rhs
+
+    def keep_solving():
+        while not stop.is_set():
+            solver @ rhs
 
     def child():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         assert threads_for(100 * WORK_PER_THREAD) == 1
-        assert_array_equal(solver @ b, expected)
+        assert len(set(from_four_threads(threading.get_ident))) == 4
+        for _ in range(20):
+            assert_array_equal(solver @ rhs, expected)
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(120)
-    assert process.exitcode == 0
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=child, daemon=True) for _ in range(4)]
+    (busy := threading.Thread(target=keep_solving)).start()
+    try:
+        for process in children:
+            process.start()
+    finally:
+        stop.set()
+        busy.join()
+    for process in children:
+        process.join(120)
+    assert [process.exitcode for process in children] == [0] * 4
