@@ -12,7 +12,7 @@ import trisolve
 def python(*arguments, cwd=None, **environment):
     """All that the process printed."""
     command, env = [sys.executable, *arguments], os.environ | environment
-    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True)
+    done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, timeout=300)
     return done.stdout + done.stderr
 
 

@@ -1,5 +1,6 @@
 """CPU threads: the same bits on any number, as many as pay, and no way to hang."""
 
+import ctypes
 import multiprocessing
 import os
 import threading
@@ -133,6 +134,20 @@ def test_helpers_follow_the_callers_affinity_as_it_changes():
         os.sched_setaffinity(0, cores)
 
 
+def test_helpers_follow_the_callers_floating_point_mode_as_it_changes():
+    def rounds_up(one=1.0):
+        return one + 2.0**-60 > one
+
+    set_rounding, upward_on_x86_and_arm = ctypes.CDLL("libm.so.6").fesetround, (0x800, 0x400000)
+    assert from_four_threads(rounds_up) == [False] * 4
+    try:
+        assert 0 in map(set_rounding, upward_on_x86_and_arm)
+        assert from_four_threads(rounds_up) == [True] * 4
+    finally:
+        set_rounding(0)
+    assert from_four_threads(rounds_up) == [False] * 4
+
+
 def test_idle_helpers_are_never_scheduled():
     """The kernel counts each time that a thread leaves a core, and says whether it sleeps."""
     helpers = set(from_four_threads(threading.get_native_id)) - {threading.get_native_id()}
@@ -171,15 +186,22 @@ def test_a_solve_finishes_where_no_thread_can_start(all_are_large, monkeypatch):
 
 
 def test_a_process_may_solve_while_it_exits():
+    """Each solve asks for more helpers than there are yet."""
     program = """
-import atexit, numpy as np, scipy.sparse as sp, trisolve
-T = trisolve.TriangularSolver(2 * sp.eye_array(50_000), threads=4)
-def solve():
-    print(T.info["threads"], (T @ np.ones(50_000)).sum())
-atexit.register(solve)
-solve()
+import atexit, os, numpy as np, scipy.sparse as sp, trisolve
+class Solve:
+    def __init__(self, threads):
+        self.T = trisolve.TriangularSolver(2 * sp.eye_array(50_000), threads=threads)
+        self.b, self.write = np.ones(50_000), os.write
+    def __call__(self):
+        self.write(1, b"%d " % self.T.solve(self.b).sum())
+class Last(Solve):
+    __del__ = Solve.__call__
+Solve(2)()
+atexit.register(Solve(3))
+last = Last(4)
 """
-    assert python("-c", program) == "4 25000.0\n" * 2
+    assert python("-c", program) == "25000 " * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -1,11 +1,16 @@
 """The helper threads of the CPU back end, and how many of them pay."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
+
+import numpy as np
+
+from ...kernels.cpu.float_mode import MODE_WORDS, copy_mode
 
 MAX_THREADS = 256
 WORK_PER_THREAD = 400_000  # Entries: about half a millisecond, against a tenth for waking a thread.
@@ -36,6 +41,8 @@ class _Job:
     def __init__(self, work: Callable[[], None], helpers: int) -> None:
         self._helpers, self._seats = helpers, [work] * helpers
         self._cores = os.sched_getaffinity(0) if _HAS_AFFINITY else None
+        self._mode = np.empty(MODE_WORDS, np.int64)
+        copy_mode(self._mode, False)
         self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def join(self) -> None:
@@ -48,6 +55,7 @@ class _Job:
             if self._cores:
                 with suppress(OSError):
                     os.sched_setaffinity(0, self._cores)
+            copy_mode(self._mode, True)
             work()
         except BaseException as error:
             outcome = error
@@ -100,8 +108,11 @@ def share(work: Callable[[], None], threads: int) -> None:
     """Call ``work`` here and on up to ``threads - 1`` helpers, and wait for those that started.
 
     ``work`` takes tickets until none is left, so the caller alone is enough to finish it. Helpers
-    keep to the caller's affinity.
+    take on the caller's affinity and floating-point mode, on which the bits depend.
     """
+    if sys.is_finalizing():  # No helper runs any more, and starting one may never return.
+        work()
+        return
     helpers = min(threads, MAX_THREADS) - 1
     job = _Job(work, helpers)
     try:
