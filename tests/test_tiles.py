@@ -158,7 +158,7 @@ def test_a_preconditioner_and_its_update_use_threads_without_changing_a_bit(buil
 @pytest.mark.parametrize(
     ("build", "least"),
     [
-        (lambda: cases.grid(700, 2), 4),
+        (lambda: cases.grid(1000, 2), 4),
         (lambda: cases.grid(70, 3), 4),
         (lambda: cases.box_stencil(50), 2),
         (lambda: cases.red_black(300), 10),

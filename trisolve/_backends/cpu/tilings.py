@@ -35,7 +35,7 @@ from .threads import threads_that_pay
 
 BOX_ROWS = 8192
 FEWEST_PLANES = 16  # A thinner grid is better cut as a plane one.
-BAND_DEPTH, BAND_WIDTH = 128, 16  # Its levels, and the rows in each.
+BAND_DEPTH, BAND_WIDTH = 192, 16  # Its levels, and the rows in each.
 LEVEL_BLOCKS = 16
 AMPLE = 4  # The parallelism at which the search ends.
 BETTER = 1.5  # A tiling that scatters its rows more must shorten the critical path so many times.
