@@ -82,8 +82,9 @@ def many_cores(monkeypatch):
     ("build", "default", "of_eight"),
     [
         pytest.param(lambda: cases.red_black(300), 1, 8, id="too little work"),
+        pytest.param(lambda: cases.box_stencil(43), 1, 3, id="too little off the critical path"),
         pytest.param(lambda: cases.bidiagonal(10**6), 1, 1, id="a chain"),
-        pytest.param(lambda: cases.red_black(1000), 7, 8, id="bound by its work"),
+        pytest.param(lambda: cases.red_black(1000), 5, 8, id="bound by its work"),
         pytest.param(lambda: cases.box_stencil(64), 3, 4, id="bound by its depth"),
     ],
 )

@@ -13,7 +13,7 @@ import numpy as np
 from ...kernels.cpu.float_mode import MODE_WORDS, copy_mode
 
 MAX_THREADS = 256
-WORK_PER_THREAD = 400_000  # Entries: about half a millisecond, against a tenth for waking a thread.
+WORK_PER_THREAD = 500_000  # Entries: about half a millisecond, against a tenth for waking a thread.
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
@@ -26,7 +26,8 @@ def usable_cores() -> int:
 
 def threads_that_pay(entries: int, parallelism: float = MAX_THREADS) -> int:
     """With cores to spare, for so much work, which is ``parallelism`` times its critical path."""
-    return max(min(entries // WORK_PER_THREAD, int(parallelism + 0.25)), 1)
+    off_the_path = int(entries - entries / parallelism)
+    return max(min(off_the_path // WORK_PER_THREAD, int(parallelism + 0.25)), 1)
 
 
 def threads_for(entries: int) -> int:
