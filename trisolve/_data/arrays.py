@@ -72,6 +72,15 @@ def packed(array: Array, dtype: np.dtype[Any]) -> Array:
     )
 
 
+def grown(array: Array, used: int, more: int) -> Array:
+    """With room for ``more`` items after the ``used`` ones. It grows by doubling those."""
+    if used + more < len(array):
+        return array
+    larger = np.empty(2 * used + more + 1, array.dtype)
+    larger[:used] = array[:used]
+    return larger
+
+
 def to_current_device(array: Array) -> Any:
     """A row-major copy on the current GPU, ordered on the current stream."""
     result = sys.modules["cupy"].empty(array.shape, array.dtype)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from .._data.arrays import grown
 from .._data.sparsity import Sparsity, inverted
 from .._data.triangle import arrays_of, cut_triangle
 from ..kernels.cpu import symbolic
@@ -34,14 +35,6 @@ def graph_of(matrix: Any, order: Array | None) -> tuple[Array, ...]:
     return *arrays_of(matrix)[:2], order, rank
 
 
-def _grown(array: Array, used: int, n: int) -> Array:
-    if used + n < len(array):
-        return array
-    larger = np.empty(2 * used + n + 1, array.dtype)
-    larger[:used] = array[:used]
-    return larger
-
-
 def _levels_up_to(fill: int, graph: tuple[Array, ...], below: Array, limit: int) -> Any:
     """Unsorted CSR whose values say which entries are fill; None if they would pass the limit."""
     n, room = len(below), (1 + min(fill, 3)) * len(graph[1]) + 2 * len(below) + 1
@@ -49,8 +42,8 @@ def _levels_up_to(fill: int, graph: tuple[Array, ...], below: Array, limit: int)
     columns, is_fill, keys = (np.empty(room, dtype) for dtype in (np.int32, bool, np.int64))
     work, row = (np.full(n, symbolic.ABSENT, np.int32), np.empty(n + 1, np.int64), below), 0
     while 0 <= row < n:
-        columns, is_fill = (_grown(array, starts[row], n) for array in (columns, is_fill))
-        keys = _grown(keys, key_starts[row], n)
+        columns, is_fill = (grown(array, starts[row], n) for array in (columns, is_fill))
+        keys = grown(keys, key_starts[row], n)
         pattern = starts, columns, is_fill
         row = symbolic.add_fill(graph, fill, limit, row, pattern, (key_starts, keys), work)
     if row == symbolic.TOO_LARGE:

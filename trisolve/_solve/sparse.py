@@ -13,6 +13,7 @@ from .._backends.cpu.reach import ReachPlan
 from .._backends.cpu.values import exponents_of, sizes_of
 from .._data.formats import Route, component
 from .._data.options import Options
+from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
 from ..kernels.cpu.convert import NO_PEAK
@@ -51,8 +52,7 @@ class SparseSolve:
         """As from ``Backend.peaks``."""
         sizes, peaks = sizes_of(b.data), np.full(b.shape[1], NO_PEAK, np.int16)
         exponents = exponents_of(sizes) + self._scaling.weights[b.indices]
-        columns = np.repeat(np.arange(b.shape[1]), np.diff(b.indptr))
-        np.maximum.at(peaks, columns[sizes > 0], exponents[sizes > 0])
+        np.maximum.at(peaks, rows_of(b.T)[sizes > 0], exponents[sizes > 0])
         return PEAK_EXPONENT - peaks
 
     def _substitute(self, b: Any, rhs: Array, route: Route) -> tuple[Array, Array, Array]:

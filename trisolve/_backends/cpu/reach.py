@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._data.arrays import grown
 from ..._data.formats import DType, carrier
 from ..._data.sparsity import Sparsity
 from ...kernels.cpu.jit import Array
-from ...kernels.cpu.reach import Compressed, solve_reached
+from ...kernels.cpu.reach import Csc, solve_reached
 
 FIRST_ROOM = 1 << 12  # Entries of x. The room doubles whenever it is full.
 
@@ -29,7 +30,7 @@ class ReachPlan:
         spare = [scratch for kept in self._spare.copy().values() for scratch in kept]
         return [array for part in (self._matrix, *spare) for array in part]
 
-    def substitute(self, b: Compressed, dtype: DType) -> Compressed:
+    def substitute(self, b: Csc, dtype: DType) -> Csc:
         """Sorted x of that dtype, for a b in the arithmetic's that has no duplicates."""
         n, spare = self._n, self._spare.setdefault(b[2].dtype, [])
         try:
@@ -39,7 +40,7 @@ class ReachPlan:
         ends, room = np.zeros(len(b[0]), np.int64), max(FIRST_ROOM, len(b[1]))
         rows, x, done, count, waiting = np.empty(0, np.int32), np.empty(0, dtype), 0, 0, 0
         while done < len(ends) - 1:
-            rows, x, room = _longer(rows, room), _longer(x, room), 2 * room
+            rows, x = grown(rows, count, room), grown(x, count, room)
             result, state = (ends[1:], rows, carrier(x)), (done, count, waiting)
             done, count, waiting = solve_reached(
                 self._matrix, self._lower, b, scratch, *result, *state
@@ -47,9 +48,3 @@ class ReachPlan:
         spare.append(scratch)
         step, ends = (1, ends) if self._lower else (-1, count - ends[::-1])
         return ends, rows[:count][::step].copy(), x[:count][::step].copy()
-
-
-def _longer(array: Array, size: int) -> Array:
-    result = np.empty(size, array.dtype)
-    result[: len(array)] = array
-    return result

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+I16, I32, I64 = (ir.IntType(bits) for bits in (16, 32, 64))
 
 
 def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -47,7 +47,7 @@ class Value:
 
 
 def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: Any) -> Any:
-    """Call an LLVM intrinsic, whose name is completed by the types it is overloaded on."""
+    """Call a C function, or an LLVM intrinsic, whose name the types of ``overloads`` complete."""
 
     def suffix(kind: Any) -> str:
         if isinstance(kind, ir.VectorType):

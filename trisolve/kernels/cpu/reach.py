@@ -10,8 +10,9 @@ import numpy as np
 from .intrinsics import prefetch, word
 from .jit import Array, helper, kernel
 from .lanes import constant, divided, load, minus_product, publish, store_columns
+from .ordering import off_diagonal
 
-Compressed = tuple[Array, Array, Array]  # indptr, indices and data of CSC.
+Csc = tuple[Array, Array, Array]  # indptr, indices and data.
 
 
 @helper
@@ -33,9 +34,9 @@ def _drop_first(heap: Array, size: int) -> None:
 
 @kernel
 def solve_reached(
-    matrix: Compressed,
+    matrix: Csc,
     lower: bool,
-    b: Compressed,
+    b: Csc,
     scratch: tuple[Array, Array, Array],
     ends: Array,
     rows: Array,
@@ -66,12 +67,12 @@ def solve_reached(
                 return done, count, waiting
             row, waiting = word(heap, 0) ^ flip, waiting - 1
             _drop_first(heap, waiting)
-            begin, end = word(indptr, row), word(indptr, row + 1)
-            diagonal = load(data, begin if lower else end - 1, sums, 1)
+            begin, end = off_diagonal(indptr, row, not lower)  # A row of the transpose.
+            diagonal = load(data, begin - 1 if lower else end, sums, 1)
             solved = publish(x, count, divided(load(sums, row, sums, 1), diagonal))
             store_columns(sums, row, constant(sums, 0, 1), None)
             rows[np.uint64(count)], queued[np.uint64(row)], count = row, False, count + 1
-            for at in range(begin + lower, end - 1 + lower):
+            for at in range(begin, end):
                 other = word(indices, at)
                 total = minus_product(load(sums, other, sums, 1), load(data, at, sums, 1), solved)
                 store_columns(sums, other, total, None)

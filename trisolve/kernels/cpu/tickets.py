@@ -9,11 +9,9 @@ is stored with release and loaded with acquire, which orders the plain accesses 
 import sys
 from typing import Any
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from .intrinsics import I32, I64, Value, operation, word
+from .intrinsics import I32, I64, Value, call, operation, word
 from .jit import Array, helper
 
 # ``progress`` starts as int64 zeros: the next ticket, and a cache line on, the done flags.
@@ -44,8 +42,7 @@ def mark_done(builder: Any, progress: Value, ticket: Value) -> None:
 
 @operation(lambda: types.none)
 def _give_way(builder: Any) -> None:
-    name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-    builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(I32, []), name), [])
+    call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32, [])
 
 
 @helper
