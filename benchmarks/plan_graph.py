@@ -61,6 +61,12 @@ def _longest(graph):
     return counts
 
 
+def lanes_at_work(graph, columns, right_hand_sides):
+    """Of a warp's, in the average step of a plan whose groups have so many columns."""
+    groups = -(-right_hand_sides // columns)
+    return float((graph.height * graph.lanes).mean()) * right_hand_sides / groups
+
+
 def counts(graph):
     """The largest of each along any dependency path.
 

@@ -1,17 +1,22 @@
-"""What a GPU plan promises, read from the plan alone. It needs no GPU and measures none."""
+"""Counts from the GPU's plans and machine code. It needs NVRTC but no GPU, and measures none."""
 
 import json
 from functools import cache, partial
 
 import cases
+import machine_code
 import plan_graph
 import report
+from direct_steps import serial_steps
 from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
 from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.encode import lay_out
+from trisolve._backends.cuda.planner.layout import GROUP_COLUMNS, THREADS
+from trisolve._backends.cuda.source import KernelSpec
+from trisolve._backends.cuda.team import Team
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
 from trisolve._solve.prepared import PreparedTriangle
@@ -19,6 +24,9 @@ from trisolve._solve.update import Updater
 
 # What goes into plans.json. The model's time is no measurement, so the table leaves it out.
 COUNTS = "levels", "global_hops", "waits", "serial_loads", "serial_loads_8", "model_us"
+FEW_COLUMNS = 2, 3, 4
+BATCHES = 64, 256, 4096
+ARCHITECTURE, PROCESSORS, REGISTERS, PROCESSOR_THREADS = 90, 132, 2**16, 2048  # Of an H100.
 
 
 def _triangle(matrix):
@@ -38,10 +46,10 @@ def planned(matrix, candidate=None):
     return candidate, arrays, triangle.data[sources]
 
 
-def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
+def solver_with(matrix, candidate, precision=None, storage=None, scale=True, sleeps=False):
     """A solver on the current GPU that uses this candidate for any b, and has no transpose."""
     options = Options.checked(precision, storage, scale, "cuda", None)
-    backend = CudaBackend(None, lambda *_: candidate)
+    backend = CudaBackend(None, lambda *_: candidate, sleeps)
     solver = TriangularSolver.__new__(TriangularSolver)
     with backend.active():
         prepared = PreparedTriangle.of(_triangle(matrix), options, backend)
@@ -53,8 +61,56 @@ def counts(arrays):
     return plan_graph.counts(plan_graph.read_graph(arrays))
 
 
-def figures(matrix):
-    plan_for = cache(partial(choose.choose, _triangle(matrix).sparsity))
+def planner(matrix):
+    """What gives the chosen candidate for so many columns at a time, and remembers it."""
+    return cache(partial(choose.choose, _triangle(matrix).sparsity))
+
+
+def passes(plan_for, k):
+    """Over the matrix, for k columns; None unless their bulk would set the time one by one."""
+    single = plan_for(1).estimate
+    return (
+        choose.for_columns(plan_for, k).estimate.groups(k) if single.bulk(k) > single.path else None
+    )
+
+
+def batch_figures(matrix, items):
+    chosen = choose.for_columns(planner(matrix), 1, items)
+    graph = plan_graph.read_graph(lay_out(chosen.graph, chosen.cut)[0])
+    return {
+        "items": items,
+        "items at a time": chosen.estimate.columns,
+        "lanes at work, of 32": plan_graph.lanes_at_work(graph, chosen.estimate.columns, items),
+    }
+
+
+def _cubin(spec):
+    return machine_code.compiled(spec.source(), ARCHITECTURE)[1]
+
+
+@cache
+def direct_blocks():
+    """Those of the direct kernel that the GPU holds at once. Registers go in eights."""
+    registers = -(-machine_code.registers(_cubin(KernelSpec("direct"))) // 8) * 8
+    return PROCESSORS * (min(REGISTERS // registers, PROCESSOR_THREADS) // THREADS)
+
+
+def direct_steps(matrix):
+    team = Team.of(matrix.shape[0], matrix.nnz, 1, direct_blocks())
+    return serial_steps(matrix, cases.is_lower(matrix), team.tile_rows, direct_blocks())
+
+
+def start_figures(columns):
+    *_, staged, with_b = machine_code.tile_start(_cubin(KernelSpec("planned", columns=columns)))
+    return {
+        "columns at a time": columns,
+        "trips to the first step": staged,
+        "to its entries and b": with_b,
+    }
+
+
+def figures(matrix, plan_for=None):
+    plan_for = plan_for or planner(matrix)
     candidate, arrays, values = planned(matrix, plan_for(1))
     block = choose.for_columns(plan_for, 8)
     single = counts(arrays)
@@ -87,20 +143,31 @@ def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
     args = parser.parse_args(arguments)
-    rows, records = [], []
+    rows, costs, records = [], [], []
     others = [name for name in cases.names(args.matrices) if args.only not in name]
     for name, matrix in cases.triangles(args.matrices, args.toy, without=others):
-        found = figures(matrix)
+        found = figures(matrix, plan_for := planner(matrix))
         records.append({"name": name, **{key: found[key] for key in COUNTS}})
         shown = {_heading(key): value for key, value in found.items() if key != "model_us"}
         rows.append({"case": name, **shown, "planning / SciPy call": planning_cost(matrix)})
+        few = {f"passes, {k} columns": passes(plan_for, k) for k in FEW_COLUMNS}
+        direct = {"direct steps / levels": direct_steps(matrix) / found["levels"]}
+        costs.append({"case": name, **few, **direct})
     if not rows:
         parser.error(f"no case has {args.only!r} in its name and a full diagonal")
     command = f"python benchmarks/plans.py{report.option(args)}"
-    text = f"`{command}`; planning was timed on {report.machine()}.\n\n"
-    report.save(args.out, "plans.md", text + report.table(rows))
+    sections = {
+        f"`{command}`; planning was timed on {report.machine()}.": rows,
+        "A few columns, where their bulk sets the time; and the direct kernel on an H100.": costs,
+        "A batch of trees of 256 rows.": [batch_figures(cases.river(256), n) for n in BATCHES],
+        f"A tile's start in the machine code for sm_{ARCHITECTURE}, in float64.": [
+            *map(start_figures, GROUP_COLUMNS)
+        ],
+    }
+    text = "\n".join(f"{title}\n\n{report.table(table)}" for title, table in sections.items())
+    report.save(args.out, "plans.md", text)
     report.save(args.out, "plans.json", json.dumps(records, indent=1) + "\n")
-    print(report.table(rows))
+    print(text)
 
 
 if __name__ == "__main__":

@@ -2,16 +2,15 @@
 
 import re
 import struct
-import subprocess
-from importlib.metadata import files
 from itertools import accumulate, pairwise, product
 
 import numpy as np
 import pytest
+from machine_code import compiled, disassembled, registers, tile_start
 from oracle import FORMATS
 
-from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS, THREADS
-from trisolve._backends.cuda.source import COMPILE_OPTIONS, KernelSpec, read
+from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS, GROUP_COLUMNS, THREADS
+from trisolve._backends.cuda.source import KernelSpec, read
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -20,6 +19,13 @@ COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
 SPECS = [KernelSpec(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
 SPECS += [KernelSpec("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
+# The other widths, and the other back-off, differ in a constant. They take the formats in turn.
+SPECS += [
+    KernelSpec("planned", *pair, columns)
+    for turn, columns in enumerate({*GROUP_COLUMNS} - {1, BLOCK_COLUMNS})
+    for pair in (PAIRS[0], *PAIRS[5 + turn :: 6])
+]
+SPECS += [KernelSpec(file, sleeps=True) for file in ("planned", "direct")]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
 SPECS += [KernelSpec("convert"), KernelSpec("values")]
 
@@ -31,6 +37,7 @@ PRIMITIVES = {
     "float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a",
     "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
     "double a, u64 r: r = bits_of(a)": "mov.b64 r, a",
+    "int a, u32 r: r = clock_cycles()": "mov.u32 r, %clock",
     "char *a, int r: prefetch(a)": "prefetch.global.L2 [a]",
 }
 for real, kind in ("float", "f32"), ("double", "f64"):
@@ -38,6 +45,7 @@ for real, kind in ("float", "f32"), ("double", "f64"):
         "sum(a, b)": f"add.rn.{kind} r, a, b",
         "product(a, b)": f"mul.rn.{kind} r, a, b",
         "quotient(a, b)": f"div.rn.{kind} r, a, b",
+        "inverse(a)": f"rcp.rn.{kind} r, a",
         "negated(a)": f"neg.{kind} r, a",
         "fused(a, b, c)": f"fma.rn.{kind} r, a, b, c",
     }.items():
@@ -51,37 +59,16 @@ for word, (address, scope) in product(
 INSTRUCTIONS = {"nanosleep.u32", *(instruction.split()[0] for instruction in PRIMITIVES.values())}
 
 
-def compiled(source, architecture):
-    """The PTX and the cubin, with the option that CuPy appends."""
-    from cupy_backends.cuda.libs import nvrtc
-
-    program = nvrtc.createProgram(source, "kernel.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [*COMPILE_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])
-        assert not nvrtc.getProgramLog(program).strip()
-        return nvrtc.getPTX(program).decode(), nvrtc.getCUBIN(program) + b"\0"
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    finally:
-        nvrtc.destroyProgram(program)
-
-
-def disassembled(code, folder, *options):
-    (tool,) = (file for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    (folder / "code").write_bytes(code)
-    return subprocess.check_output([tool.locate(), "-c", *options, folder / "code"], text=True)
-
-
 def executable_sections(elf):
     table, entry, count = struct.unpack_from("<40xQ10xHH", elf)
     headers = (struct.unpack_from("<8xQ8xQQ", elf, table + i * entry) for i in range(count))
     return b"".join(elf[start : start + size] for flags, start, size in headers if flags & 4)
 
 
-def instructions(cubins, architecture, folder):
+def instructions(cubins, architecture):
     """The SASS of each, from one run of nvdisasm, which takes longer to start than to work."""
     codes = [*map(executable_sections, cubins)]
-    sass = disassembled(b"".join(codes), folder, f"--binary=SM{architecture}")
+    sass = disassembled(b"".join(codes), "-c", f"--binary=SM{architecture}")
     lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*)", sass)
     ends = [0, *accumulate(len(code) // 16 for code in codes)]  # An instruction has 16 bytes.
     assert len(lines) == ends[-1]
@@ -115,7 +102,7 @@ def check_machine_code(spec, ptx, sass):
         ]
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
-        assert "NANOSLEEP" in sass
+        assert ("NANOSLEEP" in sass, "SR_CLOCKLO" in sass) == (spec.sleeps, not spec.sleeps)
         assert spec.file == "direct" or "ld.relaxed.cta.shared" in ptx
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
@@ -123,20 +110,20 @@ def check_machine_code(spec, ptx, sass):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("third", range(3))
 def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
-    third, architecture, tmp_path, subtests
+    third, architecture, subtests
 ):
     specs = SPECS[third::3]
     texts, cubins = zip(*(compiled(spec.source(), architecture) for spec in specs), strict=True)
-    for spec, *code in zip(specs, texts, instructions(cubins, architecture, tmp_path), strict=True):
+    for spec, *code in zip(specs, texts, instructions(cubins, architecture), strict=True):
         with subtests.test(spec.kernel):
             check_machine_code(spec, *code)
 
 
-def test_float32_arithmetic_outside_the_primitives_would_be_seen(tmp_path):
+def test_float32_arithmetic_outside_the_primitives_would_be_seen():
     source = KernelSpec("planned", np.dtype("float32"), np.dtype("float32")).source()
-    ptx, cubin = compiled(source.replace("product(total, operand)", "total * operand"), 90)
+    ptx, cubin = compiled(source.replace("product(total, reciprocal)", "total * reciprocal"), 90)
     assert "mul.ftz.f32" in ptx
-    both = instructions([compiled(source, 90)[1], cubin], 90, tmp_path)
+    both = instructions([compiled(source, 90)[1], cubin], 90)
     assert ["FMUL.FTZ" in sass for sass in both] == [False, True]
 
 
@@ -164,7 +151,7 @@ def inline_ptx(header, use):
     names = {register: "abcd"[int(number)] for register, number in loaded}
     names |= dict.fromkeys(re.findall(r"st\.global\S*\s+\[%\w+\], (%\w+)", ptx), "r")
     (instruction,) = re.findall(r"begin inline asm\s+(.*);", ptx)
-    return re.sub(r"%\w+", lambda register: names[register[0]], instruction)
+    return re.sub(r"%\w+", lambda register: names.get(register[0], register[0]), instruction)
 
 
 @pytest.mark.parametrize("use", PRIMITIVES)
@@ -182,9 +169,9 @@ def test_swapped_operands_would_be_seen(right, wrong):
 
 
 @pytest.mark.parametrize("architecture", [90, 100, 120])
-def test_little_lies_between_a_poll_and_its_publish(architecture, tmp_path):
+def test_little_lies_between_a_poll_and_its_publish(architecture):
     """In float64, with one column and one lane a row: the path with a product and no shuffle."""
-    sass = disassembled(compiled(KernelSpec("planned").source(), architecture)[1], tmp_path)
+    sass = disassembled(compiled(KernelSpec("planned").source(), architecture)[1], "-c")
     lines = re.findall(r"^(\.L_x_\d+):|\*/\s+(.*?) ?;", sass, re.M)
     code = "\n".join(label or instruction for label, instruction in lines)
     plain = r"(?:(?!.*(?:LDS|STS|SHFL|NANOSLEEP|CALL)).*\n)*?"
@@ -197,3 +184,29 @@ def test_little_lies_between_a_poll_and_its_publish(architecture, tmp_path):
     # Design limits, a few instructions above what the compiler gives.
     assert head + poll <= 20
     assert poll + tail <= 25
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
+@pytest.mark.parametrize("columns", [1, 4, 16])
+def test_three_trips_to_memory_lead_to_a_tiles_first_step(columns, architecture):
+    """And one more brings both b and that step's entries."""
+    cubin = compiled(KernelSpec("planned", columns=columns).source(), architecture)[1]
+    assert tile_start(cubin) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "trips"),
+    [
+        ("own_ends(ends + tile.first,", "own_ends(ends + own.rows[0],", 4),
+        ("if (links) {", "while (*ends++ < links) {", 20),
+    ],
+    ids=["a load that needs another", "a loop of loads"],
+)
+def test_a_further_trip_would_be_seen(right, wrong, trips):
+    source = KernelSpec("planned").source().replace(right, wrong)
+    assert tile_start(compiled(source, 90)[1])[2] == trips
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_the_direct_kernel_can_fill_a_processor_with_threads(architecture):
+    assert registers(compiled(KernelSpec("direct").source(), architecture)[1]) * 2048 <= 2**16

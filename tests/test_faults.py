@@ -10,6 +10,8 @@ import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from oracle import all_ones, assert_stable
 
+import trisolve
+
 pytestmark = pytest.mark.cuda_tools
 
 SEEDS = range(8)
@@ -56,6 +58,14 @@ def nan_beside_a_chain(solve):
     assert_array_equal(np.isnan(solve(A, b)), np.arange(29) >= 12)
 
 
+def batch(solve):
+    """It brings its own solve, since only a pattern takes a batch."""
+    A, device = patterns.counting(3), solve.__self__
+    values = device.array(np.arange(1.0, 302)[:, None] * A.data)
+    x = trisolve.Pattern(A).solve(values, np.arange(1.0, 302)[:, None, None] * np.ones((3, 1)))
+    assert abs(x[..., 0] - [1, 2, 3]).max() <= 3 * 6 * np.finfo(float).eps  # Six roundings a row.
+
+
 def without(comment):
     return rf"__sync\w+\(\);\s*// {comment}", "// "
 
@@ -81,7 +91,14 @@ FAULTS = {
     "launch bounds below the block": ((r"bounds__\(THREADS,", "bounds__(THREADS / 2,"), many_tiles),
 }
 PLANNED_FAULTS = {
-    "no barrier after staging": (without("The tile is staged"), many_tiles),
+    "no barrier after staging": (without("The plan is staged"), many_tiles),
+    "no barrier after the look-up": (without("The tile is looked up"), many_tiles),
+    "no barrier after b": (without("b is staged"), many_tiles),
+    "lanes that share an item's values": (
+        (r"column\(\).first_value", "staged.columns->first_value"),
+        batch,
+    ),
+    "a group filled up with items": ((r"min\(wanted, count - 1\)", "wanted"), batch),
     "no wait for near entries": ((r"wait\(near, is_near, found\);", ""), many_tiles),
     "no wait for far entries": ((r"wait\(far, is_far, found\);", ""), many_tiles),
     "a chain does not wait for its sums": (

@@ -1,6 +1,7 @@
 """``Pattern``: one analysis, and values that come with each solve."""
 
 import copy
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -302,6 +303,7 @@ def test_a_solve_is_a_gather_and_one_launch_and_never_waits(emulated, batch, reo
 
 
 @pytest.mark.gpu
+@pytest.mark.holds_up
 def test_a_solve_returns_while_its_stream_is_held_up(cuda):
     import cupy
 
@@ -315,6 +317,7 @@ def test_a_solve_returns_while_its_stream_is_held_up(cuda):
     values, B = cuda.array(L.data * np.ones((3, 1, 1))), cuda.array(np.ones((2, 60, 1)))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         expected, go[0] = P.solve(values, B).get(), 0
+        gc.collect()  # Freeing an earlier test's solver would wait for the stream.
         hold((1,), (1,), (np.uint64(go.ctypes.data),))
         x, still_running, go[0] = P.solve(values, B), not stream.done, 1
         assert still_running

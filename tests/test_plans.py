@@ -12,11 +12,14 @@ import patterns
 import plans
 import pytest
 import scipy.sparse as sp
+from direct_steps import serial_steps
 from numpy.testing import assert_array_equal
 from plan_checker import PlanError, checked_graph
 from plan_graph import counts
 
-from trisolve._backends.cuda.planner.layout import CHAIN, SOLVE, SUM, Arrays
+from trisolve._backends.cuda.planner import choose
+from trisolve._backends.cuda.planner.layout import CHAIN, GROUP_COLUMNS, SOLVE, SUM, Arrays
+from trisolve._backends.cuda.team import Team
 
 
 def rebuilt(arrays, values):
@@ -36,8 +39,9 @@ def rebuilt(arrays, values):
     return sp.csr_array((data, (rows, columns)))
 
 
-@pytest.mark.parametrize("columns", [1, 8])
-def test_every_candidate_is_sound_and_holds_the_matrix(seed, columns):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_every_candidate_is_sound_and_holds_the_matrix(seed, grouped):
+    columns = GROUP_COLUMNS[1 + seed % 4] if grouped else 1
     rng = np.random.default_rng(seed)
     pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 15))
     A = patterns.triangle(pattern, n, bool(rng.integers(2)), seed=seed)
@@ -151,6 +155,44 @@ def test_a_wide_factor_keeps_its_parallelism():
     assert candidate.tiling == "levels"
     assert plans.counts(arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
     assert candidate.estimate.blocks >= len(arrays.tiles) - 1
+
+
+def test_a_few_columns_take_one_pass_where_their_bulk_sets_the_time():
+    wide, deep = plans.planner(cases.red_black(700)), plans.planner(cases.grid(100, 2))
+    assert [plans.passes(wide, k) for k in (2, 3, 4)] == [1, 1, 1]
+    assert [plans.passes(deep, k) for k in (2, 3, 4)] == [None] * 3
+    assert choose.for_columns(deep, 4) is deep(1)
+    assert deep.cache_info().currsize == 1  # Nothing else was planned.
+
+
+def test_a_large_batch_of_trees_fills_its_warps():
+    few, many = (plans.batch_figures(cases.river(256), items) for items in (16, 256))
+    assert few["items at a time"] == 1
+    assert few["lanes at work, of 32"] < 4 < 24 <= many["lanes at work, of 32"]
+
+
+@pytest.mark.parametrize(("tile_rows", "blocks", "steps"), [(4, 3, 6), (4, 1, 12), (1, 1, 12)])
+def test_the_direct_kernels_steps_on_a_grid_that_is_counted_by_hand(tile_rows, blocks, steps):
+    A = brick((4, 3), box=False)
+    for lower, matrix in (True, A), (False, cases.tidy(A.T)):
+        assert serial_steps(matrix, lower, tile_rows, blocks) == steps
+
+
+@pytest.mark.cuda_tools
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [("2-D 5-point 1000^2", 1999), ("3-D 7-point 100^3", 298), ("3-D 27-point 100^3", 694)],
+)
+def test_the_direct_kernel_keeps_enough_of_a_grid_resident(name, levels):
+    assert levels <= plans.direct_steps(cases.generated()[name]()) <= 2.5 * levels
+
+
+@pytest.mark.parametrize(
+    ("n", "per_row", "k", "lanes"),
+    [(10**6, 14, 1, 1), (10**5, 14, 1, 2), (10**4, 14, 1, 4), (10**6, 100, 1, 8), (9, 900, 8, 4)],
+)
+def test_a_row_of_the_direct_kernel_gets_the_lanes_that_there_is_room_for(n, per_row, k, lanes):
+    assert 1 << Team.of(n, n * per_row, k, 528).log_lanes == lanes
 
 
 @pytest.mark.parametrize("pattern", patterns.PATTERNS)

@@ -19,7 +19,7 @@ def solver_of(kind, A, **options):
     return plans.solver_with(A, next(found), **options)
 
 
-@pytest.mark.parametrize(("columns", "k"), [(1, 1), (1, 2), (8, 9)])
+@pytest.mark.parametrize(("columns", "k"), [(1, 1), (1, 2), (2, 2), (4, 3), (8, 9), (16, 17)])
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("pattern", ["cube", "nodes", "ragged", "dense tail"])
 def test_every_candidate_solves(cuda, pattern, lower, columns, k):
@@ -74,3 +74,30 @@ def test_each_kind_of_step_divides_by_a_diagonal_that_has_no_reciprocal(cuda, ki
     sizes = np.resize([1, 2.0**-1060, 2.0**1023, 4], 70)
     A = (sp.diags_array(sizes) @ (sp.eye_array(70) + sp.eye_array(70, k=-1))).tocsr()
     assert_array_equal(cuda.apply(solver_of(kind, A), sizes), np.resize([1, 0], 70))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_quotient_by_an_extreme_diagonal_is_ieees(solve, dtype):
+    """Subnormal, huge or infinite, against every size of b. A subnormal x may be off by one."""
+    rng, limits, n = np.random.default_rng(0), np.finfo(dtype), 1500
+    least, most = limits.minexp - limits.nmant, limits.maxexp
+    exponents = rng.choice([*range(least + 1, limits.minexp + 1), *[most - 1, most] * 12], n)
+    pivots, b = (
+        np.ldexp(patterns.numbers(n, rng).astype(dtype), sizes)
+        for sizes in (exponents, np.r_[exponents[: n // 2], rng.integers(least, most, n // 2)])
+    )
+    pivots[:4], b[2:8] = np.inf, [np.inf, 0, -0.0, 0, -np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        expected, x = b / pivots, solve(sp.diags_array(pivots).tocsr(), b)
+        subnormal = abs(expected) < limits.smallest_normal
+    assert_array_equal(x[~subnormal], expected[~subnormal])
+    assert (abs(x[subnormal] - expected[subnormal]) <= limits.smallest_subnormal).all()
+    assert_array_equal(np.signbit(x[subnormal]), np.signbit(expected[subnormal]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_back_off_does_not_change_a_result(cuda, kind):
+    A, b = patterns.triangle("nodes", 2500), patterns.numbers(2500)
+    spinning, sleeping = (cuda.apply(solver_of(kind, A, sleeps=s), b) for s in (False, True))
+    assert_stable(A, sleeping, b)
+    assert_array_equal(spinning, sleeping)

@@ -23,6 +23,7 @@ inline u32 shared_offset(const void *pointer) {
     return static_cast<const char *>(pointer) - machine::shared_memory();
 }
 template <class T> T pinned(T value) { return value; }
+template <class T> T pinned_global(T pointer) { return pointer; }
 inline void prefetch(const void *address) { machine::touch(address); }
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }
@@ -46,6 +47,11 @@ inline void atomicMax(int *address, int value) {
     *address = max(*address, value);
 }
 
+// Each reading is far later than the last, so a pause is one vote; and the count often wraps.
+inline u32 clock_cycles() {
+    static u32 cycles;
+    return cycles += 0x01234567;
+}
 inline void __nanosleep(u32) { machine::pause(); }
 inline void __syncthreads() { machine::sync_block(); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
@@ -81,6 +87,7 @@ inline _Float16 modelled(_Float16 value) { return modelled(value, u16(0x7FFF)); 
     inline Real sum(Real a, Real b) { return modelled(a + b); }                                    \
     inline Real product(Real a, Real b) { return modelled(a * b); }                                \
     inline Real quotient(Real a, Real b) { return modelled(a / b); }                               \
+    inline Real inverse(Real a) { return modelled(1 / a); }                                        \
     inline Real negated(Real a) { return modelled(-a); }                                           \
     inline Real fused(Real a, Real b, Real c) { return modelled(fma(a, b, c)); }
 ARITHMETIC(float, __builtin_fmaf)

@@ -162,10 +162,10 @@ class Backend(Protocol):
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
         """The plan that takes so many right-hand sides at a time."""
 
-    def pick(self, planned: Callable[[int], Any], k: int, once: bool) -> Plan:
-        """The plan for k right-hand sides, of those that ``planned`` gives by their columns.
+    def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
+        """The plan for k right-hand sides of each of a batch's items.
 
-        ``once`` says that the values will serve no other solve.
+        ``planned`` gives a plan by its columns. ``once`` says that the values serve no other solve.
         """
 
     def direct(self, matrix: Compressed, data: Any, b: Any, dtype: DType) -> Any:

@@ -45,9 +45,9 @@ class Analysis:
                 self._unclaimed[plan] = entries
         return plans[columns]
 
-    def plan(self, transpose: bool, k: int, once: bool = False) -> Plan:
+    def plan(self, transpose: bool, k: int, items: int = 1, once: bool = False) -> Plan:
         """The plan for k right-hand sides; see ``Backend.pick``."""
-        return self.backend.pick(partial(self._planned, transpose), k, once)
+        return self.backend.pick(partial(self._planned, transpose), k, items, once)
 
     def sources(self, plan: Plan) -> Any:
         """For each of the plan's values, its offset in the sparsity; None for the identity."""

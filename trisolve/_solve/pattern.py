@@ -1,5 +1,6 @@
 """``Pattern``: analyse once, and solve with new values every time."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -211,7 +212,7 @@ class Pattern:
             values = analysis.backend.convert(values, stored)
         else:
             k = b.shape[-1] if b.ndim > 1 else 1
-            plan = analysis.plan(transpose, k << route.split, once=True)
+            plan = analysis.plan(transpose, k << route.split, math.prod(b.shape[:-2]), once=True)
             values = gatherer.for_plan(plan, values, stored, lasting=False)
         return analysis.bound(plan, values, _UNSCALED, route)(b, conjugate, out)
 

@@ -55,7 +55,7 @@ class CpuBackend:
             return PackedPlan.build(sparsity, choose(sparsity), self._threads)
         return DirectPlan(Compressed.of(sparsity), self._threads)
 
-    def pick(self, planned: Callable[[int], Any], k: int, once: bool) -> Plan:
+    def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Packing the values takes longer than it saves in one solve."""
         return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
 

@@ -11,28 +11,29 @@ from ..._data.sparsity import Sparsity
 from ..base import Compressed, NeedsValidationError
 from .plan import CudaPlan
 from .planner.choose import Candidate, choose, for_columns
-from .planner.layout import BATCH, BLOCK_COLUMNS, THREADS, WARP
 from .products import multiply, sample
 from .runtime import find_gpu
 from .scaling import peak_finder, rescale
 from .source import KernelSpec
+from .team import Team
 from .values import DeviceValues
 
 Planner = Callable[[Sparsity, int], Candidate]  # For so many columns at a time.
 
 
-def _log_lanes_for(entries: int, rows: int, most: int) -> int:
-    """log2 of the lanes that give an average row a batch of entries each."""
-    return min(max(entries // rows - 1, 0) // BATCH, most - 1).bit_length()
-
-
 class CudaBackend:
-    """See ``Backend``. Benchmarks and tests pass a ``planner`` that picks another candidate."""
+    """See ``Backend``.
+
+    Benchmarks and tests pass a ``planner`` that picks another candidate, or ``sleeps`` for the
+    other back-off of ``KernelSpec``.
+    """
 
     folds_order = True
 
-    def __init__(self, ordinal: int | None, planner: Planner = choose) -> None:
-        self.gpu, self._planner = find_gpu(ordinal), planner
+    def __init__(
+        self, ordinal: int | None, planner: Planner = choose, sleeps: bool = False
+    ) -> None:
+        self.gpu, self._planner, self._sleeps = find_gpu(ordinal), planner, sleeps
         self.name = f"cuda:{self.gpu.ordinal}"
         self.active, self.persistent = self.gpu.active, self.gpu.persistent
         self.synchronize, self.aside = self.gpu.synchronize, self.gpu.aside
@@ -75,10 +76,10 @@ class CudaBackend:
         return result
 
     def plan(self, sparsity: Sparsity, columns: int) -> CudaPlan:
-        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns))
+        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns), self._sleeps)
 
-    def pick(self, planned: Callable[[int], Any], k: int, once: bool) -> CudaPlan:
-        return for_columns(planned, k)
+    def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> CudaPlan:
+        return for_columns(planned, k, items)
 
     def direct(self, matrix: Compressed, data: Any, b: Any, dtype: DType) -> Any:
         arrays = matrix.indptr, matrix.indices, data
@@ -86,15 +87,14 @@ class CudaBackend:
             raise NeedsValidationError
         indptr, indices, data = map(self.to_device, arrays)
         n, k = len(b), b.size // len(b)
-        log_columns = (min(k, BLOCK_COLUMNS) - 1).bit_length()
-        log_lanes = _log_lanes_for(data.size, n, WARP >> log_columns)
-        tiles = -(-n // (THREADS >> log_columns + log_lanes))
+        kernel = self.gpu.kernel(KernelSpec("direct", data.dtype, dtype, sleeps=self._sleeps))
+        team = Team.of(n, data.size, k, kernel.resident_blocks)
         x, state = self.gpu.filled(b.shape, dtype, 0xFF), self.gpu.filled(2, np.uint64, 0xFF)
-        self.gpu.kernel(KernelSpec("direct", data.dtype, dtype)).launch(
-            tiles * -(-k >> log_columns),
+        kernel.launch(
+            -(-n // team.tile_rows) * -(-k >> team.log_columns),
             *(indptr, int(indptr.itemsize == 8), indices, int(indices.itemsize == 8), data),
             *(n, data.size, int(matrix.lower), int(matrix.unit), int(matrix.check)),
-            *(b, x, state, k, log_columns, log_lanes),
+            *(b, x, state, k, *team),
         )
         if to_host(state)[1] == 0:
             raise NeedsValidationError

@@ -21,8 +21,8 @@ MOST_SOLVES = 16  # The layouts of b for which a plan keeps its launches prepare
 
 
 class CudaPlan(FusedPlan):
-    def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate) -> None:
-        self._gpu, self.estimate = gpu, candidate.estimate
+    def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate, sleeps: bool) -> None:
+        self._gpu, self.estimate, self._sleeps = gpu, candidate.estimate, sleeps
         arrays, self._sources = lay_out(candidate.graph, candidate.cut)
         if sparsity.order is not None:  # The kernel reaches b and x through `rows` anyway.
             arrays = arrays._replace(rows=sparsity.order[arrays.rows])
@@ -49,15 +49,16 @@ class CudaPlan(FusedPlan):
         """One memset and one launch; and one more launch where b's columns are normalised."""
         gpu, shape, batch, dtype = self._gpu, b.shape, b.shape[:-2], route.result
         (n, width), columns = extent(b), self.estimate.columns
-        k = width << route.split
-        groups = (item_groups := -(-k // columns)) * math.prod(batch)
+        k, items = width << route.split, math.prod(batch)
+        groups = self.estimate.groups(k, items)
         own_values, own_b = Items.of(values, batch, 1), Items.of(b, batch, 2)
         x_layout = format_of(dtype), width * dtype.itemsize, dtype.itemsize
-        launch = gpu.kernel(KernelSpec("planned", values.dtype, route.x, columns)).prepared(
+        spec = KernelSpec("planned", values.dtype, route.x, columns, self._sleeps)
+        launch = gpu.kernel(spec).prepared(
             min(self.estimate.blocks, self._tiles) * groups,
             *(*self._arrays, self._tiles, values.shape[-1] - n, own_values.stride),
             *(*strided(b), own_b.stride, *(x_layout if out is None else strided(out))),
-            *(n, k, groups, item_groups, int(conjugate)),
+            *(n, k, k * items, int(conjugate)),
         )
         # A cache line for the ticket, whole lines for the x that is polled, and then the peaks.
         lines = 1 + -(-groups * columns * n * route.x.itemsize // CACHE_LINE)

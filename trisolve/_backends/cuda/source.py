@@ -10,7 +10,7 @@ from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
 _ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
-_OWN_HEADERS = {"planned": ["steps.cuh"]}
+_OWN_HEADERS = {"planned": ["vectors.cuh", "steps.cuh"]}
 _CONSTANTS = (
     "THREADS",
     "BATCH",
@@ -21,6 +21,7 @@ _CONSTANTS = (
     "TILE_FIELDS",
     "SOLVE",
     "SUM",
+    "CHAIN",
 )
 COMPILE_OPTIONS = ("--std=c++17",)
 _TYPES = {"float64": "double", "float32": "float", "float16": "Half", "bfloat16": "BFloat"}
@@ -30,11 +31,11 @@ def read(name: str) -> str:
     return files("trisolve.kernels").joinpath("cuda", name).read_text("ascii")
 
 
-def prelude() -> str:
+def prelude(sleeps: bool) -> str:
     """What every kernel starts from: constants that the host shares with it, and the protocol."""
     constants = {name: getattr(layout, name) for name in _CONSTANTS}
     constants |= {"PEAK_EXPONENT": PEAK_EXPONENT, "WEIGHTLESS": WEIGHTLESS}
-    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM}
+    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM, "SLEEPS": int(sleeps)}
     lines = [
         f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in constants.items()
     ]
@@ -53,6 +54,7 @@ class KernelSpec(NamedTuple):
     stored: DType = FLOAT64
     solved: DType = FLOAT64
     columns: int = 1  # That a block of the planned kernel takes at a time.
+    sleeps: bool = False  # Whether a wait backs off by __nanosleep, not by watching the clock.
 
     @property
     def kernel(self) -> str:
@@ -69,7 +71,7 @@ class KernelSpec(NamedTuple):
             typedef {_c_type(self.solved)} Solved;
             typedef {_c_type(complex_if(is_complex, FLOAT64 if wide else FLOAT32))} Number;
             #define COLUMNS {self.columns}
-            #define MIN_BLOCKS {1 if is_complex else 2}
+            #define PARTS {1 + is_complex}
         """
         own = *_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
-        return "\n".join([prelude(), instance, *map(read, own)])
+        return "\n".join([prelude(self.sleeps), instance, *map(read, own)])

@@ -1,4 +1,5 @@
-// The arithmetic of a row, real or complex. It follows lanes.py operation for operation.
+// The arithmetic of a row, real or complex. It follows lanes.py operation for operation, but for
+// the division by an extreme diagonal.
 
 template <class R> INLINE Complex<R> sum(Complex<R> a, Complex<R> b) {
     return {sum(a.re, b.re), sum(a.im, b.im)};
@@ -25,30 +26,45 @@ template <class R> INLINE bool is_zero(Complex<R> value) {
 template <class R> constexpr Word<R> EXPONENT_ONE = Word<R>(1) << (sizeof(R) == 8 ? 52 : 23);
 template <class R> constexpr Word<R> EXPONENT_TOP = (sizeof(R) == 8 ? 2046 : 254) * EXPONENT_ONE<R>;
 
-// A division prepared before the wait, so that only a product is left on the critical path. The
-// reciprocal is used only where both it and the diagonal are normal numbers.
+// A division prepared before the wait, so that only a product is left on the critical path.
+//
+// A diagonal is `extreme` unless both it and its reciprocal are normal numbers. Then a power of two
+// makes them so, and the remainder corrects the quotient. That stands in for div.rn, whose routine
+// would take most of the direct kernel's registers.
 template <class R> struct Divisor {
-    bool extreme;
-    R operand;
+    R diagonal, reciprocal;
 
-    INLINE explicit Divisor(R diagonal) {
+    Divisor() = default;
+    INLINE explicit Divisor(R diagonal) : diagonal(diagonal) {
+        reciprocal = inverse(extreme() ? scaled(diagonal) : diagonal);
+    }
+
+    INLINE bool extreme() const {
         const Word<R> size = size_of(diagonal);
-        extreme = size < EXPONENT_ONE<R> || size > EXPONENT_TOP<R> - EXPONENT_ONE<R>;
-        operand = extreme ? diagonal : quotient(R(1), diagonal);
+        return size < EXPONENT_ONE<R> || size > EXPONENT_TOP<R> - EXPONENT_ONE<R>;
+    }
+
+    INLINE R scaled(R value) const {
+        const bool tiny = size_of(diagonal) < EXPONENT_ONE<R>;
+        return product(value, tiny ? reinterpreted<R>(EXPONENT_TOP<R> - EXPONENT_ONE<R>) : R(0.25));
     }
 
     // `ORDINARY` leaves out the test, for a caller that has made it.
     template <bool ORDINARY = false> INLINE R divide(R total) const {
-        return !ORDINARY && extreme ? quotient(total, operand) : product(total, operand);
+        if (ORDINARY || !extreme()) return product(total, reciprocal);
+        const R guess = product(scaled(total), reciprocal);
+        const R remainder = fused(negated(scaled(diagonal)), guess, scaled(total));
+        const bool finite = size_of(remainder) < EXPONENT_TOP<R> + EXPONENT_ONE<R>;
+        return finite && !is_zero(remainder) ? fused(remainder, reciprocal, guess) : guess;
     }
 };
 
 // A power of two brings a complex diagonal near 1, so that its squared modulus is in range.
 template <class R> struct Divisor<Complex<R>> {
-    static constexpr bool extreme = false;
     R scale;
     Complex<R> reciprocal;
 
+    Divisor() = default;
     INLINE explicit Divisor(Complex<R> diagonal) {
         const Word<R> larger = max(size_of(diagonal.re), size_of(diagonal.im));
         const Word<R> exponent = larger & ~(EXPONENT_ONE<R> - 1);
@@ -58,6 +74,8 @@ template <class R> struct Divisor<Complex<R>> {
         const R modulus = sum(product(re, re), product(im, im));
         reciprocal = {quotient(re, modulus), quotient(negated(im), modulus)};
     }
+
+    INLINE bool extreme() const { return false; }
 
     template <bool = false> INLINE Complex<R> divide(Complex<R> total) const {
         const Complex<R> scaled = {product(total.re, scale), product(total.im, scale)};

@@ -30,23 +30,33 @@ template <class T> INLINE T fetched(const char *address) {
     return *reinterpret_cast<const T *>(address);
 }
 
-// One real part, exactly; only a 64-bit integer can round.
-INLINE double part_at(const char *address, Format format) {
-    const int kind = format.kind, size = format.size;
+// The real part that has these bits, exactly; only a 64-bit integer can round.
+INLINE double part_of(u64 bits, Format format) {
+    const int kind = format.kind, size = format.size, unused = 64 - 8 * size;
     if (kind == 'f')
-        return size == 8   ? fetched<double>(address)
-               : size == 4 ? converted<double>(fetched<float>(address))
-                           : converted<double>(fetched<Half>(address));
-    if (kind == 'V') return converted<double>(fetched<BFloat>(address));
-    if (kind == 'i')
-        return size == 1   ? fetched<signed char>(address)
-               : size == 2 ? fetched<short>(address)
-               : size == 4 ? fetched<int>(address)
-                           : fetched<i64>(address);
-    return size == 1   ? fetched<unsigned char>(address)
-           : size == 2 ? fetched<u16>(address)
-           : size == 4 ? fetched<u32>(address)
-                       : fetched<u64>(address);
+        return size == 8   ? reinterpreted<double>(bits)
+               : size == 4 ? converted<double>(reinterpreted<float>(u32(bits)))
+                           : converted<double>(Half{u16(bits)});
+    if (kind == 'V') return converted<double>(BFloat{u16(bits)});
+    return kind == 'i' ? double(i64(bits << unused) >> unused) : double(bits);
+}
+
+// Several real parts, or zeros where they are not wanted. Their loads go out together.
+template <int N>
+INLINE void fetch_parts(const char *const (&addresses)[N], const bool (&wanted)[N], Format format,
+                        double (&parts)[N]) {
+    u64 bits[N];
+    const auto fetch_as = [&](auto zero) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            bits[i] = wanted[i] ? fetched<decltype(zero)>(addresses[i]) : zero;
+    };
+    if (format.size == 8) fetch_as(u64());
+    else if (format.size == 4) fetch_as(u32());
+    else if (format.size == 2) fetch_as(u16());
+    else fetch_as((unsigned char)0);
+#pragma unroll
+    for (int i = 0; i < N; ++i) parts[i] = part_of(bits[i], format);
 }
 
 template <class T> INLINE void stored(const char *address, T value) {
@@ -70,7 +80,9 @@ struct Strided {
     }
 
     INLINE double part(i64 i, i64 j, int part) const {
-        return part_at(address(i, j, part), format.component());
+        double found[1];
+        fetch_parts({address(i, j, part)}, {true}, format.component(), found);
+        return found[0];
     }
     INLINE Complex<double> number(i64 i, i64 j) const {
         return {part(i, j, 0), format.is_complex() ? part(i, j, 1) : 0.0};

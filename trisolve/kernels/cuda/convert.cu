@@ -1,6 +1,6 @@
 // Gathering, scaling by powers of two and rounding: the counterpart of cpu/convert.py.
 
-// result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(j))).
+// result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(peaks[j]))).
 // take, shifts and peaks may be null. `to_odd` rounds float32 to odd.
 extern "C" __global__ void __launch_bounds__(THREADS)
     rescale(const void *array, i64 format, i64 row_stride, i64 column_stride, void *result,
@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Strided target = {result, Format(result_format), result_row_stride, result_column_stride};
     for_each(n * k, [&](i64 at) {
         const i64 i = k == 1 ? at : at / k, j = at - i * k;
-        const int shift = row_shift(shifts, i) + sign * column_shift(peaks, j);
+        const int shift = row_shift(shifts, i) + sign * column_shift(peak_of(peaks, j));
         target.put(i, j, shifted(source.number(take ? take[i] : i, j), shift, conjugate), to_odd);
     });
 }

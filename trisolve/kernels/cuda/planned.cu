@@ -1,163 +1,122 @@
 // The planned solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x and scratch.
 //
-// planner/layout.py describes the plan. A block takes a tile for COLUMNS right-hand sides: it
-// scales and rounds their b into shared memory, its warps take the steps in turn, and it scales
-// their x back into the result, which may be b. Stored, Solved and Number are the types of the
-// values, of x and of the arithmetic.
+// planner/layout.py describes the plan. A block takes a tile for a group of COLUMNS right-hand
+// sides, which may be of different items of a batch: it scales and rounds their b into shared
+// memory, its warps take the steps in turn, and it scales their x back into the result, which may
+// be b. Stored, Solved and Number are the types of the values, of x and of the arithmetic.
 //
 // `scratch` arrives as all ones. It holds the ticket, and a cache line later the x that gets
-// polled: for each group of columns, of each item of a batch, all rows in plan order.
+// polled: for each group, all rows in plan order.
 
-// Where a tile begins in each array of the plan.
-struct Origin {
-    i64 place, step, entry, value;
-};
-static_assert(sizeof(Origin) == TILE_FIELDS * sizeof(i64), "a row of the table of tiles");
+// A thread's share of an array on its way into shared memory, where there is room for ROOM items.
+template <class T, int ROOM> struct Copy {
+    static constexpr int EACH = (ROOM + THREADS - 1) / THREADS;
+    T items[EACH];
 
-// b and the result, with the powers of two that lie between them and the solve. A real matrix takes
-// the parts of a complex b as columns, so `k` counts those.
-struct Vectors {
-    Strided b, x;
-    i64 k;
-    const short *b_shifts, *x_shifts;
-    const int *peaks;
-    bool conjugate;
-
-    // Those of the item that lies so many bytes on.
-    INLINE Vectors of(i64 b_bytes, i64 x_bytes) const {
-        return {b.moved(b_bytes), x.moved(x_bytes), k, b_shifts, x_shifts, peaks, conjugate};
+    INLINE Copy(const T *from, int count) {
+#pragma unroll
+        for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
+            items[i] = at < count ? from[at] : T{};
     }
 
-    template <class R> INLINE void read(i64 i, i64 j, R &number) const {
-        const int split = b.format.is_complex();
-        const int shift = row_shift(b_shifts, i) + column_shift(peaks, j >> split);
-        const double value = shifted(b.part(i, j >> split, j & split), shift);
-        // On the way to 16 bits, float32 is rounded to odd.
-        if constexpr (sizeof(R) == 4 && sizeof(Solved) == 2) number = round_to_odd(value);
-        else number = converted<R>(value);
-    }
-    template <class R> INLINE void read(i64 i, i64 j, Complex<R> &number) const {
-        const int shift = row_shift(b_shifts, i) + column_shift(peaks, j);
-        number = converted<Complex<R>>(shifted(b.number(i, j), shift, conjugate));
-    }
-
-    template <class R> INLINE void write(i64 i, i64 j, R number) const {
-        const int split = b.format.is_complex();
-        const int shift = row_shift(x_shifts, i) - column_shift(peaks, j >> split);
-        x.put_part(i, j >> split, j & split, shifted(converted<double>(number), shift));
-    }
-    template <class R> INLINE void write(i64 i, i64 j, Complex<R> number) const {
-        const int shift = row_shift(x_shifts, i) - column_shift(peaks, j);
-        x.put(i, j, shifted(converted<Complex<double>>(number), shift, conjugate));
+    INLINE void into(T (&to)[ROOM]) const {
+#pragma unroll
+        for (int i = 0, at = threadIdx.x; i < EACH; ++i, at += THREADS)
+            if (at < ROOM) to[at] = items[i];
     }
 };
 
-template <class T> INLINE void stage(T *to, const T *from, int count) {
-#pragma unroll 1
-    for (int at = threadIdx.x; at < count; at += THREADS) to[at] = from[at];
-}
-
-// Ask for the start of an array, a cache line a thread, so that steps find it in the L2 cache.
-template <class T> INLINE void announce(const T *array, int count) {
-    const int at = threadIdx.x * (CACHE_LINE / sizeof(T));
+// Ask for a cache line of an array, if it has that line, so that steps find it in the L2 cache.
+template <class T> INLINE void announce(const T *array, int count, int line) {
+    const int at = line * (CACHE_LINE / sizeof(T));
     if (at < count) prefetch(array + at);
 }
 
-// A tile's part of the plan's arrays.
-struct Extent {
-    Origin origin;
-    int rows, steps, entries, links;
-
-    INLINE Extent(Origin first, Origin next)
-        : origin(first), rows(next.place - first.place), steps(next.step - first.step),
-          entries(next.entry - first.entry), links(next.value - first.value - entries) {}
-};
-
-// Copy what every step of a tile reads into shared memory, and announce the rest.
-INLINE void stage_plan(const Tile &tile, const Extent &extent, const u32 *steps, const int *ends) {
+// Copy what every step of a tile reads into shared memory, announce the start of the rest, and
+// return this thread's rows. All loads come before the first store, so they make one trip to
+// memory.
+INLINE OwnRows stage_plan(const Tile &tile, const Step *steps, const int *ends, const int *rows,
+                          bool is_batch) {
     Staged &staged = tile.staged;
-    announce(tile.places, extent.entries);
-    announce(tile.values, extent.entries);
-    if (COLUMNS == 1) announce(tile.diagonal, extent.rows);
-    else stage(staged.diagonal, tile.diagonal, extent.rows);
-    stage(&staged.steps->word, steps + extent.origin.step, extent.steps);
-    stage(staged.ends, ends + extent.origin.place, extent.rows);
-    if (COLUMNS == 1 && extent.links) {
-        stage(staged.link_values, tile.values + extent.entries, extent.links);
+    const int height = staged.rows(), entries = staged.entries(), step_count = staged.step_count();
+    const int links = COLUMNS == 1 ? staged.links() : 0;
+    const int own_height = tile.column().live ? height : 0;
+    const int line = is_batch ? threadIdx.x / COLUMNS : threadIdx.x;  // Of this thread's item.
+    const Stored *const values = tile.values();
+    steps += staged.origins->step;
+    announce(tile.places(), entries, threadIdx.x);
+    announce(values, entries, line);
+    announce(tile.diagonal(), height, line);
+    const OwnRows own(rows + tile.first, own_height);
+    const Copy<Step, TILE_STEPS> own_steps(steps, step_count);
+    const Copy<int, TILE_ROWS> own_ends(ends + tile.first, height);
+    const Copy<Stored, LINK_ROOM> own_links(values + entries, links);
+    own_steps.into(staged.steps);
+    own_ends.into(staged.ends);
+    if (links) {
+        own_links.into(staged.link_values);
         in_shared(staged.sums() + threadIdx.x).unsolve();
     }
+    return own;
 }
 
-INLINE void read_b(Staged &staged, const Vectors &vectors, const int *rows, Task tile) {
-    const i64 j = tile.first_column + threadIdx.x % COLUMNS;
-#pragma unroll 1
-    for (int at = threadIdx.x; at < tile.rows * COLUMNS; at += THREADS) {
-        if (j < vectors.k) vectors.read(rows[tile.place + at / COLUMNS], j, staged.b[at]);
-        else staged.b[at] = {};  // The last group is filled up with zeros.
-    }
-}
-
-INLINE void write_x(Staged &staged, const Vectors &vectors, const int *rows, Task tile) {
-    const i64 j = tile.first_column + threadIdx.x % COLUMNS;
-#pragma unroll 1
-    for (int at = threadIdx.x; at < tile.rows * COLUMNS && j < vectors.k; at += THREADS)
-        vectors.write(rows[tile.place + at / COLUMNS], j, staged.x[at]);
-}
-
-INLINE void run_steps(const Tile &tile) {
-    const int count = agreed(tile.staged.task.steps);
-    for (int s = agreed(threadIdx.x / WARP); s < count; s += THREADS / WARP) {
-        const Step step = tile.staged.steps[s];
-        if (COLUMNS > 1 || step.kind() == SOLVE) solve_step(tile, step);
-        else if (step.kind() == SUM) sum_step(tile, step);
-        else chain_step(tile, step);
-    }
-}
-
-// There are `item_groups` groups of columns for each item, and `groups` in all.
-// The items of x lie one after another.
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+// Each item has k right-hand sides, and all have `count`. The items of x lie one after another.
+extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
     KERNEL(const Stored *all_values, const void *b, void *x, void *scratch, const int *peaks,
            const short *b_shifts, const short *x_shifts, const i64 *value_offsets,
-           const i64 *b_offsets, const Origin *origins, const u32 *steps, const int *rows,
+           const i64 *b_offsets, const Origin *origins, const Step *steps, const int *rows,
            const int *ends, const u32 *links, const int *places, i64 tile_count, i64 diagonal_start,
            i64 value_stride, i64 b_format, i64 b_row_stride, i64 b_column_stride, i64 b_item_stride,
-           i64 x_format, i64 x_row_stride, i64 x_column_stride, i64 n, i64 k, i64 groups,
-           i64 item_groups, i64 conjugate) {
+           i64 x_format, i64 x_row_stride, i64 x_column_stride, i64 n, i64 k, i64 count,
+           i64 conjugate) {
     Staged &staged = shared_memory<Staged>();
     const Items value_items = {value_stride, value_offsets}, b_items = {b_item_stride, b_offsets};
     const Strided all_b = {b, Format(b_format), b_row_stride, b_column_stride};
     const Strided all_x = {x, Format(x_format), x_row_stride, x_column_stride};
-    const Vectors vectors = {all_b, all_x, k, b_shifts, x_shifts, peaks, !!conjugate};
+    const Vectors vectors = {all_b, all_x, b_shifts, x_shifts, !!conjugate};
+    const u64 groups = u64(count + COLUMNS - 1) / COLUMNS;
     u64 *const ticket = static_cast<u64 *>(scratch);
     Solved *const polled = static_cast<Solved *>(scratch) + CACHE_LINE / sizeof(Solved);
     const u32 shared = shared_offset(staged.x + threadIdx.x % COLUMNS);
 
+    // Where a tile lies and which right-hand sides it is for, into shared memory.
+    const auto look_up = [&](Claim work) {
+        const i64 wanted = work.group * COLUMNS + threadIdx.x;
+        const i64 own = min(wanted, count - 1);
+        const i64 item = k == count ? 0 : k == 1 ? own : own / k, j = own - item * k;
+        const Origin origin = origins[work.tile], next = origins[work.tile + 1];
+        const i64 values = u64(value_items[item]) / sizeof(Stored), b_bytes = b_items[item];
+        const int peak = peak_of(peaks, j >> vectors.split());
+        if (threadIdx.x == 0) staged.origins[0] = origin, staged.origins[1] = next;
+        staged.columns[threadIdx.x] = {j,
+                                       b_bytes,
+                                       item * n * x_row_stride,
+                                       values + origin.value,
+                                       values + diagonal_start + origin.place,
+                                       peak,
+                                       wanted < count};
+    };
+
+    // Three trips to memory lead to a tile's first steps: for the ticket, to look up, and to stage.
     for (;;) {
         const Claim work = claim(ticket, groups, staged.notice, staged.x);
         if (work.tile >= tile_count) return;
-        const Extent extent(origins[work.tile], origins[work.tile + 1]);
-        const Origin origin = extent.origin;
-        const i64 item = groups == item_groups ? 0 : work.group / item_groups;
-        const i64 column = (work.group - item * item_groups) * COLUMNS;
-        const Stored *const values = all_values + u64(value_items[item]) / sizeof(Stored);
-        const Tile tile = {staged,
-                           places + origin.entry,
-                           values + origin.value,
-                           values + diagonal_start + origin.place,
-                           links + origin.place,
-                           pinned(polled + (work.group * n * COLUMNS + threadIdx.x % COLUMNS)),
-                           pinned(shared - u32(origin.place * COLUMNS * sizeof(Solved))),
-                           int(origin.place)};
+        if (threadIdx.x < COLUMNS) look_up(work);
+        __syncthreads();  // The tile is looked up.
 
-        stage_plan(tile, extent, steps, ends);
-        const Task own = {item, column, origin.place, extent.rows, extent.steps};
-        read_b(staged, vectors.of(b_items[item], 0), rows, own);
-        if (threadIdx.x == 0) staged.task = own;
-        __syncthreads();  // The tile is staged.
-        run_steps(tile);
+        const int first = staged.origins->place;
+        Solved *const far = polled + (work.group * n * COLUMNS + threadIdx.x % COLUMNS);
+        const u32 near = shared - first * u32(COLUMNS * sizeof(Solved));
+        const Tile tile = {staged, places, links, all_values, pinned(far), pinned(near), first};
+        const OwnRows own = stage_plan(tile, steps, ends, rows, k < count);
+        vectors.announce(own, tile.column());
+        __syncthreads();  // The plan is staged.
+
+        run_steps(tile, vectors, own);
+        const Column column = tile.column();
+        const OwnRows solved(rows + staged.origins->place,
+                             column.live ? staged.rows() : 0);  // While others work.
         finish_tile();
-        const Task &done = staged.task;
-        write_x(staged, vectors.of(0, done.item * n * x_row_stride), rows, done);
+        vectors.write(staged.x, solved, column);
     }
 }

@@ -10,6 +10,15 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+// The threads that a processor can hold. Launch bounds that ask for more are ignored.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 || __CUDA_ARCH__ == 1030
+#define PROCESSOR_THREADS 2048
+#elif __CUDA_ARCH__ == 750
+#define PROCESSOR_THREADS 1024
+#else
+#define PROCESSOR_THREADS 1536
+#endif
+
 // Polls and publishes. A pointer reaches shared and global memory alike, in the device's scope,
 // which includes the block's. An offset reaches shared memory alone, and does so faster.
 #define RELAXED_ACCESS(Word, constraint, space, Address, address_constraint)                       \
@@ -48,6 +57,7 @@ RELAXED_ACCESSES(u64, "l")
     BINARY(sum, "add.rn." type, Real, constraint)                                                  \
     BINARY(product, "mul.rn." type, Real, constraint)                                              \
     BINARY(quotient, "div.rn." type, Real, constraint)                                             \
+    UNARY(inverse, "rcp.rn." type, Real, constraint, Real, constraint)                             \
     UNARY(negated, "neg." type, Real, constraint, Real, constraint)                                \
     INLINE Real fused(Real a, Real b, Real c) {                                                    \
         Real result;                                                                               \
@@ -85,6 +95,20 @@ INLINE u32 pinned(u32 value) {
 template <class T> INLINE T *pinned(T *pointer) {
     asm volatile("" : "+l"(pointer));
     return pointer;
+}
+
+// A pinned pointer to global memory. Each address that is reached from it takes one instruction.
+template <class T> INLINE const T *pinned_global(const T *pointer) {
+    pointer = pinned(pointer);
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// The processor's count of cycles, which wraps round.
+INLINE u32 clock_cycles() {
+    u32 cycles;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles) : : "memory");
+    return cycles;
 }
 
 // A hint that the cache line at this global address will soon be read.

@@ -5,10 +5,11 @@ constexpr int NO_PEAK = -4096;
 
 INLINE int row_shift(const short *shifts, i64 i) { return shifts ? shifts[i] : 0; }
 
-// What brings a column's peak to 2^PEAK_EXPONENT.
-INLINE int column_shift(const int *peaks, i64 j) {
-    return peaks ? PEAK_EXPONENT - NO_PEAK - peaks[j] : 0;
-}
+// Column j's peak as it is stored; without peaks, the one that needs no shift.
+INLINE int peak_of(const int *peaks, i64 j) { return peaks ? peaks[j] : PEAK_EXPONENT - NO_PEAK; }
+
+// What brings a column with this peak to 2^PEAK_EXPONENT.
+INLINE int column_shift(int peak) { return PEAK_EXPONENT - NO_PEAK - peak; }
 
 // value 2^shift, in two steps because 2^shift itself may be out of range.
 INLINE double shifted(double value, int shift) {

@@ -61,13 +61,19 @@ template <class X> struct Outlet {
     }
 };
 
-// Spinning on global memory slows the producer down, so each look waits longer, up to a cap.
+// Spinning on global memory slows the producer down, so each look waits longer, up to a cap. The
+// whole warp pauses. It watches the clock unless it SLEEPS: __nanosleep frees the warp's issue
+// slots, but is reported to last about a microsecond on some GPUs, however little is asked.
 struct Backoff {
-    u32 nanoseconds = 16;
+    u32 cycles = 32;  // About two to a nanosecond.
 
     INLINE void pause() {
-        __nanosleep(nanoseconds);
-        nanoseconds = min(2 * nanoseconds, 128u);
+        if (SLEEPS) __nanosleep(cycles / 2);
+        else
+            for (const u32 start = clock_cycles();
+                 __any_sync(WHOLE_WARP, clock_cycles() - start < cycles);) {
+            }
+        cycles = min(2 * cycles, 256u);
     }
 };
 

@@ -8,13 +8,17 @@ from typing import NamedTuple, Protocol, TypeVar
 from ...._data.sparsity import Sparsity
 from .cost import COSTS, Estimate, estimate
 from .graph import Graph, chained_graph, plain_graph
-from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, TILE_VALUES, WARP
+from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, GROUP_COLUMNS, TILE_VALUES, WARP
 from .steps import Cut, Limits, cut_steps, cut_tiles
 from .tilings import TILINGS
 
 WHOLE_CELLS_DIFFER = 0.8  # If they leave more than this share of the tiles, little changes.
-WIDE_BLOCK = 64
-BLOCKS_PAY = 1.25  # A plan for blocks has a longer path, by about this much or more.
+MANY_GROUPS = 8
+NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
+BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
+# Times this close count as equal. The model lets the path and the bulk overlap perfectly, on a
+# large GPU, so it flatters the plan whose bulk is the greater.
+TIE = 1.1
 
 
 class _Estimated(Protocol):
@@ -34,10 +38,11 @@ class Candidate(NamedTuple):
 
     @property
     def time(self) -> float:
-        """What candidates are compared by. One plan serves narrow and wide blocks alike."""
-        if self.estimate.columns == 1:
-            return self.estimate.time(1)
-        return math.sqrt(self.estimate.time(BLOCK_COLUMNS) * self.estimate.time(WIDE_BLOCK))
+        """What candidates are compared by. The widest plans serve one group and many alike."""
+        columns, time = self.estimate.columns, self.estimate.time
+        if columns < BLOCK_COLUMNS:
+            return time(columns)
+        return math.sqrt(time(columns) * time(MANY_GROUPS * columns))
 
 
 def _cuts(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Cut]]:
@@ -90,13 +95,19 @@ def choose(sparsity: Sparsity, columns: int) -> Candidate:
     return best
 
 
-def for_columns(planned: Callable[[int], Planned], k: int) -> Planned:
-    """The plan for k right-hand sides; ``planned`` gives the one that takes so many at a time.
+def for_columns(planned: Callable[[int], Planned], k: int, items: int = 1) -> Planned:
+    """The plan for k right-hand sides of each item; ``planned`` gives one by its group's columns.
 
-    While the critical path sets the time, columns run side by side on the plan for one, which has
-    the shortest path. Once their bulk does, a plan for blocks reads the matrix less often.
+    While the critical path sets the time, they run side by side on the plan for one, which has the
+    shortest path. Once their bulk does, lanes across them read the plan less often, and fill warps
+    that the levels are too narrow for.
     """
     single = planned(1)
-    if k <= BLOCK_COLUMNS // 2 or single.estimate.bulk(k) <= BLOCKS_PAY * single.estimate.path:
+    least_bulk = single.estimate.path * (BLOCKS_PAY if k > BLOCK_COLUMNS // 2 else 1 / TIE)
+    if k * items == 1 or single.estimate.bulk(k, items) <= least_bulk:
         return single
-    return min(single, planned(BLOCK_COLUMNS), key=lambda plan: plan.estimate.time(k))
+    narrow = single.estimate.lanes < NARROW_LANES
+    wanted = min(k * items, GROUP_COLUMNS[-1] if narrow else BLOCK_COLUMNS)
+    grouped = planned(next(columns for columns in GROUP_COLUMNS if columns >= wanted))
+    wins = grouped.estimate.time(k, items) <= TIE * single.estimate.time(k, items)
+    return grouped if wins else single

@@ -51,23 +51,31 @@ class Estimate(NamedTuple):
     columns: int  # In a group, which a block takes together.
     path: float  # Until the last row is solved.
     occupancy: float  # What the tiles would take of the whole GPU, if none waited for another.
-    matrix_traffic: float
-    column_traffic: float  # b and x, and the filling and writing of the x that is polled.
+    index_traffic: float
+    value_traffic: float
+    vector_traffic: float  # For a column: b and x. Filling and writing the polled x is as much.
     blocks: int  # More would only spin.
+    lanes: float  # At work in the average step.
 
-    def _traffic(self, k: int) -> float:
-        return -(-k // self.columns) * self.matrix_traffic + k * self.column_traffic
+    def groups(self, k: int, items: int = 1) -> int:
+        """For k right-hand sides of each item of a batch. Each group is a pass over the plan."""
+        return -(-k * items // self.columns)
 
-    def bulk(self, k: int) -> float:
-        """The time that k right-hand sides take, however shallow the triangle is."""
-        return max(-(-k // self.columns) * self.occupancy, self._traffic(k))
+    def _traffic(self, k: int, items: int = 1) -> float:
+        groups = self.groups(k, items)
+        matrices = groups * self.index_traffic + max(groups, items) * self.value_traffic
+        return matrices + (k * items + groups * self.columns) * self.vector_traffic
+
+    def bulk(self, k: int, items: int = 1) -> float:
+        """The time that so many right-hand sides take, however shallow the triangle is."""
+        return max(self.groups(k, items) * self.occupancy, self._traffic(k, items))
 
     def floor(self, stages: int) -> float:
         """What no plan of this triangle with so many stages can beat, for one group."""
         return COSTS.launch + max(stages * COSTS.step, self._traffic(self.columns))
 
-    def time(self, k: int) -> float:
-        return COSTS.launch + max(self.path, self.bulk(k))
+    def time(self, k: int, items: int = 1) -> float:
+        return COSTS.launch + max(self.path, self.bulk(k, items))
 
 
 # A step's two times. CLOCK is when its x can be read. ALONE counts from its tile's start, as if no
@@ -150,11 +158,14 @@ def estimate(graph: Graph, cut: Cut, columns: int, limit: float = math.inf) -> E
     ends, lengths = spans.T
     starts = np.sort(ends - lengths)
     at_work = np.arange(1, len(starts) + 1) - np.searchsorted(np.sort(ends), starts, "right")
+    lanes = cut.steps[:, HEIGHT] << cut.steps[:, LOG_LANES]
     return Estimate(
         columns,
         float(ends.max(initial=0)),
         float(lengths.sum()) / COSTS.resident_blocks,
-        (12 * len(graph.indices) + 4 * n) / COSTS.bytes_per_ns,
-        4 * 8 * n / COSTS.bytes_per_ns,
+        4 * (len(graph.indices) + n) / COSTS.bytes_per_ns,
+        8 * len(graph.indices) / COSTS.bytes_per_ns,
+        2 * 8 * n / COSTS.bytes_per_ns,
         LOOKAHEAD * int(at_work.max(initial=0)),
+        columns * int(lanes.sum()) / max(len(lanes), 1),
     )

@@ -24,7 +24,10 @@ THREADS = 512  # In a block.
 WARPS = THREADS // WARP
 BATCH = 4  # Entries that a lane loads and polls at once.
 CACHE_LINE = 128
-BLOCK_COLUMNS = 8  # What a plan for blocks takes at a time, with lanes across the columns.
+# The right-hand sides that a block takes at a time, with lanes across them. They are columns of b,
+# or of the items of a batch. More than BLOCK_COLUMNS are for triangles too narrow to fill a warp.
+GROUP_COLUMNS = 1, 2, 4, 8, 16
+BLOCK_COLUMNS = 8
 
 # What a tile can hold. In complex128 that is just under the 48 KiB of shared memory of any GPU.
 TILE_VALUES = 1024  # Rows times columns.
