@@ -26,11 +26,30 @@ def pytest_addoption(parser):
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to test on")
     parser.addoption("--campaign", type=int, default=40, help="the number of seeded random cases")
     parser.addoption("--huge", action="store_true", help="use 26 GB of address space, on Linux")
+    parser.addoption("--large", action="store_true", help="emulate the large matrices too")
     parser.addoption("--no-pool", action="store_true", help="let a sanitizer see each array's ends")
+    parser.addoption("--failures-at-once", action="store_true", help="print each as it happens")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
+class FailurePrinter:
+    """A run that is ended by a time-out never gets to its summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_sep("_", report.nodeid)
+            terminal.write_line(report.longreprtext)
+            terminal.flush()
+
+
 def pytest_configure(config):
+    if config.getoption("failures_at_once"):
+        config.pluginmanager.register(FailurePrinter(config))
     if HAS_CUDA_TOOLS and not config.getoption("gpu"):
         import emulator
 
@@ -66,7 +85,9 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if config.getoption("gpu") and "cuda_tools" in marks:
             return False  # What stands in for a GPU.
-        too_slow = "large" in marks and item.callspec.params["device"] == "emulated"
+        if config.getoption("no_pool") and "holds_up" in marks:
+            return False  # cudaFree would wait for the stream.
+        too_slow = {"large", "cuda_tools"} <= marks and not config.getoption("large")
         return not too_slow and all(config.getoption(mark) for mark in marks & OPT_IN)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

@@ -1,4 +1,4 @@
-"""Putting test data on a device with transfers alone, since the emulator runs no CuPy kernel."""
+"""Putting test data on a device with transfers alone, so that its strides and faults stay."""
 
 import numpy as np
 import scipy.sparse as sp

@@ -580,6 +580,4 @@ def test_the_advice_on_a_sparse_cupy_b_works(cuda):
     sparse = cuda.matrix(sp.csr_array(L))
     with pytest.raises(TypeError, match=r"pass b.toarray\(\)"):
         cuda.solver(L) @ sparse
-    # The emulated device cannot run CuPy's own conversion.
-    dense = sparse.toarray() if cuda.kind == "gpu" else cuda.array(L)
-    assert_array_equal((cuda.solver(L) @ dense).get(), np.eye(2))
+    assert_array_equal((cuda.solver(L) @ sparse.toarray()).get(), np.eye(2))

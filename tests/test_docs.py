@@ -1,4 +1,4 @@
-"""Every docstring example, snippet and example program that needs no GPU runs."""
+"""Every docstring example, snippet and example program runs."""
 
 import doctest
 import re
@@ -51,6 +51,13 @@ def test_a_pages_snippets_hold(page):
     run_doctest("\n".join(code for code in snippets(page) if "cupy" not in code), page.name, {})
 
 
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "cupy" in "".join(snippets(p))], ids=lambda page: page.name
+)
+def test_a_pages_snippets_with_cupy_hold(cuda, page):
+    run_doctest("\n".join(snippets(page)), page.name, {})
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
@@ -90,6 +97,14 @@ def test_the_cg_example_draws_its_convergence(example, tmp_path):
     assert len(others) == 3
     assert max(others) < plain / 2
     assert (tmp_path / "preconditioned_cg.png").stat().st_size
+
+
+def test_the_cg_example_runs_on_cupys_cg(cuda, example):
+    output = example("preconditioned_cg.py", "--side=8", "--device=cuda")
+    plain, *others = map(int, re.findall(r"(\d+) iter", output))
+    assert len(others) == 3
+    assert max(others) < plain
+    assert max(map(float, re.findall(r"residual (\S+)", output))) <= 1e-8
 
 
 def test_the_routing_example_recovers_the_celerity_and_draws_it(example, tmp_path):

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 from trisolve._backends.cuda.source import COMPILE_OPTIONS, read
-
-pytestmark = pytest.mark.cuda_tools
 
 
 def launch(body, *arguments, bounds=64):
@@ -62,14 +61,90 @@ def test_arguments_are_checked_against_the_signature(emulated, arguments):
         launch("x[0] = n;", *arguments)
 
 
-def test_cupys_own_kernels_are_refused(emulated):
+NUMBERS = np.array([3.0, 1, 4, 1, 5, 9, 2, 6])
+
+
+def scattered(xp, a):
+    a[a > 4] = 0
+    a[::-3] += 1
+    xp.add.at(a, xp.asarray([1, 1]), 2)
+    a[2:].sort()
+    xp.cumsum(a, out=a)
+    return a
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xp, a: 2 * a[::-2] - a[:4] / a.max(),
+        lambda xp, a: xp.argsort(a, kind="stable"),
+        lambda xp, a: xp.lexsort(xp.stack([-a, a // 3])),
+        lambda xp, a: xp.searchsorted(xp.sort(a), a),
+        lambda xp, a: xp.cumsum(xp.bincount(a.astype("int32"))),
+        lambda xp, a: xp.repeat(xp.arange(8), a.astype("int64")),
+        lambda xp, a: xp.nonzero(a > 3)[0],
+        lambda xp, a: xp.unique(a, return_counts=True)[1],
+        lambda xp, a: a.reshape(2, 4) @ a.reshape(4, 2),
+        lambda xp, a: np.conj(1j * a),
+        scattered,
+    ],
+)
+def test_cupys_array_operations_give_numpys_results(cuda, use):
+    """On a real GPU, this tests that the stand-ins are true to CuPy."""
+    import cupy
+
+    assert_array_equal(use(cupy, cupy.asarray(NUMBERS)).get(), use(np, NUMBERS.copy()), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (lambda xp, a: a + NUMBERS, TypeError),
+        (lambda xp, a: xp.sum(list(NUMBERS)), AttributeError),
+        (lambda xp, a: xp.maximum.accumulate(a), NotImplementedError),
+        (lambda xp, a: xp.sort(a, kind="heapsort"), ValueError),
+    ],
+)
+def test_what_only_numpy_takes_is_refused_as_cupy_does(cuda, use, error):
+    import cupy
+
+    use(np, NUMBERS)
+    with pytest.raises(error):
+        use(cupy, cupy.asarray(NUMBERS))
+
+
+def test_an_operation_is_logged_on_its_stream_and_keeps_to_its_device(emulated):
+    import cupy
+
+    a = cupy.asarray(NUMBERS)
+    with cupy.cuda.Stream() as stream:
+        emulated.emulator.reset()
+        a[1:].reshape(1, 7) + 1
+    assert [*emulated.emulator.log] == [("cupy", stream.ptr)]
+    with cupy.cuda.Device(1), pytest.raises(ValueError, match="device"):
+        a + 1
+
+
+def test_a_kernel_or_a_routine_with_no_stand_in_is_refused(emulated):
+    import cupy
+    from cupy import cublas
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match="CuPy's own"):
+        cupy.ElementwiseKernel("T x", "T y", "y = x", "same")(cupy.empty(4))
+    with pytest.raises(KernelError, match="dasum"):
+        cublas.asum(cupy.empty(4))
+
+
+def test_the_back_end_may_not_use_cupys_kernels(emulated):
     import cupy
     from emulator import KernelError
 
     with pytest.raises(KernelError, match="CuPy's own"):
-        cupy.empty(4) + 1
+        eval("a + 1", {"__name__": "trisolve._backends.cuda.plan", "a": cupy.empty(4)})
 
 
+@pytest.mark.cuda_tools
 def test_threads_can_build_the_same_library_on_a_cold_cache(tmp_path, monkeypatch):
     from emulator import compiler
 

@@ -17,7 +17,7 @@ from oracle import (
     roundoff,
     row_errors,
 )
-from scipy.sparse.linalg import cg, gmres, splu
+from scipy.sparse.linalg import aslinearoperator, cg, gmres, splu
 
 import trisolve
 
@@ -143,6 +143,37 @@ def test_cg_takes_the_expected_iterations_in_every_format(A, name):
 def test_gmres_takes_the_expected_iterations(A, name, build):
     found = iterations(gmres, A, build(A), 1, restart=30, callback_type="pr_norm")
     assert found == about(GMRES[name])
+
+
+# The emulated device takes from a minute to hours over each of the others.
+FOR_THE_EMULATOR = ["1138_bus", "mhd1280b", "sherman5", "sherman3", "qc324"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.large] * (name not in FOR_THE_EMULATOR))
+        for name in [*CG, "mhd1280b", "G3_circuit", *GMRES, "qc324"]
+    ],
+)
+def test_cupys_cg_and_gmres_solve_from_a_cupy_matrix(cuda, A, name):
+    """In about the steps that SciPy's take on the CPU. CuPy's gmres has M on the right."""
+    import cupyx.scipy.sparse.linalg
+
+    b, steps, solvers = right_hand_side(A), [], cupyx.scipy.sparse.linalg
+    matrix, options = cupyx.scipy.sparse.csr_matrix(A), {"rtol": 1e-8, "callback": steps.append}
+    if name in [*GMRES, "qc324"]:
+        options |= {"M": trisolve.ilu0(matrix), "restart": 30}
+        x, failed = solvers.gmres(matrix, cuda.array(b), **options)
+        on_the_right = aslinearoperator(A) @ trisolve.ilu0(A)
+        expected = iterations(gmres, on_the_right, None, 1, restart=30, callback_type="pr_norm")
+        assert 30 * len(steps) - 15 == pytest.approx(expected, abs=15 + 0.1 * expected)  # Cycles.
+    else:
+        x, failed = solvers.cg(matrix, cuda.array(b), M=trisolve.ic0(matrix), **options)
+        assert len(steps) == about(iterations(cg, A, trisolve.ic0(A), 1))
+    assert not failed
+    # The residual that cg updates drifts from the true one.
+    assert np.linalg.norm(b - A @ x.get()) <= 2e-8 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize("name", ["sherman5", "shallow_water1", "epb3", "ex15"])

@@ -2,14 +2,19 @@
 // header, so a wrong constant or argument in the benchmark's calls gives an error or a wrong x.
 #define __CUDA_FP16_H__  // Unused here, and it needs another package.
 struct __half;
+#define DISABLE_CUSPARSE_DEPRECATED
 #include <cusparse.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
 
 struct cusparseContext {};
 struct cusparseSpMatDescr {
     int64_t n;
     const int *indptr, *indices;
     const double *data;
-    bool lower;
+    bool lower, unit;
 };
 struct cusparseDnMatDescr {
     int64_t columns, row_step, column_step;
@@ -18,7 +23,7 @@ struct cusparseDnMatDescr {
 struct cusparseDnVecDescr : cusparseDnMatDescr {};
 struct cusparseSpSVDescr {
     bool analysed;
-    const double *values;  // In place of the matrix's own.
+    std::vector<double> values;  // As they were when it was analysed or updated.
 };
 struct cusparseSpSMDescr : cusparseSpSVDescr {};
 
@@ -41,10 +46,9 @@ cusparseStatus_t cusparseCreateCsr(cusparseSpMatDescr_t *A, int64_t rows, int64_
 
 cusparseStatus_t cusparseSpMatSetAttribute(cusparseSpMatDescr_t A, cusparseSpMatAttribute_t name,
                                            void *value, size_t size) {
-    if (name == CUSPARSE_SPMAT_DIAG_TYPE)
-        return valid(*(int *)value == CUSPARSE_DIAG_TYPE_NON_UNIT);
-    A->lower = *(int *)value == CUSPARSE_FILL_MODE_LOWER;
-    return valid(name == CUSPARSE_SPMAT_FILL_MODE && size == sizeof(cusparseFillMode_t));
+    if (name == CUSPARSE_SPMAT_DIAG_TYPE) A->unit = *(int *)value == CUSPARSE_DIAG_TYPE_UNIT;
+    if (name == CUSPARSE_SPMAT_FILL_MODE) A->lower = *(int *)value == CUSPARSE_FILL_MODE_LOWER;
+    return valid(size == sizeof(cusparseFillMode_t));
 }
 
 cusparseStatus_t cusparseCreateDnVec(cusparseDnVecDescr_t *x, int64_t, void *values,
@@ -60,18 +64,37 @@ cusparseStatus_t cusparseCreateDnMat(cusparseDnMatDescr_t *x, int64_t, int64_t k
     return valid(type == CUDA_R_64F && (by_rows || order == CUSPARSE_ORDER_COL));
 }
 
-static void substitute(const cusparseSpMatDescr &A, double alpha, const cusparseDnMatDescr &b,
-                       const cusparseDnMatDescr &x) {
-    for (int64_t j = 0; j < b.columns; ++j)
+cusparseStatus_t cusparseDnVecSetValues(cusparseDnVecDescr_t x, void *values) {
+    return valid(x->values = (double *)values);
+}
+
+cusparseStatus_t cusparseDnMatSetValues(cusparseDnMatDescr_t x, void *values) {
+    return valid(x->values = (double *)values);
+}
+
+// Entries of the other triangle are ignored. For the transpose, each row is taken as a column.
+static void substitute(const cusparseSpMatDescr &A, const double *data, bool transpose,
+                       double alpha, const cusparseDnMatDescr &b, const cusparseDnMatDescr &x) {
+    for (int64_t j = 0; j < b.columns; ++j) {
+        const auto own = [&](int64_t i) -> double & {
+            return x.values[i * x.row_step + j * x.column_step];
+        };
+        for (int64_t i = 0; i < A.n; ++i)
+            own(i) = alpha * b.values[i * b.row_step + j * b.column_step];
         for (int64_t turn = 0; turn < A.n; ++turn) {
-            const int64_t i = A.lower ? turn : A.n - 1 - turn;
-            double *const column = x.values + j * x.column_step, diagonal = 0;
-            double total = alpha * b.values[i * b.row_step + j * b.column_step];
-            for (int at = A.indptr[i]; at < A.indptr[i + 1]; ++at)
-                if (A.indices[at] == i) diagonal = A.data[at];
-                else total -= A.data[at] * column[A.indices[at] * x.row_step];
-            column[i * x.row_step] = total / diagonal;
+            const int64_t i = A.lower != transpose ? turn : A.n - 1 - turn;
+            const auto others = [&](auto use) {
+                for (int at = A.indptr[i]; at < A.indptr[i + 1]; ++at)
+                    if (A.lower ? A.indices[at] < i : A.indices[at] > i)
+                        use(data[at], A.indices[at]);
+            };
+            if (!transpose) others([&](double a, int other) { own(i) -= a * own(other); });
+            const int *const row = A.indices + A.indptr[i], *const end =
+                                                                A.indices + A.indptr[i + 1];
+            if (!A.unit) own(i) /= data[std::find(row, end, i) - A.indices];
+            if (transpose) others([&](double a, int other) { own(other) -= a * own(i); });
         }
+    }
 }
 
 #define PARAMETERS(Kind, Dense, ...)                                                               \
@@ -86,20 +109,76 @@ static void substitute(const cusparseSpMatDescr &A, double alpha, const cusparse
         return valid(*size = 64);                                                                  \
     }                                                                                              \
     cusparseStatus_t cusparse##Kind##_analysis(PARAMETERS(Kind, __VA_ARGS__), void *buffer) {      \
+        state->values.assign(A->data, A->data + A->indptr[A->n]);                                  \
         return valid(state->analysed = buffer);                                                    \
     }                                                                                              \
     cusparseStatus_t cusparse##Kind##_solve(PARAMETERS(Kind, __VA_ARGS__)) {                       \
-        cusparseSpMatDescr current = *A;                                                           \
-        if (state->values) current.data = state->values;                                           \
-        substitute(current, *(const double *)alpha, *b, *x);                                       \
-        return valid(state->analysed && op == CUSPARSE_OPERATION_NON_TRANSPOSE &&                  \
-                     type == CUDA_R_64F);                                                          \
+        const bool transpose = op == CUSPARSE_OPERATION_TRANSPOSE;                                 \
+        substitute(*A, state->values.data(), transpose, *(const double *)alpha, *b, *x);           \
+        return valid(state->analysed && type == CUDA_R_64F);                                       \
     }
 SOLVER(SpSV, DnVec, cusparseOperation_t op)
 SOLVER(SpSM, DnMat, cusparseOperation_t op, cusparseOperation_t)
 
 cusparseStatus_t cusparseSpSV_updateMatrix(cusparseHandle_t, cusparseSpSVDescr_t state,
                                            void *values, cusparseSpSVUpdate_t part) {
-    state->values = (const double *)values;
+    std::copy_n((const double *)values, state->values.size(), state->values.begin());
     return valid(state->analysed && part == CUSPARSE_SPSV_UPDATE_GENERAL);
 }
+
+struct cusparseMatDescr {};
+struct Factorisation {
+    bool analysed;
+    int zero_pivot;
+};
+struct csric02Info : Factorisation {};
+struct csrilu02Info : Factorisation {};
+
+cusparseStatus_t cusparseCreateMatDescr(cusparseMatDescr_t *description) {
+    return valid(*description = new cusparseMatDescr);
+}
+
+// In place, on sorted rows with a full diagonal: a[i, j] -= sum_k l[i, k] u[k, j]. Cholesky's u is
+// the transpose of l, and it leaves the upper triangle alone. Returns the first bad pivot, or -1.
+static int factorise(bool cholesky, int n, double *a, const int *indptr, const int *indices) {
+    const auto entry = [&](int i, int j) {
+        const int *const end = indices + indptr[i + 1];
+        const int *const found = std::lower_bound(indices + indptr[i], end, j);
+        return found < end && *found == j ? a[found - indices] : 0.0;
+    };
+    for (int i = 0; i < n; ++i)
+        for (int at = indptr[i]; at < indptr[i + 1] && !(cholesky && indices[at] > i); ++at) {
+            const int j = indices[at];
+            for (int k = indptr[i]; indices[k] < std::min(i, j); ++k)
+                a[at] -= a[k] * (cholesky ? entry(j, indices[k]) : entry(indices[k], j));
+            if (j < i) a[at] /= entry(j, j);
+            if (j == i && cholesky) a[at] = std::sqrt(a[at]);
+            if (j == i && !(std::abs(a[at]) > 0)) return i;
+        }
+    return -1;
+}
+
+#define MATRIX(name, Value)                                                                        \
+    cusparseHandle_t, int n, int stored, const cusparseMatDescr_t, Value *a, const int *indptr,    \
+        const int *indices, name##Info_t info
+#define FACTORISER(name, Name, cholesky)                                                           \
+    cusparseStatus_t cusparseCreate##Name##Info(name##Info_t *info) {                              \
+        return valid(*info = new name##Info{});                                                    \
+    }                                                                                              \
+    cusparseStatus_t cusparseD##name##_bufferSize(MATRIX(name, double), int *size) {               \
+        return valid(*size = 64);                                                                  \
+    }                                                                                              \
+    cusparseStatus_t cusparseD##name##_analysis(MATRIX(name, const double), cusparseSolvePolicy_t, \
+                                                void *buffer) {                                    \
+        return valid((info->analysed = buffer) && stored == indptr[n]);                            \
+    }                                                                                              \
+    cusparseStatus_t cusparseD##name(MATRIX(name, double), cusparseSolvePolicy_t policy, void *) { \
+        info->zero_pivot = factorise(cholesky, n, a, indptr, indices);                             \
+        return valid(info->analysed && policy == CUSPARSE_SOLVE_POLICY_USE_LEVEL);                 \
+    }                                                                                              \
+    cusparseStatus_t cusparseX##name##_zeroPivot(cusparseHandle_t, name##Info_t info, int *row) {  \
+        return (*row = info->zero_pivot) < 0 ? CUSPARSE_STATUS_SUCCESS                             \
+                                             : CUSPARSE_STATUS_ZERO_PIVOT;                         \
+    }
+FACTORISER(csric02, Csric02, true)
+FACTORISER(csrilu02, Csrilu02, false)

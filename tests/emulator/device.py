@@ -14,12 +14,12 @@ import numpy as np
 
 from trisolve._data.arrays import on_device
 
+from . import libraries, operations
 from .capsules import redirect
 from .kernels import KernelError, kernel
-from .operations import supply
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-DEVICE_TO_DEVICE = 3  # cudaMemcpyDeviceToDevice
+DEVICE_TO_HOST, DEVICE_TO_DEVICE = 2, 3  # Of cudaMemcpyKind.
 ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # Processors, and the compute capability.
 
 
@@ -30,6 +30,7 @@ class HostDevice:
         self._runtime, self._thread, self._handles = runtime, threading.local(), count(4096)
         self._events, self._buffers = {}, {}
         self._fault = None
+        self.rehearsal = operations.Rehearsal()
         self.log = deque(maxlen=256)  # (what, stream)
         self.transferred = 0  # Bytes to and from the host.
         self.capturing = set()
@@ -62,15 +63,6 @@ class HostDevice:
             del self.launchKernel, self.memsetAsync
             vars(self._thread).pop("launch", None)
 
-    @contextmanager
-    def skipping_own_kernels(self):
-        """On this thread, a launch of one of CuPy's own kernels does nothing."""
-        self._thread.skipping = True
-        try:
-            yield
-        finally:
-            del self._thread.skipping
-
     @property
     def allocated(self):
         return sum(buffer.nbytes for buffer in list(self._buffers.values()))
@@ -96,10 +88,10 @@ class HostDevice:
         return Module
 
     def launchKernel(self, _, grid, gy, gz, threads, ty, tz, shared, stream, packed, extra):
-        if hasattr(self._thread, "skipping"):
-            return
         if (launch := vars(self._thread).pop("launch", None)) is None:
-            raise KernelError("one of CuPy's own kernels was launched")
+            self.rehearsal.skip_kernel("one of CuPy's own kernels")
+            self.log.append(("cupy", stream))
+            return
         source, name, arguments = launch
         homes = {argument.device.id for argument in arguments if on_device(argument)}
         if homes - {self.getDevice()} or (gy, gz, ty, tz) != (1, 1, 1, 1):
@@ -132,6 +124,10 @@ class HostDevice:
     freeHost = free
 
     def memcpyAsync(self, target, source, size, kind, stream):
+        if self.rehearsal.skipped:  # The source may hold no values yet.
+            if kind == DEVICE_TO_HOST:
+                raise operations.ValuesNeededError
+            return
         self.log.append(({1: "upload", 2: "download"}.get(kind, "copy"), stream))
         self.transferred += size * (kind != DEVICE_TO_DEVICE)
         ctypes.memmove(target, source, size)
@@ -174,7 +170,7 @@ class HostDevice:
         return ATTRIBUTES.get(attribute, 0)
 
     def getDeviceProperties(self, ordinal):
-        return {"name": b"emulated device"}
+        return {"name": b"emulated device", "warpSize": 32}
 
     def driverGetVersion(self):
         return 13000
@@ -220,5 +216,6 @@ def install():
     import cupy
 
     cupy.RawModule = device.checked_modules(cupy.RawModule)
-    supply(cupy, device)
+    operations.supply(cupy, device.rehearsal)
+    libraries.supply(device.rehearsal)
     return device

@@ -1,24 +1,20 @@
-"""The ``LinearOperator`` protocol, for NumPy and CuPy arrays alike.
-
-SciPy's public methods turn their argument into a NumPy array, so they are overridden.
-"""
+"""The operator that solvers and preconditioners share: an inverse, applied by solves."""
 
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
 from .._backends.choose import backend_at
-from .._data.arrays import device_of, like, may_overlap, on_device
+from .._data.arrays import device_of, like, may_overlap
 from .._data.formats import DType
-from .._data.validation import as_dense
 from .._data.vectors import as_columns, as_mode, as_out
+from .algebra import Operator
 from .keys import new_key
 
 
-class Inverse(LinearOperator):
+class Inverse(Operator):
     """The inverse of a matrix, applied by triangular solves."""
 
     def __init__(self, dtype: DType, n: int, backend: Backend) -> None:
@@ -67,53 +63,8 @@ class Inverse(LinearOperator):
                 copy_into(target, self._apply(rhs, *mode))
         return out
 
-    def _batched(self, x: Any, trans: str, axis: int) -> Any:
-        """Solve along one axis of x; SciPy 1.18 passes batches in the leading ones."""
-        if x.ndim == 1 or (x.ndim == 2 and (axis == -2 or x.shape == (self.shape[0], 1))):
-            return self.solve(x, trans)
-        moved = np.moveaxis(np.asarray(x), axis, 0)
-        solved = self.solve(moved.reshape(len(moved), int(np.prod(moved.shape[1:]))), trans)
-        return np.moveaxis(solved.reshape(moved.shape), 0, axis)
-
-    def _matvec(self, x: Any) -> Any:
-        return self._batched(x, "N", -1)
-
-    def _rmatvec(self, x: Any) -> Any:
-        return self._batched(x, "H", -1)
-
-    def _matmat(self, X: Any) -> Any:
-        return self._batched(X, "N", -2)
-
-    def _rmatmat(self, X: Any) -> Any:
-        return self._batched(X, "H", -2)
-
-    def matvec(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().matvec(as_dense(x))
-
-    def rmatvec(self, x: Any) -> Any:
-        return self.solve(x, "H") if _is_plain(x) else super().rmatvec(as_dense(x))
-
-    def matmat(self, X: Any) -> Any:
-        return self.solve(X) if on_device(X) else super().matmat(as_dense(X))
-
-    def rmatmat(self, X: Any) -> Any:
-        return self.solve(X, "H") if on_device(X) else super().rmatmat(as_dense(X))
-
-    def dot(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().dot(_operand(x))
-
-    def __matmul__(self, x: Any) -> Any:
-        return self.solve(x) if _is_plain(x) else super().__matmul__(_operand(x))
-
-    def __rmul__(self, x: Any) -> Any:
-        return self.solve(x.T, "T").T if _is_plain(x) else super().__rmul__(_operand(x))
-
-    def __rmatmul__(self, x: Any) -> Any:
-        return self.__rmul__(x) if _is_plain(x) else super().__rmatmul__(_operand(x))
-
-    def rdot(self, x: Any) -> Any:
-        """From SciPy 1.18 on."""
-        return super().rdot(_operand(x))
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        return self.solve(x, trans)
 
     def _flipped(self, transpose: bool, conjugate: bool) -> "Inverse":
         return Flipped(self, transpose, conjugate) if transpose or conjugate else self
@@ -130,16 +81,6 @@ def copy_into(out: Any, x: Any) -> None:
     backend = backend_at(device_of(out))
     with backend.active():
         backend.convert(backend.to_device(x), out.dtype, out=out)
-
-
-def _is_plain(x: Any) -> bool:
-    """Whether x can, or must, go round SciPy's own handling."""
-    return (type(x) is np.ndarray and x.ndim == 1) or on_device(x)
-
-
-def _operand(x: Any) -> Any:
-    """x for SciPy's products, which would drop a mask and refuse a sparse vector."""
-    return x if isinstance(x, LinearOperator) or np.isscalar(x) else as_dense(x)
 
 
 def with_same_options(error: Exception) -> None:

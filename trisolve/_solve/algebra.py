@@ -1,0 +1,179 @@
+"""The ``LinearOperator`` protocol for NumPy and CuPy arrays alike, with its sums and products.
+
+SciPy's public methods turn their argument into a NumPy array, and so do the operators that it
+builds from others. So the methods are overridden, and those operators are replaced.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from .._data.arrays import on_device
+from .._data.validation import as_dense
+from .._data.vectors import as_columns
+
+
+class Operator(LinearOperator):
+    """A square operator whose product with an array is an array of the same kind."""
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        """The product of this, its transpose or its adjoint with x, of shape (n,) or (n, k)."""
+        raise NotImplementedError
+
+    def _batched(self, x: Any, trans: str, axis: int) -> Any:
+        """Solve along one axis of x; SciPy 1.18 passes batches in the leading ones."""
+        if x.ndim == 1 or (x.ndim == 2 and (axis == -2 or x.shape == (self.shape[0], 1))):
+            return self._times(x, trans)
+        moved = np.moveaxis(np.asarray(x), axis, 0)
+        solved = self._times(moved.reshape(len(moved), int(np.prod(moved.shape[1:]))), trans)
+        return np.moveaxis(solved.reshape(moved.shape), 0, axis)
+
+    def _matvec(self, x: Any) -> Any:
+        return self._batched(x, "N", -1)
+
+    def _rmatvec(self, x: Any) -> Any:
+        return self._batched(x, "H", -1)
+
+    def _matmat(self, X: Any) -> Any:
+        return self._batched(X, "N", -2)
+
+    def _rmatmat(self, X: Any) -> Any:
+        return self._batched(X, "H", -2)
+
+    def matvec(self, x: Any) -> Any:
+        return self._times(x) if _is_plain(x) else super().matvec(as_dense(x))
+
+    def rmatvec(self, x: Any) -> Any:
+        return self._times(x, "H") if _is_plain(x) else super().rmatvec(as_dense(x))
+
+    def matmat(self, X: Any) -> Any:
+        return self._times(X) if on_device(X) else super().matmat(as_dense(X))
+
+    def rmatmat(self, X: Any) -> Any:
+        return self._times(X, "H") if on_device(X) else super().rmatmat(as_dense(X))
+
+    def dot(self, x: Any) -> Any:
+        return self._times(x) if _is_plain(x) else _product(super().dot(_operand(x)))
+
+    def __matmul__(self, x: Any) -> Any:
+        return self._times(x) if _is_plain(x) else super().__matmul__(_operand(x))
+
+    def __rmul__(self, x: Any) -> Any:
+        return self._times(x.T, "T").T if _is_plain(x) else _product(super().__rmul__(_operand(x)))
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self.__rmul__(x) if _is_plain(x) else super().__rmatmul__(_operand(x))
+
+    def rdot(self, x: Any) -> Any:
+        """From SciPy 1.18 on."""
+        return self._times(x.T, "T").T if _is_plain(x) else _product(super().rdot(_operand(x)))
+
+    def __truediv__(self, scalar: Any) -> Any:
+        return Multiple.replacing(super().__truediv__(scalar))
+
+    def __neg__(self) -> Any:
+        return Multiple.replacing(super().__neg__())
+
+    def __add__(self, other: Any) -> Any:
+        return Sum.replacing(super().__add__(other))
+
+    def __pow__(self, power: Any) -> Any:
+        return Power.replacing(super().__pow__(power))
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether x can, or must, go round SciPy's own handling."""
+    return (type(x) is np.ndarray and x.ndim == 1) or on_device(x)
+
+
+def _operand(x: Any) -> Any:
+    """x for SciPy's products, which would drop a mask and refuse a sparse vector."""
+    return x if isinstance(x, LinearOperator) or np.isscalar(x) else as_dense(x)
+
+
+def _product(result: Any) -> Any:
+    """What SciPy gave for a product with an operator, a scalar or an array."""
+    if isinstance(result, Combination) or not isinstance(result, LinearOperator):
+        return result
+    return (Product if isinstance(result.args[1], LinearOperator) else Multiple).replacing(result)
+
+
+class Combination(Operator):
+    """``formula(*args)``, where the first of the two is an ``Operator``."""
+
+    formula: ClassVar[Callable[[Any, Any], Any]]
+
+    def __init__(self, built: LinearOperator) -> None:
+        super().__init__(built.dtype, built.shape)
+        self.args = built.args
+
+    @classmethod
+    def replacing(cls, built: Any) -> Any:
+        """For the operator that SciPy has checked and built, unless it holds one of another's."""
+        if built is NotImplemented:
+            return built
+        terms = (term for term in built.args if isinstance(term, LinearOperator))
+        return cls(built) if all(isinstance(term, Operator) for term in terms) else built
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).formula, self.args  # In public names, so that the pickle outlives this.
+
+
+class Sum(Combination):
+    formula = operator.add
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        return self.args[0]._times(x, trans) + self.args[1]._times(x, trans)
+
+    def _transpose(self) -> Any:
+        return self.args[0].T + self.args[1].T
+
+    def _adjoint(self) -> Any:
+        return self.args[0].H + self.args[1].H
+
+
+class Product(Combination):
+    formula = operator.matmul
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        inner, outer = self.args[::-1] if trans == "N" else self.args
+        return outer._times(inner._times(x, trans), trans)
+
+    def _transpose(self) -> Any:
+        return self.args[1].T @ self.args[0].T
+
+    def _adjoint(self) -> Any:
+        return self.args[1].H @ self.args[0].H
+
+
+class Multiple(Combination):
+    formula = operator.mul
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        term, scalar = self.args
+        return term._times(x, trans) * (scalar.conjugate() if trans == "H" else scalar)
+
+    def _transpose(self) -> Any:
+        return self.args[0].T * self.args[1]
+
+    def _adjoint(self) -> Any:
+        return self.args[0].H * self.args[1].conjugate()
+
+
+class Power(Combination):
+    formula = operator.pow
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        term, power = self.args
+        for _ in range(power):
+            x = term._times(x, trans)
+        return x if power else as_columns(x, self.shape[0]).copy()
+
+    def _transpose(self) -> Any:
+        return self.args[0].T ** self.args[1]
+
+    def _adjoint(self) -> Any:
+        return self.args[0].H ** self.args[1]
