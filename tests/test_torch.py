@@ -12,6 +12,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from oracle import HALVES, assert_stable, flipped, roundoff
+from processes import python
 
 import trisolve
 
@@ -30,16 +31,18 @@ SMALL = sp.csr_array([[2.0, 0], [1, 4]])
 @pytest.fixture
 def posing(monkeypatch):
     """CPU tensors pose as those of GPU 1, which the emulated device can read where they lie."""
-    state = SimpleNamespace(recorded=[], stream=SimpleNamespace(cuda_stream=77))
+    state = SimpleNamespace(recorded=[], stream=SimpleNamespace(cuda_stream=77), allocator="native")
 
     def record_stream(tensor, stream):
         assert stream is state.stream
+        assert state.allocator != "cudaMallocAsync", "it warns, or fails on foreign memory"
         state.recorded.append(tensor.data_ptr())
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 1)
     monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: state.stream)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: state.allocator)
     return state
 
 
@@ -379,8 +382,31 @@ def test_cuda_tensors_are_used_in_place_on_their_gpu_and_stream(emulated, posing
     assert (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream(1).ptr) == (0, 0)
 
 
+def test_no_stream_is_recorded_under_the_asynchronous_allocator(emulated, posing):
+    posing.allocator, inputs = "cudaMallocAsync", (torch.tensor(REAL.data), torch.ones(N).double())
+    found = with_gradients(partial(solve, trisolve.Pattern(REAL)), *inputs)
+    assert_close(found, with_gradients(partial(dense_solve, REAL), *inputs))
+    assert "memset" in dict(emulated.emulator.log)
+
+
 @pytest.mark.gpu
 @pytest.mark.cuda
+def test_the_asynchronous_allocator_takes_its_own_and_foreign_memory_without_a_warning():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    program = """if True:
+        import cupy, scipy.sparse, torch, trisolve
+        P = trisolve.Pattern(scipy.sparse.csr_array([[2.0, 0], [1, 4]]))
+        values = torch.tensor([2.0, 1, 4], device="cuda").double()
+        print(trisolve.torch.solve(P, values, torch.from_dlpack(cupy.array([2.0, 5]))).tolist())"""
+    output = python("-c", program, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert output.endswith("[1.0, 1.0]\n")
+    assert "record_stream" not in output
+
+
+@pytest.mark.gpu
+@pytest.mark.cuda
+@pytest.mark.holds_up
 def test_on_a_stream_that_is_held_up_calls_return_and_inputs_outlive_their_tensors():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
@@ -389,6 +415,7 @@ def test_on_a_stream_that_is_held_up_calls_return_and_inputs_outlive_their_tenso
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         expected = function(values, b), func.grad(lambda v: function(v, b).sum())(values)
+        gc.collect()  # Freeing an earlier test's solver would wait for the stream.
         torch.cuda._sleep(2**32)  # About two seconds.
         found = function(values, b), func.grad(lambda v: function(v, b).sum())(values)
     size, values, b = values.shape, None, None

@@ -38,7 +38,11 @@ def _empty(name: str, owner: Any, nnz: int, transpose: bool, *operands: Tensor) 
 
 
 def _borrowed(gpu: Any, tensor: Tensor, stream: Any) -> Any:
-    tensor.record_stream(stream)  # Its memory is not given out again until the kernel has run.
+    # So its memory is not given out again until the kernel has run. The allocator cudaMallocAsync
+    # warns if that is the tensor's own stream and fails on another library's memory, and a tensor
+    # tells neither. There the caller records streams, as for PyTorch's own operations.
+    if torch.cuda.get_allocator_backend() != "cudaMallocAsync":
+        tensor.record_stream(stream)
     strides = [step * tensor.itemsize for step in tensor.stride()]
     return gpu.borrowed(tensor.data_ptr(), tuple(tensor.shape), as_dtype(tensor.dtype), strides)
 
