@@ -12,7 +12,9 @@ from scipy.spatial import KDTree
 
 LARGEST = "3-D 7-point 256^3"
 NARROW = "float32", "float16", "bfloat16"
-GPU_COLUMNS = 8, 64
+BATCH = "a batch of 4,096 trees"
+JOB = "job, "  # Begins the name of a whole system.
+GPU_COLUMNS = 3, 8, 64
 GPU_ORDERINGS = {"natural": None, "multicolour": "multicolor"}
 
 
@@ -119,8 +121,14 @@ def generated(toy=False):
     }
 
 
-def for_cg(toy=False):
-    """Name -> builder of a whole positive definite matrix."""
+def convection(side):
+    """Diffusion and an upwind flow along the diagonal of a cube, at a cell Peclet number of 1/2."""
+    line = sp.diags_array([-1.5, 2.5, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return tidy(reduce(partial(sp.kronsum, format="csr"), [line] * 3))
+
+
+def jobs(toy=False):
+    """Name -> builder of a whole matrix."""
 
     def box(side):
         lower = box_stencil(side)
@@ -128,10 +136,15 @@ def for_cg(toy=False):
 
     plane, cube = (6, 4) if toy else (1000, 100)
     return {
-        "cg, 2-D 5-point 1000^2": partial(poisson, plane, 2),
-        "cg, 3-D 7-point 100^3": partial(poisson, cube, 3),
-        "cg, 3-D 27-point 100^3": partial(box, cube),
+        f"{JOB}2-D 5-point 1000^2": partial(poisson, plane, 2),
+        f"{JOB}3-D 7-point 100^3": partial(poisson, cube, 3),
+        f"{JOB}3-D 27-point 100^3": partial(box, cube),
+        f"{JOB}3-D convection 100^3": partial(convection, cube),
     }
+
+
+def batch_items(toy):
+    return 3 if toy else 4096
 
 
 def matrix_files(folder):
@@ -155,11 +168,21 @@ def real_matrix(path, min_rows=0):
 
 
 def triangle(name, folder, toy=False, min_rows=0):
-    """A generated case, or the lower triangle of a ``real_matrix``."""
+    """A generated case, the batch as one matrix, or the lower triangle of a ``real_matrix``."""
+    if name == BATCH:
+        tree, scales = river(256), np.linspace(1, 2, batch_items(toy))
+        return tidy(sp.kron(sp.diags_array(scales), tree, "csr"))
     if name in generated():
         return generated(toy)[name]()
     matrix = real_matrix(matrix_files(folder)[name], min_rows)
     return None if matrix is None else tidy(sp.tril(matrix))
+
+
+def whole(name, folder, toy=False):
+    """One of the ``jobs``, or a ``real_matrix``."""
+    if name in jobs():
+        return jobs(toy)[name]()
+    return real_matrix(matrix_files(folder)[name.removeprefix(JOB)])
 
 
 def names(folder):

@@ -1,17 +1,21 @@
 """The measurements of one triangle on a GPU, the most telling first."""
 
+import traceback
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import cases
+import cupy
 import cupyx.scipy.sparse
 import cusparse_peer
 import numpy as np
 import plans
-from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, overwrite, timed, upload
+from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, overwrite, timed
 from isolation import watched
 
 import trisolve
+from trisolve._backends.base import Compressed
+from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS
 
 MAX_BLOCK = 2**27  # Entries of b; a wider block would spend the case's time on the host.
@@ -23,28 +27,32 @@ class WrongResultError(Exception):
 
 
 def device_csr(matrix):
-    """CuPy's public constructor runs kernels of its own, which the emulated device lacks."""
-    arrays = map(upload, (matrix.data, matrix.indices, matrix.indptr))
-    return cupyx.scipy.sparse.csr_matrix._from_parts(*arrays, matrix.shape, True)
+    """CuPy has found it to be canonical, so that no contestant pays for that."""
+    (result := cupyx.scipy.sparse.csr_matrix(matrix)).sum_duplicates()
+    return result
+
+
+@contextmanager
+def attempt(emit, key):
+    """Whatever one contestant does, the others are still measured."""
+    emit({"running": key})
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        emit({f"{key}_error": f"{type(error).__name__}: {error}"})
+    emit({"running": None})
 
 
 class Case:
-    """``emit`` takes each figure as soon as it is known."""
+    """``emit`` takes each figure as soon as it is known. A batch has its items on the diagonal."""
 
-    def __init__(self, matrix, emit, toy):
+    def __init__(self, matrix, emit, toy, items=1):
+        self.items, self.attempt = items, partial(attempt, emit)
         self.matrix, self.emit, self.lower = matrix, emit, cases.is_lower(matrix)
         self.repeats, self.races, self.delay = (2, 1, 2) if toy else (50, 10, MOST_HOPS)
         self.b = cases.right_hand_side(matrix)
         self.device_matrix = device_csr(matrix)
-
-    @contextmanager
-    def attempt(self, key):
-        self.emit({"running": key})
-        try:
-            yield
-        except Exception as error:  # Whatever one contestant does, the others are still measured.
-            self.emit({f"{key}_error": f"{type(error).__name__}: {error}"})
-        self.emit({"running": None})
 
     def check(self, x, b, dtype="float64"):
         # A random sum of the columns shows a fault in any of them.
@@ -79,13 +87,13 @@ class Case:
 
     def own(self, key, build, b, dtype="float64"):
         with self.attempt(key):
-            call = partial(build().solve, rhs := upload(b))
+            call = partial(build().solve, rhs := cupy.asarray(b))
             call()  # It may plan and compile, which a slow host can take long over.
             self.measure(key, call, b, rhs, dtype)
 
     def peer(self, key, b, order="C"):
         with self.attempt(key):
-            rhs = upload(b, order)
+            rhs = cupy.asarray(np.asarray(b, order=order))
             analysis, solver = timed(
                 partial(cusparse_peer.Solver, self.device_matrix, self.lower, rhs)
             )
@@ -99,23 +107,43 @@ class Case:
 
     def one_shot(self, key, solve, own):
         with self.attempt(key):
-            call = partial(solve, self.device_matrix, rhs := upload(self.b), self.lower)
+            call = partial(solve, self.device_matrix, rhs := cupy.asarray(self.b), self.lower)
             self.measure(key, call, self.b, rhs, own=own)
+
+    def direct_kernel(self, key, sleeps):
+        backend, A = CudaBackend(None, sleeps=sleeps), self.device_matrix
+        matrix = Compressed(A.indptr, A.indices, True, self.lower, check=True)
+        with self.attempt(key), backend.active():
+            call = partial(backend.direct, matrix, A.data, rhs := cupy.asarray(self.b), A.dtype)
+            self.measure(key, call, self.b, rhs)
 
     def new_values(self):
         """A solve that brings its values, on an analysis that was made with others."""
-        other, values = device_csr(2 * self.matrix), self.device_matrix.data
+        values, n = self.device_matrix.data, len(self.b) // self.items
         with self.attempt(key := "pattern"):
-            call = partial(trisolve.Pattern(other).solve, values, rhs := upload(self.b))
+            solve, rhs = trisolve.Pattern(self.matrix[:n, :n]).solve, cupy.asarray(self.b)
+            call = partial(solve, values, rhs)
+            if self.items > 1:
+                batch = values.reshape(self.items, -1), rhs.reshape(self.items, n, 1)
+
+                def call():
+                    return solve(*batch).ravel()
+
             call()  # It plans.
             self.measure(key, call, self.b, rhs)
         with self.attempt(key := "cusparse_update"):
-            solver = cusparse_peer.Solver(other, self.lower, rhs := upload(self.b))
-            self.measure(key, partial(solver.with_values, values), self.b, rhs, own=False)
+            other, rhs = device_csr(2 * self.matrix), cupy.asarray(self.b)
+            solver = cusparse_peer.Solver(other, self.lower, rhs)
+
+            def call():
+                solver.update(values)
+                return solver()
+
+            self.measure(key, call, self.b, rhs, own=False)
 
     def candidates(self, b):
         """Each plan's time on the GPU alone, which is what the cost model predicts."""
-        k, rhs = b.size // len(b), upload(b)
+        k, rhs = b.size // len(b), cupy.asarray(b)
         for columns in sorted({1, min(k, BLOCK_COLUMNS)}):
             for candidate in plans.candidates(self.matrix, columns):
                 with self.attempt(key := f"{candidate.tiling} x{columns} for {k}"):
@@ -128,28 +156,41 @@ class Case:
                     figures |= {"predicted ms": candidate.estimate.time(k) / 1e6, "ms": ms}
                     self.emit({f"candidate {key}": figures})
 
-    def run(self):
-        build = partial(trisolve.TriangularSolver, self.matrix, device="cuda")
-        tiny = cases.grid(9, 3)  # Loads the planner and cuSPARSE outside the timed analyses.
-        trisolve.TriangularSolver(tiny, device="cuda")
-        trisolve.TriangularSolver(cases.bidiagonal(9), device="cuda")
-        with self.attempt("cusparse"):
-            for b in np.ones(9**3), np.ones((9**3, 8)):
-                cusparse_peer.Solver(device_csr(tiny), True, upload(b))().get()
-        analysis, solver = timed(build)
-        self.emit({"rows": len(self.b), "nonzeros": self.matrix.nnz, "analysis_ms": analysis})
-        self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
-        self.own("trisolve", lambda: solver, self.b)
-        self.peer("cusparse", self.b)
-        self.new_values()
-        self.candidates(self.b)
-        for k in (k for k in cases.GPU_COLUMNS if k * len(self.b) <= MAX_BLOCK):
+    def block(self, solver, k):
+        if k * len(self.b) <= MAX_BLOCK:
             B = cases.right_hand_side(self.matrix, k)
             self.own(f"trisolve_{k}", lambda: solver, B)
             for order in "CF":
                 self.peer(f"cusparse_{k}{order}", B, order)
+
+    def headline(self):
+        """Both sides' analyses start from the CuPy matrix."""
+        tiny = cases.grid(9, 3)  # Loads the planner and cuSPARSE outside the timed analyses.
+        for matrix in tiny, cases.bidiagonal(9):
+            trisolve.TriangularSolver(device_csr(matrix))
+        with self.attempt("cusparse"):
+            for b in cupy.ones(9**3), cupy.ones((9**3, 8)):
+                cusparse_peer.Solver(device_csr(tiny), True, b)().get()
+        analysis, solver = timed(partial(trisolve.TriangularSolver, self.device_matrix, self.lower))
+        self.emit({"rows": len(self.b), "nonzeros": self.matrix.nnz, "analysis_ms": analysis})
+        self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
+        self.own("trisolve", lambda: solver, self.b)
+        self.peer("cusparse", self.b)
+        chosen = plans.planner(self.matrix)(1)
+        self.own("sleeping", partial(plans.solver_with, self.matrix, chosen, sleeps=True), self.b)
+        self.block(solver, BLOCK_COLUMNS)
+        self.new_values()
+
+    def details(self):
+        build = partial(trisolve.TriangularSolver, self.matrix, device="cuda")
+        self.candidates(self.b)
         self.one_shot("direct", trisolve.spsolve_triangular, own=True)
         self.one_shot("cupyx", cupyx_solve, own=False)
+        self.direct_kernel("direct_spinning", sleeps=False)
+        self.direct_kernel("direct_sleeping", sleeps=True)
+        solver = build()
+        for k in (k for k in cases.GPU_COLUMNS if k != BLOCK_COLUMNS):
+            self.block(solver, k)
         for dtype in cases.NARROW:
             self.own(dtype, partial(build, precision=dtype), self.b, dtype)
         self.own("storage_float16", partial(build, storage="float16"), self.b, "float16")

@@ -6,6 +6,7 @@ from pathlib import Path
 import cupy
 import numpy as np
 
+from trisolve._backends.cuda.planner.layout import THREADS, WARP
 from trisolve._backends.cuda.source import COMPILE_OPTIONS, prelude
 
 LONG_CALL_MS = 250  # Beyond this, one call is measurement enough.
@@ -14,11 +15,6 @@ MOST_HOPS = 4096
 
 def overwrite(target, array):
     target.set(np.asarray(array, order="C" if target.flags.c_contiguous else "F"))
-
-
-def upload(array, order="C"):
-    overwrite(result := cupy.empty(array.shape, array.dtype, order), array)
-    return result
 
 
 def timed(call, before=None):
@@ -60,39 +56,51 @@ def back_to_back_ms(call, most, single_ms):
 
 
 @cache
-def _ping_pong():
+def _relay(sleeps):
     hops = Path(__file__).with_name("hops.cu").read_text()
-    code = f"{prelude()}\nconstexpr int MOST_HOPS = {MOST_HOPS};\n{hops}"
-    return cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("ping_pong").kernel
+    code = f"{prelude(sleeps)}\nconstexpr int MOST_HOPS = {MOST_HOPS};\n{hops}"
+    return cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("relay").kernel
 
 
-def hop(count, through_global=True):
-    """Queue so many hops. They keep a GPU busy and leave its caches as they are."""
-    far = cupy.empty(MOST_HOPS, np.float64) if through_global else None
+def hop(count, through_global=True, crowded=False, sleeps=False):
+    """Queue so many hops. They keep a GPU busy and leave its caches as they are.
+
+    Two warps take turns, unless it is ``crowded`` with waiting warps, as in a solve: a block on
+    each processor, or for hops through shared memory the two blocks that a processor holds.
+    """
+    far, processors = None, cupy.cuda.Device().attributes["MultiProcessorCount"]
     if through_global:
+        far = cupy.empty(MOST_HOPS, np.float64)
         far.data.memset_async(0xFF, far.nbytes)
-    grid, block = ((2,), (32,)) if through_global else ((1,), (64,))
-    _ping_pong()(grid, block, (far, count))
+        blocks, threads = (processors, THREADS) if crowded else (2, WARP)
+    else:
+        blocks, threads = (2 * processors, THREADS) if crowded else (1, 2 * WARP)
+    _relay(sleeps)((blocks,), (threads,), (far, count))
 
 
-def _hop_ns(hops, through_global, repeats):
+def _hop_ns(hops, repeats, *how):
+    hop(hops, *how)
     # The difference leaves out the launch and the fill.
-    long, short = (median_ms(partial(hop, count, through_global), repeats) for count in (hops, 0))
+    long, short = (median_ms(partial(hop, count, *how), repeats) for count in (hops, 0))
     return 1e6 * (long - short) / hops
 
 
 def describe(toy):
-    size, hops, repeats = (2**16, 512, 3) if toy else (2**30, MOST_HOPS, 50)
+    size, hops, repeats = (2**16, 64, 2) if toy else (2**30, MOST_HOPS, 50)
     source, target = (cupy.empty(size, np.uint8) for _ in range(2))
     copy = partial(target.data.copy_from_device_async, source.data, size)
     copy()
-    hop(hops)
+    hop_ns = partial(_hop_ns, hops, repeats)
     return {
         "device": cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode(),
         "cupy": cupy.__version__,
         "cuda": cupy.cuda.runtime.runtimeGetVersion(),
         "processors": cupy.cuda.Device().attributes["MultiProcessorCount"],
         "copy_gb_s": 2 * size / median_ms(copy, repeats) / 1e6,
-        "shared_hop_ns": _hop_ns(hops, False, repeats),
-        "global_hop_ns": _hop_ns(hops, True, repeats),
+        "shared_hop_ns": {"crowded": hop_ns(False, True), "quiet": hop_ns(False, False)},
+        "global_hop_ns": {"crowded": hop_ns(True, True), "quiet": hop_ns(True, False)},
+        "sleeping_hop_ns": {
+            "crowded": hop_ns(True, True, True),
+            "quiet": hop_ns(True, False, True),
+        },
     }

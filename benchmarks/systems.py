@@ -3,7 +3,6 @@
 from functools import partial
 
 import cases
-import finite_elements
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import cg, gmres
@@ -15,6 +14,8 @@ RTOL, RESTART, MOST_STEPS = 1e-8, 30, 3000
 
 def builders(folder, toy):
     """Name -> what builds the matrix, or None for a file that does not suit."""
+    import finite_elements  # It needs scikit-fem, which the GPU's benchmark does without.
+
     found = finite_elements.problems(toy)
     found["Poisson 300^2"] = partial(cases.poisson, 12 if toy else 300, 2)
     found["Poisson 100^3"] = partial(cases.poisson, 6 if toy else 100, 3)
@@ -30,6 +31,12 @@ class System:
         self.A, self.b = A, cases.right_hand_side(A)
         self.cholesky = bool((A != A.T).nnz == 0 and (A.diagonal() > 0).all())
         self.builder = trisolve.ic if self.cholesky else trisolve.ilu
+
+    def reordered(self, order):
+        """The same equations and unknowns, in that order."""
+        system = System(cases.tidy(self.A[order][:, order]))
+        system.b = self.b[order]
+        return system
 
     def shifted(self, shift):
         return cases.tidy(self.A + shift * sp.diags_array(self.A.diagonal())) if shift else self.A

@@ -7,10 +7,12 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
 
 import cases
 import cusparse_peer
 import gpu
+import gpu_tables
 import launch
 import patterns
 import plans
@@ -29,10 +31,11 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     results = json.loads((tmp_path / "toy.json").read_text())
     (case,) = results["cases"]
     assert results["device"] == "emulated device"
-    assert {"copy_gb_s", "shared_hop_ns", "global_hop_ns"} <= set(results)
+    for hop in "shared", "global", "sleeping":
+        assert set(results[f"{hop}_hop_ns"]) == {"crowded", "quiet"}
     assert [key for key in case if key.endswith("error")] == ["cupyx_error"]
-    assert [kind for kind, _ in gpu.mishaps(case)] == [gpu.PEER_FAULT]
-    missing = [name for name, ratio in gpu.ratios(case, results).items() if not ratio]
+    assert [kind for kind, _ in gpu_tables.mishaps(case)] == [gpu_tables.PEER_FAULT]
+    missing = [name for name, ratio in gpu_tables.ratios(case, results).items() if not ratio]
     assert missing == ["one-shot / cupyx"]
     timed = {key for key, value in case.items() if key.startswith("candidate") and value["ms"]}
     matrix = cases.triangle(case["name"], None, toy=True)
@@ -45,15 +48,68 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     assert not list(tmp_path.glob("gpu.*"))
 
 
-@pytest.mark.cuda_tools
-def test_the_gpu_benchmark_runs_cg_in_both_orderings_on_the_same_factors(tmp_path):
-    gpu.main(["--emulate", "--only=cg, 2-D", f"--out={tmp_path}"])
-    (case,) = json.loads((tmp_path / "toy.json").read_text())["cases"]
-    assert not [*gpu.mishaps(case)]
-    rows = [*gpu.cg_rows(case)]
-    assert [row["levels"] for row in rows] == [11, 2]
-    assert all(row["steps"] == row["steps with SpSV"] > 2 and row["SpSV"] for row in rows)
-    assert (tmp_path / "toy.md").read_text().count("\n| cg, ") == 2
+@pytest.fixture
+def peer(cuda, monkeypatch):
+    if cuda.kind == "emulated":
+        import emulator
+
+        monkeypatch.setattr(cusparse_peer, "library", emulator.cusparse)
+
+
+def job(name):
+    import gpu_job
+
+    gpu_job.run(
+        cases.whole(name := cases.JOB + name, None, toy=True), (case := {"name": name}).update
+    )
+    return case
+
+
+@pytest.mark.parametrize(
+    ("name", "solver"), [("2-D 5-point 1000^2", "cg"), ("3-D convection 100^3", "gmres")]
+)
+def test_a_job_is_measured_for_each_side_and_order(peer, name, solver, tmp_path):
+    case = job(name)
+    assert (case["solver"], [*gpu_tables.mishaps(case)]) == (solver, [])
+    parts = [*gpu_tables.job_parts(case)]
+    assert len(parts) == 6
+    assert all(all(row.values()) for row in [*parts, *gpu_tables.job_ratios(case)])
+    for own, cusparse, diagonal in parts[:3], parts[3:]:
+        assert 2 < own["steps"] == cusparse["steps"] <= diagonal["steps"]
+    gpu_tables.summarise({"device": "a GPU", "cases": [case]}, tmp_path, "toy")
+    assert (tmp_path / "toy.md").read_text().count("\n| job, ") == 2 + 6
+
+
+def test_a_job_gives_no_time_for_stale_factors_or_without_convergence(peer, monkeypatch):
+    import gpu_job
+
+    monkeypatch.setattr(cusparse_peer.Solver, "update", lambda *_: None)
+    monkeypatch.setattr(gpu_job.Diagonal, "with_values", lambda self, A: self)
+    monkeypatch.setattr(gpu_job.Job.solve, "__defaults__", (15,))  # Too few steps for the diagonal.
+    case = job("2-D 5-point 1000^2")
+    assert [kind for kind, _ in gpu_tables.mishaps(case)] == [gpu_tables.PEER_FAULT] * 4
+    for row in gpu_tables.job_ratios(case):
+        assert row["cusparse"]
+        assert (row["diagonal"], row["cusparse, refactorisation"]) == (None, None)
+
+
+def test_a_batch_is_timed_as_one_by_a_pattern_and_as_one_matrix_by_the_peer(peer):
+    from gpu_case import Case
+
+    figures, matrix = {}, cases.triangle(cases.BATCH, None, toy=True)
+    Case(matrix, figures.update, toy=True, items=cases.batch_items(toy=True)).new_values()
+    assert {"pattern_ms", "cusparse_update_ms"} <= figures.keys()
+
+
+def test_every_headline_comes_before_any_details_and_the_largest_case_runs_alone():
+    def agenda(largest):
+        return gpu.agenda(SimpleNamespace(matrices=None, only="", largest=largest))
+
+    names, details = zip(*agenda(False), strict=True)
+    assert names[:6] == gpu.FIRST[:6]
+    assert list(details) == sorted(details)
+    assert set(names) == {*cases.generated(), *cases.jobs(), cases.BATCH} - {cases.LARGEST}
+    assert agenda(True) == [(cases.LARGEST, False), (cases.LARGEST, True)]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +126,7 @@ def test_the_gpu_benchmark_gives_no_time_for_a_bad_result(cuda, factors, message
     with case.attempt("own"):
         case.measure("own", partial(next, answers), case.b, cuda.array(case.b))
     assert list(figures) == ["name", "running", "own_error"]
-    assert message in dict(gpu.mishaps(figures))[gpu.FAULT]
+    assert message in dict(gpu_tables.mishaps(figures))[gpu_tables.FAULT]
 
 
 @pytest.mark.cuda_tools
@@ -82,14 +138,14 @@ def test_a_peer_that_needs_its_output_zeroed_gets_that(emulated, monkeypatch):
     def accumulating(name, *arguments):
         if not name.endswith("_solve"):
             return call(name, *arguments)
-        before = outputs[0].get()
+        before = output.get()
         call(name, *arguments)
-        return outputs[0].set(before + outputs[0].get())
+        return output.set(before + output.get())
 
-    figures, call, outputs = {}, cusparse_peer._call, [cupy.empty(25)]
+    figures, call, output = {}, cusparse_peer._call, cupy.ones(25)
     monkeypatch.setattr(cusparse_peer, "library", emulator.cusparse)
     monkeypatch.setattr(cusparse_peer, "_call", accumulating)
-    monkeypatch.setattr(cupy, "empty_like", lambda b: outputs[0])
+    monkeypatch.setattr(cupy, "empty_like", lambda b: output)
     case = Case(cases.grid(5, 2), figures.update, toy=True)
     case.peer("cusparse", case.b)
     assert figures["cusparse_zeroing"]
@@ -108,9 +164,9 @@ def test_a_peer_that_needs_its_output_zeroed_gets_that(emulated, monkeypatch):
 def test_a_crash_fails_the_gpu_benchmark_and_a_time_out_is_counted_apart(
     reports, line, fails, monkeypatch, tmp_path
 ):
-    children = iter([iter([{"device": "a GPU", "copy_gb_s": 1}]), reports])
+    children = iter([iter([{"device": "a GPU", "copy_gb_s": 1}]), reports, []])
     monkeypatch.setattr(gpu, "isolated", lambda *_: next(children))
-    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
+    monkeypatch.setattr(gpu_tables, "find_spec", lambda name: None)
     with pytest.raises(SystemExit, match="failed in: U of") if fails else nullcontext():
         gpu.main(["--only=U of", f"--out={tmp_path}"])
     assert line in (tmp_path / "gpu.md").read_text()
@@ -149,7 +205,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
 @pytest.mark.parametrize(
     ("script", "rows"),
     [
-        (plans, 9),
+        pytest.param(plans, 9 + 11 + 5 + 7, marks=pytest.mark.cuda_tools),
         (scaling, 4),
         (updates, 13),
         (precision, 8),
@@ -175,6 +231,7 @@ def test_the_benchmark_of_gradients_checks_them_and_writes_its_tables(tmp_path, 
         gradients.main(["--toy", f"--out={tmp_path}"])
 
 
+@pytest.mark.cuda_tools
 def test_the_counts_of_a_plan_are_written_as_json(tmp_path):
     plans.main(["--toy", "--only=bidiagonal", f"--out={tmp_path}"])
     (record,) = json.loads((tmp_path / "plans.json").read_text())

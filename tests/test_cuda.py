@@ -296,16 +296,3 @@ def test_cupys_solvers_can_wrap_an_operator(cuda, name):
     for rhs in b, b[:, None]:
         assert_array_equal(wrapped.matvec(cuda.array(rhs)).get(), operator @ rhs)
         assert_array_equal(wrapped.rmatvec(cuda.array(rhs)).get(), operator.H @ rhs)
-
-
-@pytest.mark.gpu
-@pytest.mark.cuda
-@pytest.mark.parametrize("method", ["cg", "cgs", "gmres", "minres"])
-def test_cupys_solvers_converge(cupy, method):
-    import cupyx.scipy.sparse.linalg
-
-    matrix = cupyx.scipy.sparse.csr_matrix(sp.csr_matrix(A))
-    solve = getattr(cupyx.scipy.sparse.linalg, method)
-    x, failed = solve(matrix, cupy.asarray(b), M=trisolve.ic0(matrix))
-    assert not failed
-    assert trisolve.backward_error(A, x, b) < 1e-4  # Their default tolerance is 1e-5.

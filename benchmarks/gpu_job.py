@@ -1,0 +1,111 @@
+"""A user's whole job on a GPU: from a CuPy matrix to the solution, by CuPy's own cg or gmres.
+
+Every side starts from the same matrix on the device, and pays for all that follows: analysis,
+factorisation, the check of its pivots, and a new array for each application. What they need not
+pay for is done beforehand for all: the matrix is put in order, and shifted if IC(0) needs that.
+"""
+
+from functools import partial
+
+import cases
+import cupy
+import cusparse_peer
+import numpy as np
+from cupyx.scipy.sparse.linalg import cg, gmres
+from gpu_case import HANG_SECONDS, WrongResultError, attempt, device_csr
+from gpu_machine import median_ms, timed
+from isolation import watched
+from systems import RESTART, RTOL, System
+
+import trisolve
+
+MOST_STEPS = 6000
+REFACTORISATIONS = 3
+# Two factorisations that add up in different orders agree to rounding, times M's condition number.
+AGREEMENT = np.sqrt(np.finfo(float).eps)
+
+
+class Diagonal:
+    """The preconditioner that divides by A's diagonal."""
+
+    def __init__(self, A):
+        self.shape, self.dtype, self._inverse = A.shape, A.dtype, 1 / A.diagonal()
+
+    def matvec(self, r):
+        return r * self._inverse
+
+    def with_values(self, A):
+        return Diagonal(A)
+
+
+class Job:
+    """One system in one order. ``emit`` takes each figure as soon as it is known."""
+
+    def __init__(self, system, emit):
+        self.system, self.emit = system, emit
+        self.A, self.b = device_csr(system.A), cupy.asarray(system.b)
+
+    def solve(self, M, most=MOST_STEPS):
+        """x, and the steps; None for those if it has not converged."""
+        calls = []
+        options = {"M": M, "rtol": RTOL, "maxiter": most, "callback": lambda _: calls.append(None)}
+        if self.system.cholesky:
+            x, failed = cg(self.A, self.b, **options)
+            return x, None if failed else len(calls)
+        x, failed = gmres(self.A, self.b, restart=RESTART, callback_type="x", **options)
+        return x, None if failed else RESTART * (len(calls) - 1)  # It finishes each cycle.
+
+    def check(self, M, expected):
+        """A wrong or stale M would only cost steps, so the solution cannot show it."""
+        with watched(HANG_SECONDS):
+            found = M.matvec(self.b).get()
+        if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) <= AGREEMENT:
+            raise WrongResultError(f"its application is off by {error:g}")
+
+    def measure(self, key, build, matrix, expected):
+        """``build(matrix)`` gives an M that turns b into ``expected``."""
+        first, quadrupled = device_csr(matrix), device_csr(4 * matrix)
+        (M := build(first)).matvec(self.b)  # Kernels are compiled and loaded.
+        self.check(M, expected)
+        set_up, M = timed(partial(build, first))
+        solving, (x, steps) = timed(partial(self.solve, M))
+        A, b = self.system.A, self.system.b
+        # The residual that cg updates drifts from the true one.
+        if (
+            steps
+            and not (error := np.linalg.norm(b - A @ x.get()) / np.linalg.norm(b)) <= 10 * RTOL
+        ):
+            raise WrongResultError(f"its residual is {error:g} after {steps} steps")
+        figures = {"steps": steps, "set-up ms": set_up, "solve ms": steps and solving}
+        self.emit({key: figures})
+
+        again, M = timed(partial(M.with_values, quadrupled))
+        self.check(M, expected / 4)
+        later = median_ms(partial(M.with_values, first), REFACTORISATIONS)
+        self.emit({key: figures | {"first refactorisation ms": again, "refactorisation ms": later}})
+
+    def run(self, ordering):
+        system, A, b = self.system, self.system.A, self.system.b
+        self.solve(Diagonal(self.A), most=2)  # CuPy compiles its own kernels.
+        reference = system.builder(A)
+        shifted, expected = system.shifted(reference.shift), reference @ b
+        own = partial(trisolve.ic0, shift=0) if system.cholesky else trisolve.ilu0
+        peer = partial(cusparse_peer.Preconditioner, cholesky=system.cholesky)
+        with attempt(self.emit, key := f"trisolve, {ordering}"):
+            self.measure(key, own, shifted, expected)
+        with attempt(self.emit, key := f"cusparse, {ordering}"):
+            try:
+                self.measure(key, peer, shifted, expected)
+            except WrongResultError:
+                self.measure(key, partial(peer, zeroing=True), shifted, expected)
+        with attempt(self.emit, key := f"diagonal, {ordering}"):
+            self.measure(key, Diagonal, A, b / A.diagonal())
+
+
+def run(matrix, emit):
+    """In each of the orders, with one b."""
+    system = System(matrix)
+    emit({"solver": "cg" if system.cholesky else "gmres", "rows": len(system.b)})
+    for name, ordering in cases.GPU_ORDERINGS.items():
+        order = np.argsort(trisolve.ssor(matrix, ordering=ordering).perm_c) if ordering else None
+        Job(system if order is None else system.reordered(order), emit).run(name)

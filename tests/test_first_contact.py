@@ -1,0 +1,32 @@
+"""The options with which ``.ci/gpu`` runs pytest, so that a short time on a GPU is not wasted."""
+
+import shutil
+from pathlib import Path
+
+from processes import python
+
+HERE = Path(__file__).parent
+DOOMED = """
+import os
+
+def test_first():
+    assert 6 * 7 == 43
+
+def test_second():
+    os._exit(1)
+"""
+
+
+def test_a_failure_is_printed_before_a_later_test_ends_the_run(tmp_path):
+    shutil.copy(HERE / "conftest.py", tmp_path)
+    (tmp_path / "test_doomed.py").write_text(DOOMED)
+    for options in [], ["--failures-at-once"]:
+        output = python("-m", "pytest", "--gpu", *options, cwd=tmp_path)
+        assert ("assert (6 * 7) == 43" in output) == bool(options)
+
+
+def test_no_stream_is_held_up_without_the_pool(cuda):
+    """There cudaFree would wait for it."""
+    collect = "-m", "pytest", "--gpu", "--collect-only", "-q", "test_pattern.py"
+    for options in [], ["--no-pool"]:
+        assert ("is_held_up" in python(*collect, *options, cwd=HERE)) == (not options)
