@@ -88,7 +88,7 @@ def launch_bounds(ptx):
     return {int(found[1]) if (found := re.search(r"maxntid (\d+)", h)) else None for h in heads}
 
 
-def check_machine_code(spec, ptx, sass):
+def check_machine_code(spec, architecture, ptx, sass):
     assert launch_bounds(ptx) == {THREADS}
     assert set(re.findall(r"begin inline asm\s+([a-z]\S+)", ptx)) <= INSTRUCTIONS
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
@@ -103,6 +103,9 @@ def check_machine_code(spec, ptx, sass):
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert ("NANOSLEEP" in sass, "SR_CLOCKLO" in sass) == (spec.sleeps, not spec.sleeps)
+        # Before sm_90 the compiler cannot tell that lanes stay together in a chain.
+        has_chains = spec.file == "planned" and spec.columns == 1
+        assert "BRA.DIV" not in sass or (has_chains and architecture < 90)
         assert spec.file == "direct" or "ld.relaxed.cta.shared" in ptx
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
@@ -116,7 +119,7 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     texts, cubins = zip(*(compiled(spec.source(), architecture) for spec in specs), strict=True)
     for spec, *code in zip(specs, texts, instructions(cubins, architecture), strict=True):
         with subtests.test(spec.kernel):
-            check_machine_code(spec, *code)
+            check_machine_code(spec, architecture, *code)
 
 
 def test_float32_arithmetic_outside_the_primitives_would_be_seen():

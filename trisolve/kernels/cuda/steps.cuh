@@ -251,6 +251,6 @@ INLINE void run_steps(const Tile &tile, const Vectors &vectors, OwnRows own) {
         if (pass.step.kind() == SOLVE) solve_step(tile, pass);
         else if (pass.step.kind() == SUM) sum_step(tile, pass);
         else chain_step(tile, pass);
-        own = OwnRows(nullptr, 0);  // So that they hold no registers during a step.
+        own = OwnRows();  // So that they hold no registers during a step.
     }
 }

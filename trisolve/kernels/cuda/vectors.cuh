@@ -17,6 +17,10 @@ struct Column {
 struct OwnRows {
     int rows[OWN];
 
+    INLINE OwnRows() {
+#pragma unroll
+        for (int &row : rows) row = -1;
+    }
     INLINE OwnRows(const int *tile_rows, int count) {
         const int first = threadIdx.x / COLUMNS;
 #pragma unroll
