@@ -80,6 +80,17 @@ def test_a_combination_stays_on_the_device_and_never_waits(emulated):
     assert not {"synchronize", "upload", "download"} & dict(emulated.emulator.log).keys()
 
 
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_combination_works_on_its_own_gpu_whichever_is_current(emulated, name):
+    import cupy
+
+    with cupy.cuda.Device(1):
+        own, b = FORMULAS[name](*operators(emulated)), emulated.array(B)
+    x = own @ b
+    assert (x.device.id, cupy.cuda.Device().id) == (1, 0)
+    assert_array_equal(x.get(), FORMULAS[name](*inverses()) @ B)
+
+
 def test_scipys_own_operators_still_combine_on_the_host(device):
     (T, _), (inverse, _), other = operators(device), inverses(), aslinearoperator(U)
     for formula in lambda T: T @ other, lambda T: other @ (2 * T), lambda T: (T + other).H:

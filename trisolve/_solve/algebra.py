@@ -6,6 +6,7 @@ builds from others. So the methods are overridden, and those operators are repla
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -118,6 +119,15 @@ class Combination(Operator):
         terms = (term for term in built.args if isinstance(term, LinearOperator))
         return cls(built) if all(isinstance(term, Operator) for term in terms) else built
 
+    def _combine(self, x: Any, trans: str) -> Any:
+        """What ``_times`` gives, from the terms' own products."""
+        raise NotImplementedError
+
+    def _times(self, x: Any, trans: str = "N") -> Any:
+        # CuPy computes on the current GPU, where nothing would wait for a solve on another.
+        with x.device if on_device(x) else nullcontext():
+            return self._combine(x, trans)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).formula, self.args  # In public names, so that the pickle outlives this.
 
@@ -125,7 +135,7 @@ class Combination(Operator):
 class Sum(Combination):
     formula = operator.add
 
-    def _times(self, x: Any, trans: str = "N") -> Any:
+    def _combine(self, x: Any, trans: str) -> Any:
         return self.args[0]._times(x, trans) + self.args[1]._times(x, trans)
 
     def _transpose(self) -> Any:
@@ -138,7 +148,7 @@ class Sum(Combination):
 class Product(Combination):
     formula = operator.matmul
 
-    def _times(self, x: Any, trans: str = "N") -> Any:
+    def _combine(self, x: Any, trans: str) -> Any:
         inner, outer = self.args[::-1] if trans == "N" else self.args
         return outer._times(inner._times(x, trans), trans)
 
@@ -152,7 +162,7 @@ class Product(Combination):
 class Multiple(Combination):
     formula = operator.mul
 
-    def _times(self, x: Any, trans: str = "N") -> Any:
+    def _combine(self, x: Any, trans: str) -> Any:
         term, scalar = self.args
         return term._times(x, trans) * (scalar.conjugate() if trans == "H" else scalar)
 
@@ -166,7 +176,7 @@ class Multiple(Combination):
 class Power(Combination):
     formula = operator.pow
 
-    def _times(self, x: Any, trans: str = "N") -> Any:
+    def _combine(self, x: Any, trans: str) -> Any:
         term, power = self.args
         for _ in range(power):
             x = term._times(x, trans)
