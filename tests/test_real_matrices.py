@@ -160,17 +160,20 @@ def test_cupys_cg_and_gmres_solve_from_a_cupy_matrix(cuda, A, name):
     """In about the steps that SciPy's take on the CPU. CuPy's gmres has M on the right."""
     import cupyx.scipy.sparse.linalg
 
-    b, steps, solvers = right_hand_side(A), [], cupyx.scipy.sparse.linalg
-    matrix, options = cupyx.scipy.sparse.csr_matrix(A), {"rtol": 1e-8, "callback": steps.append}
+    b, solvers, calls, steps = right_hand_side(A), cupyx.scipy.sparse.linalg, [], []
+    matrix, options = cupyx.scipy.sparse.csr_matrix(A), {"rtol": 1e-8, "callback": calls.append}
     if name in [*GMRES, "qc324"]:
-        options |= {"M": trisolve.ilu0(matrix), "restart": 30}
-        x, failed = solvers.gmres(matrix, cuda.array(b), **options)
+        x, failed = solvers.gmres(
+            matrix, cuda.array(b), M=trisolve.ilu0(matrix), restart=30, **options
+        )
         on_the_right = aslinearoperator(A) @ trisolve.ilu0(A)
-        expected = iterations(gmres, on_the_right, None, 1, restart=30, callback_type="pr_norm")
-        assert 30 * len(steps) - 15 == pytest.approx(expected, abs=15 + 0.1 * expected)  # Cycles.
+        gmres(
+            on_the_right, b, rtol=1e-8, restart=30, callback=steps.append, callback_type="pr_norm"
+        )
+        assert len(calls) == pytest.approx(len(steps) / 30, abs=1)  # It calls once a cycle.
     else:
         x, failed = solvers.cg(matrix, cuda.array(b), M=trisolve.ic0(matrix), **options)
-        assert len(steps) == about(iterations(cg, A, trisolve.ic0(A), 1))
+        assert len(calls) == about(iterations(cg, A, trisolve.ic0(A), 1))
     assert not failed
     # The residual that cg updates drifts from the true one.
     assert np.linalg.norm(b - A @ x.get()) <= 2e-8 * np.linalg.norm(b)

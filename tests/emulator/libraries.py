@@ -11,7 +11,7 @@ from .operations import ValuesNeededError, memory_at
 LETTERS = {"s": np.float32, "d": np.float64, "c": np.complex64, "z": np.complex128}
 CUDA_TYPES = {0: np.float32, 1: np.float64, 4: np.complex64, 5: np.complex128}
 INDEX_TYPES = {2: np.int32, 3: np.int64}
-NO_HANDLE = 0  # The real libraries refuse it, so a routine that has no stand-in raises.
+NO_HANDLE = 0
 
 
 def _vector(address, size, step, dtype):
@@ -71,6 +71,13 @@ def supply(rehearsal):
     def no_solver():
         raise ValuesNeededError("cuSOLVER has no stand-in")
 
+    def unknown_routine(*_):
+        rehearsal.skip_kernel("a routine of cuSPARSE")
+        raise ValuesNeededError  # It may be asked for a size.
+
+    for name, function in [*vars(cusparse).items()]:
+        if "(intptr_t handle" in (function.__doc__ or ""):
+            setattr(cusparse, name, unknown_routine)
     for name in cublas.__pyx_capi__:
         setattr(cublas, name, lambda *_, name=name: rehearsal.skip_kernel(f"cuBLAS's {name}"))
     for letter, dtype in LETTERS.items():
