@@ -129,7 +129,7 @@ class _Operation:
 
 def _is_operator(name):
     """Such as ``__add__`` and ``__radd__``."""
-    return any(hasattr(operator, own) for own in (name, name.replace("__r", "__", 1)))
+    return any(own in vars(operator) for own in (name, name.replace("__r", "__", 1)))
 
 
 def _copy(source, out):
