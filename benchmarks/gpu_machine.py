@@ -63,7 +63,7 @@ def _relay(sleeps):
 
 
 def hop(count, through_global=True, crowded=False, sleeps=False):
-    """Queue so many hops. They keep a GPU busy and leave its caches as they are.
+    """Queue so many hops, up to MOST_HOPS. They keep a GPU busy and leave its caches as they are.
 
     Two warps take turns, unless it is ``crowded`` with waiting warps, as in a solve: a block on
     each processor, or for hops through shared memory the two blocks that a processor holds.

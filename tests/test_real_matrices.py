@@ -145,7 +145,7 @@ def test_gmres_takes_the_expected_iterations(A, name, build):
     assert found == about(GMRES[name])
 
 
-# The emulated device takes from a minute to hours over each of the others.
+# The emulated device takes up to a few minutes over each of the others, and 40 over G3_circuit.
 FOR_THE_EMULATOR = ["1138_bus", "mhd1280b", "sherman5", "sherman3", "qc324"]
 
 
