@@ -145,6 +145,15 @@ def test_gmres_takes_the_expected_iterations(A, name, build):
     assert found == about(GMRES[name])
 
 
+def steps_of_cg_near(A, b):
+    """SciPy's, as b moves by a roundoff. On ex15 that decides between about 220 and 250."""
+    M, rng = trisolve.ic0(A), np.random.default_rng(0)
+    for _ in range(12):
+        steps, moved = [], b * (1 + np.finfo(float).eps * rng.integers(-1, 2, len(b)))
+        cg(A, moved, M=M, rtol=1e-8, callback=steps.append)
+        yield len(steps)
+
+
 # The emulated device takes up to a few minutes over each of the others, and 40 over G3_circuit.
 FOR_THE_EMULATOR = ["1138_bus", "mhd1280b", "sherman5", "sherman3", "qc324"]
 
@@ -173,7 +182,7 @@ def test_cupys_cg_and_gmres_solve_from_a_cupy_matrix(cuda, A, name):
         assert len(calls) == pytest.approx(len(steps) / 30, abs=1)  # It calls once a cycle.
     else:
         x, failed = solvers.cg(matrix, cuda.array(b), M=trisolve.ic0(matrix), **options)
-        assert len(calls) == about(iterations(cg, A, trisolve.ic0(A), 1))
+        assert len(calls) in map(about, steps_of_cg_near(A, b))
     assert not failed
     # The residual that cg updates drifts from the true one.
     assert np.linalg.norm(b - A @ x.get()) <= 2e-8 * np.linalg.norm(b)
