@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from processes import python
 
 HERE = Path(__file__).parent
@@ -15,6 +16,11 @@ def test_first():
 def test_second():
     os._exit(1)
 """
+
+
+@pytest.fixture(autouse=True)
+def without_this_runs_options(monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
 
 
 def test_a_failure_is_printed_before_a_later_test_ends_the_run(tmp_path):
