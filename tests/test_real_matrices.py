@@ -154,7 +154,7 @@ def steps_of_cg_near(A, b):
         yield len(steps)
 
 
-# The emulated device takes up to a few minutes over each of the others, and 40 over G3_circuit.
+# The emulated device takes up to two minutes over each of the others, and 50 over G3_circuit.
 FOR_THE_EMULATOR = ["1138_bus", "mhd1280b", "sherman5", "sherman3", "qc324"]
 
 
