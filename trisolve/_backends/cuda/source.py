@@ -13,6 +13,7 @@ _ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
 _OWN_HEADERS = {"planned": ["vectors.cuh", "steps.cuh"]}
 _CONSTANTS = (
     "THREADS",
+    "WARPS",
     "BATCH",
     "CACHE_LINE",
     "TILE_VALUES",

@@ -238,7 +238,6 @@ INLINE void chain_step(const Tile &tile, const Pass &pass) {
 // A warp's steps. The block stages b once the loads of each warp's first step are under way, so
 // that both make one trip to memory. A warp with no step goes through the motions of the last one.
 INLINE void run_steps(const Tile &tile, const Vectors &vectors, OwnRows own) {
-    constexpr int WARPS = THREADS / WARP;
     const int count = tile.staged.step_count();
 #pragma unroll 1
     for (int index = agreed(threadIdx.x / WARP); index < max(count, WARPS); index += WARPS) {
