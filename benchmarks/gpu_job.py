@@ -15,7 +15,7 @@ from cupyx.scipy.sparse.linalg import cg, gmres
 from gpu_case import HANG_SECONDS, WrongResultError, attempt, device_csr
 from gpu_machine import median_ms, timed
 from isolation import watched
-from systems import RESTART, RTOL, System
+from systems import MOST_RESIDUAL, RESTART, RTOL, System, residual
 
 import trisolve
 
@@ -69,11 +69,9 @@ class Job:
         self.check(M, expected)
         set_up, M = timed(partial(build, first))
         solving, (x, steps) = timed(partial(self.solve, M))
-        A, b = self.system.A, self.system.b
-        # The residual that cg updates drifts from the true one.
         if (
             steps
-            and not (error := np.linalg.norm(b - A @ x.get()) / np.linalg.norm(b)) <= 10 * RTOL
+            and not (error := residual(self.system.A, x.get(), self.system.b)) <= MOST_RESIDUAL
         ):
             raise WrongResultError(f"its residual is {error:g} after {steps} steps")
         figures = {"steps": steps, "set-up ms": set_up, "solve ms": steps and solving}

@@ -10,6 +10,12 @@ from scipy.sparse.linalg import cg, gmres
 import trisolve
 
 RTOL, RESTART, MOST_STEPS = 1e-8, 30, 3000
+MOST_RESIDUAL = 10 * RTOL  # The residual that cg updates drifts from the true one.
+
+
+def residual(A, x, b):
+    """The true one, relative to b."""
+    return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
 
 
 def builders(folder, toy):
@@ -52,7 +58,4 @@ class System:
             )
         with np.errstate(all="ignore"):
             x, _ = solve(A, b, M=M, rtol=RTOL, callback=lambda _: steps.append(None))
-            # The residual that cg updates drifts from the true one.
-            return (
-                len(steps) if np.linalg.norm(b - A @ x) <= 10 * RTOL * np.linalg.norm(b) else None
-            )
+            return len(steps) if residual(A, x, b) <= MOST_RESIDUAL else None

@@ -53,14 +53,17 @@ def right_hand_side(A, seed=0):
     return A @ np.random.default_rng(seed).standard_normal(A.shape[0])
 
 
+def steps_taken(method, A, b, M, **options):
+    steps = []
+    _, failed = method(A, b, M=M, rtol=1e-8, callback=steps.append, **options)
+    assert not failed
+    return len(steps)
+
+
 def iterations(method, A, M, seeds=6, **options):
     """The mean over several b: on ex15, cg stops near 220 or near 250 as rounding has it."""
-    steps = []
-    for seed in range(seeds):
-        b = right_hand_side(A, seed)
-        _, failed = method(A, b, M=M, rtol=1e-8, callback=steps.append, **options)
-        assert not failed
-    return len(steps) / seeds
+    sides = (right_hand_side(A, seed) for seed in range(seeds))
+    return sum(steps_taken(method, A, b, M, **options) for b in sides) / seeds
 
 
 def about(count):
@@ -149,9 +152,8 @@ def steps_of_cg_near(A, b):
     """SciPy's, as b moves by a roundoff. On ex15 that decides between about 220 and 250."""
     M, rng = trisolve.ic0(A), np.random.default_rng(0)
     for _ in range(12):
-        steps, moved = [], b * (1 + np.finfo(float).eps * rng.integers(-1, 2, len(b)))
-        cg(A, moved, M=M, rtol=1e-8, callback=steps.append)
-        yield len(steps)
+        moved = b * (1 + np.finfo(float).eps * rng.integers(-1, 2, len(b)))
+        yield steps_taken(cg, A, moved, M)
 
 
 # The emulated device takes up to two minutes over each of the others, and 50 over G3_circuit.
@@ -169,17 +171,15 @@ def test_cupys_cg_and_gmres_solve_from_a_cupy_matrix(cuda, A, name):
     """In about the steps that SciPy's take on the CPU. CuPy's gmres has M on the right."""
     import cupyx.scipy.sparse.linalg
 
-    b, solvers, calls, steps = right_hand_side(A), cupyx.scipy.sparse.linalg, [], []
+    b, solvers, calls = right_hand_side(A), cupyx.scipy.sparse.linalg, []
     matrix, options = cupyx.scipy.sparse.csr_matrix(A), {"rtol": 1e-8, "callback": calls.append}
     if name in [*GMRES, "qc324"]:
         x, failed = solvers.gmres(
             matrix, cuda.array(b), M=trisolve.ilu0(matrix), restart=30, **options
         )
         on_the_right = aslinearoperator(A) @ trisolve.ilu0(A)
-        gmres(
-            on_the_right, b, rtol=1e-8, restart=30, callback=steps.append, callback_type="pr_norm"
-        )
-        assert len(calls) == pytest.approx(len(steps) / 30, abs=1)  # It calls once a cycle.
+        steps = steps_taken(gmres, on_the_right, b, None, restart=30, callback_type="pr_norm")
+        assert len(calls) == pytest.approx(steps / 30, abs=1)  # It calls once a cycle.
     else:
         x, failed = solvers.cg(matrix, cuda.array(b), M=trisolve.ic0(matrix), **options)
         assert len(calls) in map(about, steps_of_cg_near(A, b))
