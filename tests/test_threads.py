@@ -3,11 +3,14 @@
 import ctypes
 import multiprocessing
 import os
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import sleep
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import cases
 import numpy as np
@@ -177,13 +180,64 @@ def test_helpers_keep_nothing_of_a_solve(all_are_large):
     assert [weakref.ref(solver @ b)() for _ in range(50)] == [None] * 50
 
 
-def test_a_solve_finishes_where_no_thread_can_start(all_are_large, monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
+@pytest.mark.parametrize("error", [RuntimeError, MemoryError])
+def test_a_solve_finishes_where_no_thread_can_start(all_are_large, monkeypatch, error):
+    start = Mock(side_effect=error)
     monkeypatch.setattr(threads, "_pool", threads._Pool())
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(threads, "_thread", SimpleNamespace(start_new_thread=start))
     assert len({x.tobytes() for x in results(A, b)}) == 1
+    assert start.called
+
+
+def test_a_solve_returns_and_no_job_piles_up_if_helpers_die_as_they_start():
+    """Each new thread ends before it runs any Python, as when its first allocation fails."""
+    program = """
+import _thread, threading, numpy as np, scipy.sparse as sp, trisolve
+from trisolve._backends.cpu.threads import _pool
+T = trisolve.TriangularSolver(2 * sp.eye_array(50_000), threads=4)
+start, doomed = _thread.start_new_thread, lambda *_, **__: start(int, ())
+_thread.start_new_thread = threading._start_new_thread = threading._start_joinable_thread = doomed
+print({int(T.solve(np.ones(50_000)).sum()) for _ in range(20)}, _pool._seats.qsize())
+"""
+    assert python("-c", program) == "{25000} 0\n"
+
+
+@pytest.mark.parametrize("interrupts", [1, 3])
+def test_an_interrupt_waits_for_the_helpers(interrupts):
+    caller, meeting, written = threading.get_ident(), threading.Barrier(2, timeout=60), []
+    delivered = threading.Semaphore(0)
+
+    def interrupt(*_):
+        delivered.release()
+        raise KeyboardInterrupt
+
+    def work():
+        meeting.wait()
+        if threading.get_ident() != caller:
+            for _ in range(interrupts):
+                sleep(0.05)  # The caller goes on to wait, or else out of ``share``.
+                if not written:
+                    signal.pthread_kill(caller, signal.SIGUSR1)
+                    delivered.acquire(timeout=60)
+            sleep(0.05)
+            written.append("by the helper")
+
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            share(work, 2)
+    finally:
+        written.append("after the call")
+        signal.signal(signal.SIGUSR1, previous)
+    assert written == ["by the helper", "after the call"]
+
+
+def test_each_range_is_taken_once(monkeypatch):
+    """It is free-threaded Python that can fail this."""
+    monkeypatch.setattr(threads, "MAX_THREADS", 2)
+    for _ in range(20):
+        firsts = threads.in_ranges(lambda first, stop: first, 50_000, 50_000)
+        assert sorted(firsts) == [*range(50_000)]
 
 
 def test_a_process_may_solve_while_it_exits():

@@ -3,9 +3,11 @@
 The limits on parallelism are the planner's design limits, not derived bounds.
 """
 
+import re
 from functools import partial
 
 import cases
+import numba
 import numpy as np
 import patterns
 import pytest
@@ -132,6 +134,17 @@ def test_a_tile_waits_for_one_that_a_slow_thread_holds(name, waits, monkeypatch)
         assert_array_equal(x, trisolve.TriangularSolver(A, threads=1) @ b)
     else:
         assert np.isnan(x).any()
+
+
+def test_flags_are_stored_with_release_and_loaded_with_acquire():
+    """x86 would hide weaker ones, so this reads the kernel's IR, compiled without the cache."""
+    solver = trisolve.TriangularSolver(sp.eye_array(50_000), threads=2)
+    solver @ np.ones(50_000)
+    fresh = numba.njit(solve_by_ticket.py_func)
+    fresh.compile(solve_by_ticket.signatures[0])
+    (code,) = fresh.inspect_llvm().values()
+    orders = set(re.findall(r"(load|store) atomic i64.* (\w+), align", code))
+    assert orders == {("load", "acquire"), ("store", "release")}
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -11,13 +11,13 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ._backends.cpu.float_mode import FloatMode
 from ._backends.cuda.runtime import find_gpu
 from ._data.formats import numeric
 from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
 from ._frameworks.arguments import check_solve, unflipped
 from ._frameworks.operations import result_shape, run
-from ._frameworks.subnormals import keeping_subnormals
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
 
@@ -25,6 +25,9 @@ __all__ = ["apply", "solve"]
 
 _HOST = 1  # DLPack's kDLCPU
 _UNSPLIT = jax.sharding.PartitionSpec()
+# XLA's callbacks flush subnormals. That would break promise 3, and not only for the call: a solver
+# keeps what its first transposed solve has rounded.
+_USUAL_MODE = FloatMode()
 _primitive = Primitive("trisolve")
 
 
@@ -49,7 +52,7 @@ def _call(owner: Any, name: str, transpose: bool, *operands: Any) -> Any:
 def _run(name: str, owner: Any, transpose: bool, context: Any, out: Any, *operands: Any) -> None:
     """XLA orders every use of these buffers, their reuse included, on the context's stream."""
     kind, ordinal = out.__dlpack_device__()
-    with keeping_subnormals():
+    with _USUAL_MODE.adopted():
         if kind == _HOST:
             return run(name, owner, transpose, *map(np.asarray, (*operands, out)))
         gpu = find_gpu(ordinal)

@@ -1,16 +1,18 @@
 """The helper threads of the CPU back end, and how many of them pay."""
 
+import _thread
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
+from .float_mode import FloatMode
 
-from ...kernels.cpu.float_mode import MODE_WORDS, copy_mode
+Result = TypeVar("Result")
 
 MAX_THREADS = 256
 WORK_PER_THREAD = 500_000  # Entries: about half a millisecond, against a tenth for waking a thread.
@@ -37,67 +39,71 @@ def threads_for(entries: int) -> int:
 
 
 class _Job:
-    """One call of ``share``. Each helper that joins takes one of its seats."""
+    """One call of ``share``. A helper holds one of its seats for as long as it works."""
 
     def __init__(self, work: Callable[[], None], helpers: int) -> None:
-        self._helpers, self._seats = helpers, [work] * helpers
+        self._work: Callable[[], None] | None = work
+        self.seats = [threading.RLock() for _ in range(helpers)]
+        self.error: BaseException | None = None
         self._cores = os.sched_getaffinity(0) if _HAS_AFFINITY else None
-        self._mode = np.empty(MODE_WORDS, np.int64)
-        copy_mode(self._mode, False)
-        self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+        self._mode = FloatMode()
 
-    def join(self) -> None:
-        try:
-            work = self._seats.pop()
-        except IndexError:
-            return
-        outcome = None
-        try:
-            if self._cores:
-                with suppress(OSError):
-                    os.sched_setaffinity(0, self._cores)
-            copy_mode(self._mode, True)
-            work()
-        except BaseException as error:
-            outcome = error
-        del work  # It holds the caller's arrays.
-        self._outcomes.put(outcome)
+    def help(self, seat: int) -> None:
+        """Work in the caller's affinity and floating-point mode, unless the job is closed."""
+        if self._cores:
+            with suppress(OSError):
+                os.sched_setaffinity(0, self._cores)
+        self._mode.adopt()
+        with self.seats[seat]:
+            try:
+                if work := self._work:
+                    work()
+            except BaseException as error:
+                self.error = error
+            del work  # It holds the caller's arrays.
 
     def close(self) -> None:
-        """Turn late helpers away, wait for the others, and raise what they raised."""
-        joined = self._helpers
-        with suppress(IndexError):
-            while True:
-                self._seats.pop()
-                joined -= 1
-        for error in filter(None, [self._outcomes.get() for _ in range(joined)]):
-            raise error
+        """Turn late helpers away, and wait for the others. An interrupted call can be repeated."""
+        self._work = None
+        for seat in self.seats:
+            with seat:
+                pass
 
 
 class _Pool:
     """As many helpers as one call has asked for, so many callers do not multiply them.
 
     An idle helper is blocked on the queue. The standard library's pool takes twice as long to hand
-    work over.
+    work over, and its ``Thread.start`` waits for ever on a thread that dies as it starts. Here a
+    helper counts only once it runs.
     """
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
-        self._size, self._growing = 0, threading.Lock()
+        self._seats: SimpleQueue[tuple[_Job, int]] = SimpleQueue()
+        self._size, self._counting = 0, threading.Lock()
 
-    def _serve(self) -> None:
-        while True:
-            self._jobs.get().join()
+    def _serve(self, job: _Job, seat: int) -> None:
+        """A new thread's life: the job that it was started for, and if it is needed, later ones."""
+        with self._counting:
+            stays = self._size < len(job.seats)
+            self._size += stays
+        try:
+            job.help(seat)
+            while stays:
+                job, seat = self._seats.get()
+                job.help(seat)
+        finally:
+            with self._counting:
+                self._size -= stays
 
-    def offer(self, job: _Job, helpers: int) -> None:
-        if self._size < helpers:
-            # No thread may be left to start, or the interpreter may be exiting.
-            with self._growing, suppress(RuntimeError):
-                while self._size < helpers:
-                    threading.Thread(target=self._serve, name="trisolve", daemon=True).start()
-                    self._size += 1
-        for _ in range(min(helpers, self._size)):
-            self._jobs.put(job)
+    def offer(self, job: _Job) -> None:
+        running = self._size
+        with suppress(RuntimeError, MemoryError):  # No thread may be left to start.
+            for seat in range(len(job.seats)):
+                if seat < running:
+                    self._seats.put((job, seat))
+                else:
+                    _thread.start_new_thread(self._serve, (job, seat))
 
 
 _pool = _Pool()
@@ -108,31 +114,43 @@ if hasattr(os, "register_at_fork"):  # A forked child inherits the pool but not 
 def share(work: Callable[[], None], threads: int) -> None:
     """Call ``work`` here and on up to ``threads - 1`` helpers, and wait for those that started.
 
-    ``work`` takes tickets until none is left, so the caller alone is enough to finish it. Helpers
-    take on the caller's affinity and floating-point mode, on which the bits depend.
+    ``work`` takes tickets until none is left, so the caller alone is enough to finish it. Once this
+    has returned or raised, no helper is at work: an interrupt waits for them too.
     """
-    if sys.is_finalizing():  # No helper runs any more, and starting one may never return.
+    if sys.is_finalizing():  # No helper runs any more.
         work()
         return
-    helpers = min(threads, MAX_THREADS) - 1
-    job = _Job(work, helpers)
+    job, interrupt = _Job(work, min(threads, MAX_THREADS) - 1), None
     try:
-        _pool.offer(job, helpers)
+        _pool.offer(job)
         work()
     finally:
-        job.close()
+        while True:  # Not inside ``close``: an interrupt can also arrive as a function is entered.
+            try:
+                job.close()
+                break
+            except BaseException as error:
+                interrupt = error
+        raised, job.error = interrupt or job.error, None  # An idle helper still holds the job.
+        if raised:
+            raise raised
 
 
-def in_ranges(work: Callable[[int, int], Any], count: int, threads: int) -> list[Any]:
+def in_ranges(work: Callable[[int, int], Result], count: int, threads: int) -> list[Result]:
     """The results of ``work(first, stop)`` on ranges that cover ``count`` items, one a thread."""
     if threads == 1:
         return [work(0, count)]
     size = -(-count // threads)
-    firsts, results = iter(range(0, count, size)), []
+    # Without the GIL, a shared iterator can give one item to two threads. A deque cannot.
+    firsts, results = deque(range(0, count, size)), []
 
     def take_ranges() -> None:
-        for first in firsts:
+        while True:
+            try:
+                first = firsts.popleft()
+            except IndexError:
+                return
             results.append(work(first, min(first + size, count)))
 
-    share(take_ranges, -(-count // size))
+    share(take_ranges, len(firsts))
     return results

@@ -7,29 +7,13 @@ to its nearest, as in ``direct``. The heap holds ``row ^ flip``, which grows in 
 
 import numpy as np
 
+from .heap import pop, push
 from .intrinsics import prefetch, word
-from .jit import Array, helper, kernel
+from .jit import Array, kernel
 from .lanes import constant, divided, load, minus_product, publish, store_columns
 from .ordering import off_diagonal
 
 Csc = tuple[Array, Array, Array]  # indptr, indices and data.
-
-
-@helper
-def _sift_up(heap: Array, at: int, key: int) -> None:
-    while at > 0 and word(heap, (at - 1) >> 1) > key:
-        heap[np.uint64(at)], at = word(heap, (at - 1) >> 1), (at - 1) >> 1
-    heap[np.uint64(at)] = key
-
-
-@helper
-def _drop_first(heap: Array, size: int) -> None:
-    """Leave ``size`` keys. The hole sinks to a leaf first, which needs no branch on a key."""
-    at, child = 0, 1
-    while child < size:
-        child += word(heap, child + 1) < word(heap, child)
-        heap[np.uint64(at)], at, child = word(heap, child), child, 2 * child + 1
-    _sift_up(heap, at, word(heap, size))
 
 
 @kernel
@@ -60,13 +44,12 @@ def solve_reached(
             for at in range(word(starts, column), word(starts, column + 1)):
                 row = word(b_rows, at)
                 sums[row], queued[row] = b_data[at], True
-                _sift_up(heap, waiting, row ^ flip)
-                waiting += 1
+                waiting = push(heap, waiting, row ^ flip)
         while waiting:
             if count == rows.size:
                 return done, count, waiting
-            row, waiting = word(heap, 0) ^ flip, waiting - 1
-            _drop_first(heap, waiting)
+            waiting -= 1
+            row = pop(heap, waiting) ^ flip
             begin, end = off_diagonal(indptr, row, not lower)  # A row of the transpose.
             diagonal = load(data, begin - 1 if lower else end, sums, 1)
             solved = publish(x, count, divided(load(sums, row, sums, 1), diagonal))
@@ -80,7 +63,6 @@ def solve_reached(
                     prefetch(indices, word(indptr, other))
                     prefetch(data, word(indptr, other))
                     queued[np.uint64(other)] = True
-                    _sift_up(heap, waiting, other ^ flip)
-                    waiting += 1
+                    waiting = push(heap, waiting, other ^ flip)
         ends[done], done = count, done + 1
     return done, count, waiting

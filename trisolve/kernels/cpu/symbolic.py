@@ -7,8 +7,9 @@ import numpy as np
 from numpy import uint64 as at_
 
 from .gather import ZERO
+from .heap import pop, push
 from .intrinsics import keep_loops_rolled, word
-from .jit import Array, helper, kernel
+from .jit import Array, kernel
 
 ABSENT = np.iinfo(np.int32).max  # The level of a position that holds no entry.
 TOO_LARGE = -1
@@ -28,29 +29,6 @@ def colour(indptr: Array, indices: Array, colours: Array, taken: Array) -> None:
         while word(taken, free) == row:
             free += 1
         colours[row] = free
-
-
-@helper
-def _push(heap: Array, size: int, key: int) -> int:
-    at = size
-    while at and word(heap, (at - 1) >> 1) > key:
-        heap[at_(at)], at = word(heap, (at - 1) >> 1), (at - 1) >> 1
-    heap[at_(at)] = key
-    return size + 1
-
-
-@helper
-def _pop(heap: Array, size: int) -> int:
-    """Take the least key. ``size`` is the number that remain."""
-    least, key, at = word(heap, 0), word(heap, size), 0
-    while 2 * at + 1 < size:
-        child = 2 * at + 1
-        child += word(heap, child + 1) < word(heap, child)
-        if word(heap, child) >= key:
-            break
-        heap[at_(at)], at = word(heap, child), child
-    heap[at_(at)] = key
-    return least
 
 
 @kernel
@@ -94,11 +72,11 @@ def add_fill(
             if column != row:
                 columns[at_(to)], levels[at_(column)], to = column, 0, to + 1
                 if fill and column < row:
-                    waiting = _push(heap, waiting, column)
+                    waiting = push(heap, waiting, column)
 
         while waiting:
             waiting -= 1
-            k = _pop(heap, waiting)
+            k = pop(heap, waiting)
             lowest = word(levels, k) + 1
             for at in range(word(key_starts, k), word(key_starts, k + 1)):
                 column, level = word(keys, at) & 0xFFFFFFFF, lowest + (word(keys, at) >> 32)
@@ -109,7 +87,7 @@ def add_fill(
                     levels[at_(column)], columns[at_(to)] = level, column
                     to += old == ABSENT
                     if level < fill <= old and column < row:
-                        waiting = _push(heap, waiting, column)
+                        waiting = push(heap, waiting, column)
 
         for at in range(word(starts, row), to):
             column = word(columns, at)
@@ -118,13 +96,13 @@ def add_fill(
             if level == 0 < fill and column > row:  # These come first as it is.
                 keys[at_(kept)], kept = column, kept + 1
             elif level < fill and column > row:
-                waiting = _push(heap, waiting, level << 32 | column)
+                waiting = push(heap, waiting, level << 32 | column)
         # Each of these will meet each of A's entries in the column below: an arrow ends here.
         if max(to, (kept + waiting - word(key_starts, row)) * word(below, row)) > limit:
             return TOO_LARGE
         starts[row + 1], key_starts[row + 1] = to, kept + waiting
         for at in range(waiting):
-            keys[at_(kept + at)] = _pop(heap, waiting - at - 1)
+            keys[at_(kept + at)] = pop(heap, waiting - at - 1)
     return n
 
 
