@@ -32,6 +32,7 @@ ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
 MASKED = np.ma.array([0.0, 4], mask=[True, False])
 MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
+FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
 
@@ -91,9 +92,10 @@ def with_two_rows_at_most(call):
         return call()
 
 
-def in_blocks():
-    first = solve(L, b)
-    return ones(first) and ones(solve(L, b + L @ first - L @ np.ones(2)))
+def in_blocks(A, rhs):
+    """Block substitution, two rows at a time."""
+    first = solve(A[:2, :2], rhs[:2])
+    return np.r_[first, solve(A[2:, 2:], rhs[2:] - A[2:, :2] @ first)]
 
 
 def look_alike(**changes):
@@ -175,9 +177,9 @@ CASES = {
         lambda: ones(solve(L, b[:, None])[:, 0]),
     ),
     "too many rows": (
-        lambda: with_two_rows_at_most(lambda: solve(np.kron(np.tri(2), L), np.ones(4))),
+        lambda: with_two_rows_at_most(lambda: solve(FOUR_ROWS, [2, 5, 4, 10])),
         "in blocks",
-        lambda: with_two_rows_at_most(in_blocks),
+        lambda: (with_two_rows_at_most(lambda: in_blocks(FOUR_ROWS, [2, 5, 4, 10])) == 1).all(),
     ),
     "broken index": (
         lambda: solve(with_index(L, 7), b),

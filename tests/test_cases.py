@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 from collections import deque
+from functools import partial
 
 import numpy as np
 import patterns
@@ -164,6 +165,40 @@ def test_a_product_takes_a_sparse_b_as_solve_does(device, dense, form):
         assert_array_equal(product(B), x, strict=True)
     assert_array_equal((solver.matvec if B.ndim == 1 else solver.matmat)(B), x, strict=True)
     assert_array_equal(B.T @ solver.T, x.T, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "at", "index"),
+    [
+        *((sp.csr_array, "indptr", index) for index in (1, -(10**8))),
+        *((sp.csr_array, "indices", index) for index in (2, -(10**8))),
+        *((sp.coo_array, "col", index) for index in (2, -(10**8))),
+    ],
+)
+def test_a_broken_sparse_vector_is_refused(device, form, at, index):
+    solver, broken = device.solver(L), form(b)
+    getattr(broken, at)[0] = index
+    by_pattern = partial(trisolve.Pattern(L).solve, L.data)
+    for solve in solver.solve, solver.solve_sparse, solver.dot, by_pattern:
+        with pytest.raises(ValueError, match="not a valid sparse matrix"):
+            solve(broken)
+
+
+def test_a_sparse_batch_is_checked_along_each_axis():
+    batch, P = sp.coo_array(np.stack([b, 2 * b])[..., None]), trisolve.Pattern(L)
+    assert_array_equal(P.solve(L.data, batch)[..., 0], [[1, 1], [2, 2]])
+    batch.coords[1][0] = 2  # Flattened, that is an entry of the next item.
+    with pytest.raises(ValueError, match=r"coords\[1\]\[0\] is 2"):
+        P.solve(L.data, batch)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("form", [sp.coo_array, sp.csr_array, np.array])
+def test_the_largest_integer_keeps_its_sign_and_size(form, dtype):
+    largest, solver = np.iinfo(dtype).max, trisolve.TriangularSolver(np.eye(1))
+    for B in form(np.array([largest], dtype)), form(np.array([[largest]], dtype)):
+        assert solver.solve_sparse(B).data.tolist() == [float(largest)]
+        assert solver.solve(B).ravel().tolist() == [float(largest)]
 
 
 class Variable:

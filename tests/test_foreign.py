@@ -179,6 +179,23 @@ def test_broken_indices_are_refused_before_they_are_followed():
                 build(A)
 
 
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+@pytest.mark.parametrize("index", [-1, 4, 10**8])
+def test_a_broken_tensor_is_refused_before_pytorch_converts_it(layout, index):
+    solver, eye = trisolve.TriangularSolver(np.eye(4)), torch.eye(4).double()
+    form = {"layout": getattr(torch, f"sparse_{layout}")}
+    form |= {"blocksize": (2, 1)} if layout[0] == "b" else {}
+    axis = "row" if layout.endswith("c") else "col"
+    starts = {"row": "ccol_indices", "col": "crow_indices"}[axis]
+    for array in ["_indices"] if layout == "coo" else [f"{axis}_indices", starts]:
+        tensor = eye.to_sparse(**form)
+        assert_array_equal(solver.solve(tensor), eye)
+        getattr(tensor, array)().numpy().flat[0] = index
+        for call in solver.solve, solver.solve_sparse, trisolve.TriangularSolver:
+            with pytest.raises(ValueError, match="not a valid sparse matrix"):
+                call(tensor)
+
+
 def test_a_batch_of_matrices_is_refused_by_its_shape():
     batch = np.stack([DENSE] * 2)
     for A in torch.tensor(batch).to_sparse_csr(), jsparse.BCOO.fromdense(batch), sparse.COO(batch):

@@ -74,6 +74,11 @@ CASES = {
         r"A.todense\(\)",
         lambda: ones(spsolve_triangular(sparse.COO.from_numpy(L, fill_value=1).todense(), b)),
     ),
+    "broken tensor": (
+        lambda: T @ torch.sparse_coo_tensor([[0, 9]], b, (2,), check_invariants=False),
+        "rebuild it from its entries",
+        lambda: ones(T @ torch.sparse_coo_tensor([[0, 1]], b, (2,), check_invariants=True)),
+    ),
     "blocks": unlisted(torch.tensor(DIAGONAL).to_sparse_bsr((1, 1)), "A.to_sparse_coo()"),
     "hybrid": unlisted(torch.tensor(DIAGONAL).to_sparse(1), "A.to_dense().to_sparse_coo()"),
     "dictionary": unlisted(sparse.DOK(DIAGONAL), "A.asformat('coo')"),

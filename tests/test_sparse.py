@@ -95,6 +95,14 @@ def test_b_may_have_any_dtype(dtype, options):
     assert_as_dense(solver, patterns.restored(4 * columns(N), dtype))
 
 
+@pytest.mark.parametrize(("precision", "digits"), [("float16", 11), ("bfloat16", 8)])
+def test_b_is_rounded_once_on_its_way_to_16_bits(precision, digits):
+    """Just above a tie. Rounded to nearest in float32 first, it would be the tie, and go down."""
+    solver = trisolve.TriangularSolver(np.eye(1), precision=precision)
+    X = solver.solve_sparse(sp.csc_array([[1 + 2.0**-digits + 2.0**-40]]))
+    assert X.data.tolist() == [1 + 2.0 ** (1 - digits)]
+
+
 FORMS = {
     **patterns.LISTINGS,
     **{form: lambda B, form=form: B.asformat(form) for form in ("lil", "dok", "dia", "bsr")},

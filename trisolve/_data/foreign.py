@@ -66,11 +66,33 @@ def numpy_view(tensor: Any) -> Any:
     return bits.view(import_late("ml_dtypes").bfloat16)
 
 
+def _with_valid_indices(tensor: Any, name: str) -> Any:
+    """Return a sparse tensor that PyTorch can convert: it follows indices without checking them."""
+    form, shape, rises = str(tensor.layout).removeprefix("torch.sparse_"), tensor.shape, True
+    if form == "coo":
+        indices, stops = numpy_view(tensor._indices()).T, shape[: tensor.sparse_dim()]
+    else:
+        by_rows = form.endswith("r")
+        starts = numpy_view(tensor.crow_indices() if by_rows else tensor.ccol_indices())
+        indices = numpy_view(tensor.col_indices() if by_rows else tensor.row_indices())
+        block = tensor.values().shape[starts.ndim + by_rows] if form.startswith("b") else 1
+        stops, ends = shape[starts.ndim - 1 + by_rows] // block, (0, indices.shape[-1])
+        rises = bool((starts[..., [0, -1]] == ends).all() and (np.diff(starts) >= 0).all())
+    if not (rises and ((indices >= 0) & (indices < stops)).all()):
+        raise ValueError(
+            f"{name} is not a valid sparse matrix: its indices lead outside it or its values; "
+            "rebuild it from its entries"
+        )
+    return tensor
+
+
 def readable(given: Any, name: str) -> Any:
     """What ``numpy.asarray`` takes, for anything of these libraries; other objects as they are."""
     _refuse_gradients(given, name)
     if library := _sparse_library(given):
-        return readable(given.to_dense() if library == "torch" else given.todense(), name)
+        is_tensor = library == "torch"
+        dense = _with_valid_indices(given, name).to_dense() if is_tensor else given.todense()
+        return readable(dense, name)
     return numpy_view(given) if _is(given, "torch", "Tensor") else given
 
 
@@ -97,8 +119,9 @@ def _arrays(A: Any, library: str | None) -> tuple[Any, ...] | None:
     return "coo", A.data, *np.asarray(readable(A.indices, "A")).T
 
 
-def _as_coo(A: Any, library: str | None) -> Any:
+def _as_coo(A: Any, library: str | None, name: str) -> Any:
     if library == "torch":
+        A = _with_valid_indices(A, name)
         return A.to_dense().to_sparse_coo() if A.dense_dim() else A.to_sparse_coo()
     if library == "sparse":
         return A.asformat("coo")
@@ -133,7 +156,7 @@ def foreign_matrix(A: Any, name: str) -> ForeignMatrix:
     """For a sparse matrix of two axes, in any format."""
     _refuse_gradients(A, name)
     library = _sparse_library(A)
-    arrays: Any = _arrays(A, library) or _arrays(_as_coo(A, library), library)
+    arrays: Any = _arrays(A, library) or _arrays(_as_coo(A, library, name), library)
     return _listed(A, name, arrays, np.asarray(readable(arrays[1], name)), _gpu_of(arrays[1]))
 
 

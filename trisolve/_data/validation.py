@@ -4,6 +4,7 @@ SciPy's and CuPy's conversions follow index arrays without checking them, so the
 Nothing here writes to the user's arrays or to the flags that their matrix caches.
 """
 
+import math
 from collections.abc import MutableSequence, Sequence
 from itertools import chain
 from numbers import Number
@@ -93,9 +94,8 @@ def as_dense(b: Any, name: str = "b") -> Array:
         raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
     if not sp.issparse(b):
         return _dense(b, name)
-    columns = b if b.ndim == 2 else b.reshape(-1, 1)
     try:
-        return canonical(columns, name).toarray().astype(b.dtype, copy=False).reshape(b.shape)
+        return summed_columns(b, name, "csr").toarray().astype(b.dtype, copy=False).reshape(b.shape)
     except MemoryError as error:
         raise too_large(b.shape) from error
 
@@ -165,13 +165,20 @@ def _from_compressed(A: Any, data: Array, name: str) -> Any:
     return build((data[:used], indices[:used], indptr), shape=A.shape)
 
 
-def _from_coordinates(A: Any, data: Array, name: str) -> Any:
+def _coordinates(
+    arrays: Sequence[Any], labels: Sequence[str], shape: tuple[int, ...], data: Array, name: str
+) -> tuple[Array, ...]:
     coordinates = []
-    for label, stop in zip(("row", "col"), A.shape, strict=True):
-        coordinates.append(_index_array(getattr(A, label), label, name))
+    for array, label, stop in zip(arrays, labels, shape, strict=True):
+        coordinates.append(_index_array(array, label, name))
         _check_length(coordinates[-1], label, data, 1, name)
         _check_range(coordinates[-1], stop, label, name)
-    return sp.coo_array((data, tuple(coordinates)), shape=A.shape)
+    return tuple(coordinates)
+
+
+def _from_coordinates(A: Any, data: Array, name: str) -> Any:
+    coordinates = _coordinates((A.row, A.col), INDEX_ARRAYS["coo"], A.shape, data, name)
+    return sp.coo_array((data, coordinates), shape=A.shape)
 
 
 def _from_diagonals(A: Any, data: Array, name: str) -> Any:
@@ -185,9 +192,8 @@ def working_dtype(dtype: DType) -> DType:
     return dtype if dtype.kind == "c" else promote(own_format(dtype), FLOAT32)
 
 
-def _rebuilt(A: Any, name: str) -> Any:
-    """Any sparse matrix as a SciPy array in the working dtype, whose indices can be followed."""
-    dtype = working_dtype(numeric(A.dtype, name))
+def _rebuilt(A: Any, name: str, dtype: DType) -> Any:
+    """Any sparse matrix as a SciPy array of this dtype, whose indices can be followed."""
     if A.format == "lil" and [*map(len, A.rows)] != [*map(len, A.data)]:
         raise _broken(name, "its lists of columns and of values differ in length")
     if A.format in ("lil", "dok"):
@@ -196,19 +202,45 @@ def _rebuilt(A: Any, name: str) -> Any:
     return rebuild(A, np.asarray(_dense(to_host(A.data), f"{name}.data"), dtype), name)
 
 
-def canonical(A: Any, name: str = "A", form: str = "csr") -> Any:
-    """A as a sorted SciPy array without duplicates. It may share A's arrays: never write to it.
-
-    Integers become float64 and 16-bit values float32, before duplicates are summed.
-    """
+def _summed(A: Any, name: str, dtype: DType, form: str) -> Any:
     if not is_sparse(A):
-        dense = to_host(A).astype(working_dtype(numeric(A.dtype, name)), copy=False)
-        return sp.csr_array(dense).asformat(form)
-    result = _rebuilt(A, name).asformat(form)
+        return sp.csr_array(to_host(A).astype(dtype, copy=False)).asformat(form)
+    result = _rebuilt(A, name, dtype).asformat(form)
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()
     return result
+
+
+def canonical(A: Any, name: str = "A") -> Any:
+    """A as sorted CSR without duplicates. It may share A's arrays: never write to it.
+
+    Integers become float64 and 16-bit values float32, before duplicates are summed.
+    """
+    return _summed(A, name, working_dtype(numeric(A.dtype, name)), "csr")
+
+
+def _as_column(b: Any, name: str) -> Any:
+    """An array that has not two axes as one column. SciPy's ``reshape`` trusts the indices."""
+    if not is_sparse(b):
+        return b.reshape(-1, 1)
+    b = b.tocoo() if b.format == "dok" else b
+    fields = {"shape": (math.prod(b.shape), 1), "data": b.data}
+    if b.format == "csr":
+        return ForeignMatrix(format="csc", indptr=b.indptr, indices=b.indices, **fields)
+    labels = [f"coords[{axis}]" for axis in range(b.ndim)]
+    rows = np.ravel_multi_index(_coordinates(b.coords, labels, b.shape, b.data, name), b.shape)
+    return ForeignMatrix(format="coo", row=rows, col=np.zeros_like(rows), **fields)
+
+
+def summed_columns(b: Any, name: str, form: str) -> Any:
+    """Right-hand sides as ``canonical`` has a matrix, but in CSR or CSC and with integers kept.
+
+    In float64 the largest of them would round to a number that their dtype does not hold.
+    """
+    dtype = numeric(b.dtype, name)
+    dtype = dtype if dtype.kind in "biu" else working_dtype(dtype)
+    return _summed(b if len(b.shape) == 2 else _as_column(b, name), name, dtype, form)
 
 
 def positions(A: Any, name: str = "A") -> tuple[Array, Array]:
@@ -227,7 +259,7 @@ def few_entries(A: Any, name: str = "A") -> Any:
         return None
     if 2 * (len(A) if A.format == "dok" else A.data.size) >= A.shape[0]:
         return None
-    entries = _rebuilt(A, name).copy()
+    entries = _rebuilt(A, name, working_dtype(numeric(A.dtype, name))).copy()
     entries.sum_duplicates()
     entries.eliminate_zeros()
     return entries

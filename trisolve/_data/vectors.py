@@ -8,7 +8,7 @@ import numpy as np
 from .arrays import on_device, to_host
 from .foreign import foreign_matrix, is_foreign_sparse
 from .formats import DType, numeric
-from .validation import as_dense, canonical, is_sparse
+from .validation import as_dense, is_sparse, summed_columns, working_dtype
 
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 
@@ -51,8 +51,8 @@ def as_sparse_columns(B: Any, n: int) -> tuple[Any, DType]:
         B = to_host(as_array(B, "B"))
     check_rows(B.shape, n, "B")
     dtype = numeric(B.dtype, "B")
-    columns = canonical(B if len(B.shape) == 2 else B.reshape(n, 1), "B", "csc")
-    columns.data = columns.data.astype(dtype).astype(columns.dtype, copy=False)
+    columns = summed_columns(B, "B", "csc")
+    columns.data = columns.data.astype(dtype).astype(working_dtype(dtype), copy=False)
     return columns, dtype
 
 
