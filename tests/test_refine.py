@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import cases
 import numpy as np
@@ -122,6 +123,56 @@ def test_a_huge_x_does_not_solve_a_singular_system(device, method):
     result = trisolve.refine(matrix, rhs, exact(matrix, device), method=method, maxiter=12)
     assert min(result.history) <= 1e-14
     assert not result.converged
+
+
+@methods
+@pytest.mark.parametrize("small", [0, 1e-17])
+@pytest.mark.parametrize("spread", [1e9, 1e40])
+@pytest.mark.parametrize("phase", [1, 1 + 2j])
+def test_an_exact_x_converges_where_columns_differ_in_size(device, phase, spread, small, method):
+    units = np.array([1 / spread, 1 / spread, spread])
+    matrix, rhs = np.array([[3, 0, 1], [1, 7, 0], [0, 0, 1]]) * units * phase, np.r_[1, small, 0]
+    result = trisolve.refine(matrix, device.array(rhs), exact(matrix, device), method=method)
+    assert result.converged
+    assert abs(host(result.x) * units * phase - [1 / 3, -1 / 21, 0]).max() <= 1e-14
+
+
+@methods
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_a_grid_converges_with_unknowns_in_any_units(precision, method):
+    grid, rhs = cases.poisson(6, 2), np.eye(36)[0]
+    units = np.where(np.arange(36) < 12, 1e9, 1e-9)
+    matrix = grid @ sp.diags_array(units)
+    M = trisolve.from_superlu(splu(matrix.tocsc()), precision=precision)
+    result = trisolve.refine(matrix, rhs, M, method=method)
+    assert_converged(result, matrix, rhs, spsolve(grid.tocsc(), rhs) / units)
+
+
+def test_the_solves_that_check_an_x_count_like_the_others():
+    matrix = np.array([[3, 0, 1], [1, 7, 0], [0, 0, 1]]) * [1e-9, 1e-9, 1e9]
+    for maxiter in range(1, 12):
+        M = SimpleNamespace(shape=(3, 3), matvec=Mock(side_effect=splu(sp.csc_array(matrix)).solve))
+        result = trisolve.refine(matrix, [1, 0, 0], M, maxiter=maxiter)
+        assert M.matvec.call_count == len(result.history) <= maxiter
+    assert result.converged
+
+
+@methods
+@pytest.mark.parametrize("shift", [0, 1e-8])
+@pytest.mark.parametrize("spread", [1, 1e9])
+@pytest.mark.parametrize("penalty", [1, 1e15])
+@pytest.mark.parametrize("source", ["one row", "all rows", "the other block"])
+def test_no_units_or_penalty_let_a_singular_system_pass(source, penalty, spread, shift, method):
+    """The last unknown is held at 1. What flows into the grid has no way out."""
+    grid = cases.poisson(8, 2)
+    matrix = sp.block_diag([grid - sp.diags_array(grid.sum(axis=1)), [[penalty]]]).toarray()
+    rhs = np.r_[
+        {"one row": 64 * np.eye(64)[9], "all rows": np.ones(64)}.get(source, [0] * 64), penalty
+    ]
+    matrix[:64, 64] = -(source == "the other block")
+    units = np.where(np.arange(65) % 64 < 16, 1, 1 / spread)
+    M = trisolve.from_superlu(splu(sp.csc_array((matrix + shift * np.eye(65)) * units)))
+    assert not trisolve.refine(matrix * units, rhs, M, method=method).converged
 
 
 def test_rounding_that_cancels_b_by_chance_is_not_convergence():

@@ -1,7 +1,7 @@
 """The normwise backward error, by which every solve is judged, and the exact residual."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise, product
 from typing import Any
@@ -41,9 +41,13 @@ def _pieces(array: Array) -> Iterator[Array]:
         yield from (high, part - high)
 
 
-def exact_residual(matrix: Any, x: Array, b: Array) -> Array:
-    """b - A x with one rounding, for CSR with entries of 1 or less. Inf if x is too large."""
-    products = [a * z[matrix.indices] for a, z in product(_pieces(matrix.data), _pieces(x))]
+def exact_residual(matrix: Any, parts: Sequence[Array], b: Array) -> Array:
+    """b - A x with one rounding, where x is the exact sum of the parts. Inf if x is too large.
+
+    The matrix is CSR with entries of 1 or less.
+    """
+    pieces = (piece for part in parts for piece in _pieces(part))
+    products = [a * z[matrix.indices] for a, z in product(_pieces(matrix.data), pieces)]
     terms, residual = -np.stack(products, axis=1), np.full_like(b, np.inf)
     if np.isfinite(np.abs(terms).sum()):
         for i, (begin, end) in enumerate(pairwise(matrix.indptr)):

@@ -15,12 +15,13 @@ from .._data.validation import as_matrix, canonical
 from .._data.vectors import as_columns
 from .backward_error import in_double
 from .iterations import Aim, flexible_gmres, refinement
-from .system import Column, Iterate, System
+from .system import Column, Iterate, System, largest
 
 _METHODS = {"ir": refinement, "fgmres": flexible_gmres}
 GAIN = 0.99  # An error that stays above this share of an earlier one has not fallen.
 UNEXPLAINED = 0.01  # The share of b that a converged x may leave in the residual.
 ROUNDING = 1e-15  # An error this small may be all rounding.
+SLIGHT = 1e-4  # On a nearly singular system, a correction is a far larger share of x than this.
 
 
 @dataclass(frozen=True)
@@ -51,29 +52,41 @@ class _Rank(NamedTuple):
     score: float  # The error that its stage brings down.
 
 
+class _Run(NamedTuple):
+    """The outcome of iterating on one column."""
+
+    best: Iterate
+    converged: bool
+    history: list[float]
+    solved: Iterate | None  # The last iterate that solved every row, whether it explains b or not.
+
+
 def _by_rows(
     system: System, b: Column, at: Iterate, error: float, rtol: float
 ) -> tuple[bool, _Rank]:
-    """Whether an iterate of the second stage has converged, and its rank."""
+    """Whether an iterate of the second stage solves every row, and its rank."""
     level, allowed = max(rtol, ROUNDING), max(rtol, UNEXPLAINED)
     rows = system.row_error(b, at)
     solved = max(error, rows) <= rtol
-    if (left := system.unexplained(b, at)) <= allowed and solved:
-        left = system.unexplained(b, at, certain=True)
+    if (left := system.unexplained(b, at.residual)) <= allowed and solved:
+        left = system.unexplained(b, system.certain_residual(b, at))
     explains = left <= allowed
     rank = _Rank(False, not explains, explains and error > level, max(rows, left * level / allowed))
-    return explains and solved, rank
+    return solved, rank
 
 
-def _refine_column(system: System, given: Any, settings: _Settings) -> Refinement:
+def _iterate(system: System, b: Column, settings: _Settings) -> _Run:
     """Bring the normwise error down, and then go on from that x until every row is solved.
 
     Only the second stage minimises the residual of the scaled rows. Doing so from the start can
     ruin x where M is inexact and the rows differ in size.
     """
     steps, rtol, maxiter, restart, patience = settings
-    b, history = system.column(given), list[float]()
-    best = Iterate(system.xp.zeros_like(b.values), b.values)
+    best, last_solved, history = (
+        Iterate(system.xp.zeros_like(b.values), b.values),
+        None,
+        list[float](),
+    )
     error = system.normwise_error(b, best)
     converged, first_stage, least = error <= rtol, True, _Rank(True, False, False, error)
     iterates, mark, idle = steps(system, b, best, Aim(system.weights, 0), restart), math.inf, 0
@@ -86,10 +99,47 @@ def _refine_column(system: System, given: Any, settings: _Settings) -> Refinemen
             first_stage, mark = False, math.inf
         rank = _Rank(True, False, False, error)
         if not first_stage and error < math.inf:
-            converged, rank = _by_rows(system, b, at, error, rtol)
+            solved, rank = _by_rows(system, b, at, error, rtol)
+            converged, last_solved = solved and not rank.unexplained, at if solved else last_solved
         if converged or rank < least:
             best, least = at, rank
         mark, idle = (rank.score, 0) if rank.score < GAIN * mark else (mark, idle + 1)
+    return _Run(best, converged, history, last_solved)
+
+
+def _rounded_solution(
+    system: System, b: Column, at: Iterate, settings: _Settings, history: list[float]
+) -> Iterate | None:
+    """The true solution, rounded, if slight corrections lead there from x; else None.
+
+    Where columns differ in size, even that can leave more than b in a row of small entries. So x
+    and its corrections are summed exactly, and must explain all of b, which nothing does if the
+    system has no solution. Each solve with M is added to the history.
+    """
+    parts, found = [at.x], at
+    while not system.unexplained(b, residual := system.exact_residual(b, parts)) <= ROUNDING:
+        rest = system.column(residual, rows_scaled=True)
+        left = settings._replace(rtol=SLIGHT, maxiter=settings.maxiter - len(history))
+        run = _iterate(system, rest, left)
+        history += [system.normwise_error(b, found)] * len(run.history)
+        parts.append(system.solution(rest, run.best.x))
+        if not (run.converged and run.history and largest(parts[-1]) <= SLIGHT * largest(at.x)):
+            return None
+        found = system.iterate(b, found.x + parts[-1])
+        history[-1] = system.normwise_error(b, found)
+    # Rounding is no excuse in the rows that hold b's large entries.
+    is_large = system.weights * abs(b.values) > UNEXPLAINED * b.size
+    explains = system.unexplained(b, system.exact_residual(b, [found.x]) * is_large) <= UNEXPLAINED
+    error = max(system.normwise_error(b, found), system.row_error(b, found))
+    return found if explains and error <= settings.rtol else None
+
+
+def _refine_column(system: System, given: Any, settings: _Settings) -> Refinement:
+    b = system.column(given)
+    best, converged, history, solved = _iterate(system, b, settings)
+    if solved and not converged:
+        found = _rounded_solution(system, b, solved, settings, history)
+        best, converged = found or best, found is not None
     return Refinement(system.solution(b, best.x), converged, history)
 
 
@@ -118,7 +168,8 @@ def refine(
     rtol : float
         The error to reach in every row, at the row's own scale. With ``r = b - A x``, and ``d[i]``
         the sum of ``|A[i, :]|``, x has converged when ``|r[i]| <= rtol (d[i] max|x| + |b[i]|)`` for
-        each i, and ``max|r / d|`` is at most 1% (or `rtol`, if larger) of ``max|b / d|``.
+        each i, and ``max|r / d|`` is at most 1% (or `rtol`, if larger) of ``max|b / d|``, apart
+        from what only the rounding of x leaves in rows where b is small.
     maxiter : int, optional
         The most solves with M for a column. By default 100; for "fgmres", three times `restart` if
         that is more.

@@ -7,7 +7,7 @@ residual are in these units. No method changes its arguments.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -90,11 +90,11 @@ class System:
     def _converted(self, vector: Any, **scaling: Any) -> Any:
         return self._backend.convert(vector, self.dtype, **scaling)
 
-    def column(self, b: Any) -> Column:
-        """From one of the caller's."""
-        b = self._converted(b)
-        peak = self._backend.peaks(b, self._down)
-        values = self._converted(b, shifts=self._down, peaks=peak)
+    def column(self, b: Any, rows_scaled: bool = False) -> Column:
+        """A right-hand side from one of the caller's, or from a residual, whose rows are scaled."""
+        b, shifts = self._converted(b), self._down * 0 if rows_scaled else self._down
+        peak = self._backend.peaks(b, shifts)
+        values = self._converted(b, shifts=shifts, peaks=peak)
         sizes = largest(self.weights * values), largest(values / self._divisors)
         return Column(values, peak, *sizes)
 
@@ -146,13 +146,16 @@ class System:
     def row_error(self, b: Column, at: Iterate) -> float:
         return largest(self._row_errors(b, at))
 
-    def unexplained(self, b: Column, at: Iterate, certain: bool = False) -> float:
-        """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows.
-
-        Rounding in A x can cancel b by chance if x is huge. ``certain`` rules that out, slowly.
-        """
-        residual = at.residual
-        if certain and largest(at.x) > _HUGE * b.size_by_rows:
-            exact = exact_residual(self._scaled, to_host(at.x), to_host(b.values))
-            residual = self._backend.to_device(exact)
+    def unexplained(self, b: Column, residual: Any) -> float:
+        """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows."""
         return largest(residual / self._divisors) / b.size_by_rows
+
+    def exact_residual(self, b: Column, parts: Sequence[Any]) -> Any:
+        """The residual of the sum of these vectors, with one rounding. It is slow."""
+        exact = exact_residual(self._scaled, [*map(to_host, parts)], to_host(b.values))
+        return self._backend.to_device(exact)
+
+    def certain_residual(self, b: Column, at: Iterate) -> Any:
+        """The residual; the exact one if x is so huge that rounding could cancel b by chance."""
+        is_huge = largest(at.x) > _HUGE * b.size_by_rows
+        return self.exact_residual(b, [at.x]) if is_huge else at.residual
