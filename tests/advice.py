@@ -31,7 +31,7 @@ def messages_without(cases, of_frameworks):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
                 name, place = ast.unparse(node.exc.func), (str(path), node.lineno)
-                if name not in BREAKDOWNS and "CuPy" not in ast.unparse(node):
+                if name not in (*BREAKDOWNS, "AttributeError") and "CuPy" not in ast.unparse(node):
                     messages[place] = place if name.endswith("Error") else name
     assert messages
     reached = set()

@@ -46,6 +46,16 @@ class Posing:
         return capsule
 
 
+def test_numpy_values_may_change_before_the_backward_pass():
+    """JAX would share an array that is aligned to 64 bytes."""
+    room = np.empty(16)
+    values = room[-room.ctypes.data % 64 // 8 :][:3]
+    values[:] = SMALL.data
+    _, backward = jax.vjp(partial(solve, trisolve.Pattern(SMALL), values), jnp.array([2.0, 5]))
+    values *= 2
+    assert backward(jnp.ones(2))[0].tolist() == [0.375, 0.25]
+
+
 @pytest.fixture
 def posing(monkeypatch):
     """For what is compiled from here on. The emulated device reads buffers where they lie."""

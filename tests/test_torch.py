@@ -432,7 +432,12 @@ def test_opcheck_passes(name):
     b, values = patterns.numbers((2, N, 3), is_complex=True), COMPLEX.data * np.c_[1:3]
     operands = {"apply": [b[0]], "sample": [b, 2 * b]}.get(name, [values, b])
     tensors = (torch.tensor(operand, requires_grad=True) for operand in operands)
-    arguments = torch.ops.trisolve.pin(owner._key), getattr(owner, "nnz", 0), True, *tensors
+    arguments = (
+        torch.ops.trisolve.pin(owner._key),
+        getattr(owner, "nnz", 0),
+        True,
+        *tensors,
+    )
     results = torch.library.opcheck(getattr(torch.ops.trisolve, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -474,6 +479,43 @@ def test_one_compiled_function_serves_more_patterns_than_it_may_recompile_for(co
         with torch.inference_mode():
             x = function(trisolve.Pattern(A), torch.tensor(A.data), torch.ones(n))
         assert x.tolist() == [*range(1, n + 1)]
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
+def test_numpy_values_may_change_before_the_backward_pass(compiled, backend):
+    P, values = trisolve.Pattern(SMALL), SMALL.data.copy()
+    b = torch.tensor([2.0, 5], dtype=torch.float64, requires_grad=True)
+    x = (compiled(solve, backend=backend) if backend else solve)(P, values, b)
+    values *= 2
+    x.sum().backward()
+    assert b.grad.tolist() == [0.375, 0.25]
+
+
+class Layer(torch.nn.Module):
+    def forward(self, values, b):
+        if isinstance(self.owner, trisolve.Pattern):
+            return solve(self.owner, values, b)
+        return apply(self.owner.T.T, b)
+
+
+@pytest.mark.parametrize("growth", [0, 1])
+@pytest.mark.parametrize("build", [trisolve.Pattern, trisolve.TriangularSolver, trisolve.ilu0])
+def test_a_compiled_module_takes_a_new_owner_on_each_call_with_few_graphs(compiled, build, growth):
+    layer, graphs = Layer(), []
+    function = compiled(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+    for call in range(12):
+        A = patterns.counting(n := 3 + growth * call) / 2**call
+        layer.owner = build(A)
+        x = function(torch.tensor(A.data), torch.ones(n, dtype=torch.float64))
+        assert x.tolist() == [2**call * row for row in range(1, n + 1)]
+    assert len(graphs) <= 3
+
+
+def test_a_compiled_call_refuses_operands_of_other_sizes(compiled):
+    P, T = trisolve.Pattern(SMALL), trisolve.TriangularSolver(SMALL)
+    for function, *operands in (solve, P, 3, 3), (solve, P, 4, 2), (apply, T, 3):
+        with pytest.raises(ValueError, match="do not fit"):
+            compiled(function)(operands[0], *map(torch.ones, operands[1:]))
 
 
 def test_a_graph_holds_its_pattern_and_tensors_no_longer_than_it_lives():

@@ -16,7 +16,7 @@ from ._backends.cuda.runtime import find_gpu
 from ._data.formats import numeric
 from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
-from ._frameworks.arguments import check_solve, unflipped
+from ._frameworks.arguments import check_pattern, check_shapes, unflipped
 from ._frameworks.operations import result_shape, run
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
@@ -142,7 +142,8 @@ def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> jax.Array:
     mode = as_mode(trans)
     refuse_sparse_values(values)
     values, b = _array(values, "values"), _array(b, "b")
-    check_solve(P, values, b)
+    check_pattern(P)
+    check_shapes(values, b, P._n, P.nnz)
     return _broadcast(P, "solve", *mode, values, b)
 
 

@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import _C, Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from ._backends.cuda.runtime import find_gpu
 from ._data.foreign import needs_gradient, numpy_view
 from ._data.formats import as_dtype
 from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
-from ._frameworks.arguments import check_operands, check_solve, unflipped
+from ._frameworks.arguments import check_operands, check_pattern, check_shapes, unflipped
 from ._frameworks.operations import OPERATIONS, result_shape, run
-from ._solve.keys import owner_of, pinned
+from ._solve.keys import hold_keys_as, owner_of, pinned
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
 
@@ -144,6 +145,9 @@ def _define(name: str, parameters: str, real: Any, fake: Any) -> None:
 
 _fake_pin = partial(torch.empty, 1, dtype=torch.int64, device="cpu")
 _define("pin", "SymInt key", lambda key: torch.from_numpy(pinned(key)), lambda key: _fake_pin())
+hold_keys_as(DynamicInt)  # A plain int in a module or a global would be compiled into the graph.
+# A compiler would drop a plain clone, and keep the user's array for the backward pass.
+_define("copy", "Tensor array", torch.clone, torch.empty_like)
 for _name in OPERATIONS:
     _operands = "Tensor b" if _name == "apply" else "Tensor first, Tensor last"
     _parameters = f"Tensor owner, SymInt nnz, bool transpose, {_operands}"
@@ -165,8 +169,21 @@ def _broadcast(owner: Any, nnz: int, *rest: Any) -> Tensor:
 def _tensor(given: Any, name: str, beside: Any = None) -> Tensor:
     if isinstance(given, Tensor):
         return given if given.layout == torch.strided else given.to_dense()
-    array = np.asarray(given) if torch.compiler.is_compiling() else as_array(given, name).copy()
-    return torch.as_tensor(array, device=beside.device if isinstance(beside, Tensor) else None)
+    device = beside.device if isinstance(beside, Tensor) else None
+    # In a copy: PyTorch would not notice if a NumPy array changed before the backward pass.
+    if torch.compiler.is_compiling():
+        return torch.ops.trisolve.copy(torch.as_tensor(np.asarray(given), device=device))
+    return torch.as_tensor(as_array(given, name).copy(), device=device)
+
+
+def _sizes(owner: Any, b: Tensor, nnz: int = 0) -> tuple[int, int]:
+    """The rows and values that operands must have. A graph checks those as it runs instead.
+
+    Read from a module's attribute, each size would be compiled for.
+    """
+    if torch.compiler.is_compiling() and b.ndim:
+        return b.shape[-2:][0], nnz
+    return owner._n, getattr(owner, "nnz", 0)
 
 
 def _as(dtype: Any, *tensors: Tensor) -> list[Tensor]:
@@ -205,7 +222,8 @@ def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> Tensor:
     if not (isinstance(values, Tensor) and values.layout == torch.strided):
         refuse_sparse_values(values)
     values, b = _tensor(values, "values", b), _tensor(b, "b", values)
-    check_solve(P, values, b)
+    check_pattern(P)
+    check_shapes(values, b, *_sizes(P, b, *values.shape[-1:]))
     values, b = _as(torch.promote_types(values.dtype, b.dtype), values, b)
     values = _conjugate(values) if conjugate else values
     return _broadcast(P, values.shape[-1], "solve", transpose, values, b)
@@ -230,7 +248,7 @@ def apply(M: Inverse, b: Any) -> Tensor:
     tensor([1., 1.])
     """
     (M, transpose, conjugate), b = unflipped(M), _tensor(b, "b")
-    check_rows(tuple(b.shape), M._n, batched=True)
+    check_rows(tuple(b.shape), _sizes(M, b)[0], batched=True)
     (b,) = _as(b.dtype, b)
     b = b.to(torch.promote_types(b.dtype, torch.cfloat)) if M._is_complex else b
     x = _broadcast(M, 0, "apply", transpose, _conjugate(b) if conjugate else b)

@@ -7,13 +7,17 @@ from .._solve.operator import Flipped, Inverse
 from .._solve.pattern import Pattern
 
 
-def check_solve(P: Pattern, values: Any, b: Any) -> None:
+def check_pattern(P: object) -> None:
     if not isinstance(P, Pattern):
         raise TypeError(
             f"P is a {type(P).__name__}; pass trisolve.Pattern(A), or give a solver to apply"
         )
-    check_values(values, P.nnz)
-    check_rows(tuple(b.shape), P.shape[0], batched=True)
+
+
+def check_shapes(values: Any, b: Any, n: int, nnz: int) -> None:
+    """For a solve with a pattern of n rows and so many values."""
+    check_values(values, nnz)
+    check_rows(tuple(b.shape), n, batched=True)
     if values.ndim > 1 and b.ndim > 2:
         batch_shape(values, b)
 

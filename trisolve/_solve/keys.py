@@ -9,6 +9,7 @@ import numpy as np
 from ..kernels.cpu.jit import Array
 
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_key_type = int
 
 
 class _Pinned(np.ndarray):
@@ -19,7 +20,16 @@ def new_key(owner: Any) -> int:
     """It is random, so a graph that another process saved finds nothing instead of a stranger."""
     key = int.from_bytes(os.urandom(7))
     _owners[key] = owner
-    return key
+    return _key_type(key)
+
+
+def hold_keys_as(key_type: type[int]) -> None:
+    """Make the ``_key`` of every owner, present and future, an instance of this class."""
+    global _key_type
+    _key_type = key_type
+    for reference in _owners.valuerefs():
+        if (owner := reference()) is not None:
+            owner._key = key_type(reference.key)
 
 
 def owner_of(key: int) -> Any:

@@ -96,9 +96,13 @@ class Flipped(Inverse):
     """The transpose, conjugate or adjoint of an operator, sharing its plans."""
 
     def __init__(self, base: Inverse, transpose: bool, conjugate: bool) -> None:
-        for name in _FIELDS:  # torch.compile cannot trace SciPy's constructor.
-            setattr(self, name, getattr(base, name))
         self._base, self._flags = base, (transpose, conjugate)
+
+    def __getattr__(self, name: str) -> Any:
+        # torch.compile cannot trace SciPy's constructor, and would compile for each copied size.
+        if name not in _FIELDS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._base, name)
 
     def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
         return self._base._apply(b, transpose ^ self._flags[0], conjugate ^ self._flags[1], out)
