@@ -33,7 +33,7 @@ def imports(folder):
 
 @pytest.mark.parametrize("layer", HEIGHTS)
 def test_a_layer_imports_only_from_lower_ones(layer):
-    imported = {module.split(".")[1] for module, _ in imports(PACKAGE / layer)}
+    imported = {module.split(".")[1] for module, _ in imports(PACKAGE / layer)} - {"_types"}
     assert imported
     assert all(HEIGHTS[other] < HEIGHTS[layer] for other in imported - {layer})
 
@@ -58,7 +58,7 @@ def test_the_back_ends_keep_to_their_own_kernels():
 
 
 def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
-    """Those are its own folder and ``kernels/cpu``. ``Sparsity`` cannot enter a kernel."""
+    """Those are its own folder and ``kernels/cpu``. The other names are in annotations alone."""
     folders = {path.parent for path in PACKAGE.rglob("*.py") if "@kernel" in path.read_text()}
     assert folders
     for folder in folders:
@@ -68,4 +68,4 @@ def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
             for module, name in imports(folder)
             if not checked & {module, module.rpartition(".")[0]}
         }
-        assert others <= {"Sparsity"}
+        assert others <= {"Sparsity", "HostArray"}

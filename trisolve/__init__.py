@@ -4,16 +4,19 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from ._data.formats import is_nan_exact, sentinel
+from ._preconditioner import Preconditioner
 from ._preconditioner.builders import ic, ic0, ilu, ilu0, ssor
 from ._preconditioner.given import from_factors, from_superlu
 from ._refine.backward_error import backward_error
-from ._refine.refine import refine
+from ._refine.refine import Refinement, refine
 from ._solve.one_shot import spsolve_triangular
 from ._solve.pattern import Pattern
 from ._solve.solver import TriangularSolver
 
 __all__ = [
     "Pattern",
+    "Preconditioner",
+    "Refinement",
     "TriangularSolver",
     "backward_error",
     "from_factors",

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from .._data.formats import DType, Route
+from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
@@ -64,12 +64,12 @@ class Plan(ABC):
     def info(self) -> dict[str, Any]:
         return {}
 
-    def kernel(self, values: Any) -> Callable[[Array, Array], None] | None:
+    def kernel(self, values: Any) -> Callable[[HostArray, HostArray], None] | None:
         """If it has one, a function of (b, x) that substitutes on row-major host vectors."""
         return None
 
     @abstractmethod
-    def sources(self, sparsity: Sparsity) -> Array | None:
+    def sources(self, sparsity: Sparsity) -> HostArray | None:
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""
 
 
@@ -131,7 +131,7 @@ class Backend(Protocol):
     def to_device(self, array: Any) -> Any:
         """A user's NumPy or CuPy array as the back end's own; a copy only if it must move."""
 
-    def persistent(self, array: Array) -> Any:
+    def persistent(self, array: HostArray) -> Any:
         """A host array as the back end's own, for as long as a solver lives."""
 
     def synchronize(self) -> None: ...

@@ -2,47 +2,47 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from ..kernels.cpu.jit import Array
-from .foreign import ForeignMatrix
+from .._types import Array, DeviceArray, DType, HostArray, SparseMatrix
+from .foreign import RawMatrix
 
 
-def on_device(array: Any) -> bool:
+def on_device(array: object) -> TypeGuard[DeviceArray]:
     """Whether this is a CuPy array. Whoever has one has imported CuPy."""
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def is_device_sparse(matrix: Any) -> bool:
+def is_device_sparse(matrix: object) -> TypeGuard[SparseMatrix]:
     sparse = sys.modules.get("cupyx.scipy.sparse")
     return sparse is not None and sparse.issparse(matrix)
 
 
-def device_of(matrix: Any) -> int | None:
+def device_of(matrix: object) -> int | None:
     """The GPU that holds a dense or sparse array; None for the host."""
-    if isinstance(matrix, ForeignMatrix):
+    if isinstance(matrix, RawMatrix):
         return matrix.gpu
     array = matrix.data if is_device_sparse(matrix) else matrix
     return int(array.device.id) if on_device(array) else None
 
 
-def _span(array: Any) -> tuple[int, int]:
-    """The bytes of an array that is not empty before its first entry, and in all."""
+def _span(array: Array) -> tuple[int, int]:
+    """How many bytes of a non-empty array lie before its first entry, and how many it spans."""
     reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.itemsize
 
 
-def may_overlap(first: Any, second: Any) -> bool:
-    """For two arrays of one kind. CuPy's own test misses views that came in through DLPack."""
-    if not on_device(first):
+def may_overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays of one kind may share memory. CuPy's test misses DLPack's views."""
+    if not (on_device(first) and on_device(second)):
         return np.may_share_memory(first, second)
     (before, size), (other_before, other_size) = _span(first), _span(second)
     return -size < (first.data.ptr - before) - (second.data.ptr - other_before) < other_size
 
 
-def to_host(array: Any) -> Any:
+def to_host(array: Array) -> HostArray:
     """A CuPy array as a NumPy array, by one transfer and no kernel; anything else as it is."""
     if not on_device(array):
         return array
@@ -65,15 +65,15 @@ def host_bytes(arrays: Iterable[Any]) -> int:
     return sum({id(owner): owner.nbytes for owner in owners}.values())
 
 
-def packed(array: Array, dtype: np.dtype[Any]) -> Array:
-    """Row-major, aligned and writable: the one layout that the kernels are compiled for."""
+def packed(array: HostArray, dtype: DType) -> HostArray:
+    """The array as row-major, aligned and writable, which is what kernels are compiled for."""
     return (
         array if array.dtype == dtype and array.flags.carray else np.array(array, dtype, order="C")
     )
 
 
-def grown(array: Array, used: int, more: int) -> Array:
-    """With room for ``more`` items after the ``used`` ones. It grows by doubling those."""
+def grown(array: HostArray, used: int, more: int) -> HostArray:
+    """The array, or a longer copy, with room for ``more`` items after the ``used`` ones."""
     if used + more < len(array):
         return array
     larger = np.empty(2 * used + more + 1, array.dtype)
@@ -81,7 +81,7 @@ def grown(array: Array, used: int, more: int) -> Array:
     return larger
 
 
-def to_current_device(array: Array) -> Any:
+def to_current_device(array: HostArray) -> DeviceArray:
     """A row-major copy on the current GPU, ordered on the current stream."""
     result = sys.modules["cupy"].empty(array.shape, array.dtype)
     if array.size:
@@ -89,12 +89,12 @@ def to_current_device(array: Array) -> Any:
     return result
 
 
-def to_device_of(model: Any, array: Array) -> Any:
+def to_device_of(model: DeviceArray, array: HostArray) -> DeviceArray:
     with model.device:
         return to_current_device(array)
 
 
-def like(b: Any, x: Any) -> Any:
+def like(b: Array, x: Array) -> Array:
     """x as an array of b's kind."""
     if type(x) is type(b):
         return x

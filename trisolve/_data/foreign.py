@@ -14,7 +14,7 @@ from ..kernels.cpu.jit import import_late
 _SPARSE_CLASSES = {"jax.experimental.sparse": "JAXSparse", "sparse": "SparseArray"}
 
 
-class ForeignMatrix(SimpleNamespace):
+class RawMatrix(SimpleNamespace):
     """CSR, CSC or COO, not yet validated, under the names that SciPy gives its attributes.
 
     ``gpu`` is where the original lives. That has ``size`` values, of which ``data`` holds those at
@@ -149,10 +149,10 @@ def _listed(A: Any, name: str, arrays: tuple[Any, ...], data: Any, gpu: int | No
     keys = ("row", "col") if form == "coo" else ("indptr", "indices")
     fields = {"format": form, "shape": tuple(A.shape), "dtype": data.dtype, "data": data}
     fields |= dict(zip(keys, (first, second), strict=True))
-    return ForeignMatrix(**fields, gpu=gpu, size=size, offsets=offsets)
+    return RawMatrix(**fields, gpu=gpu, size=size, offsets=offsets)
 
 
-def foreign_matrix(A: Any, name: str) -> ForeignMatrix:
+def foreign_matrix(A: Any, name: str) -> RawMatrix:
     """For a sparse matrix of two axes, in any format."""
     _refuse_gradients(A, name)
     library = _sparse_library(A)
@@ -160,7 +160,7 @@ def foreign_matrix(A: Any, name: str) -> ForeignMatrix:
     return _listed(A, name, arrays, np.asarray(readable(arrays[1], name)), _gpu_of(arrays[1]))
 
 
-def foreign_positions(A: Any) -> ForeignMatrix:
+def foreign_positions(A: Any) -> RawMatrix:
     """Its ``data`` means nothing: A's own values may be traced or need a gradient."""
     library = _sparse_library(A)
     if (arrays := _arrays(A, library)) is None:

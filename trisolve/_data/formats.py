@@ -2,16 +2,15 @@
 
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._types import Array, ArrayLike, DType, HostArray
 from ..kernels.cpu.jit import import_late
 from .arrays import on_device, to_device_of, to_host
 from .foreign import readable
-
-DType = np.dtype[Any]
 
 FLOAT64: DType = np.dtype(np.float64)
 FLOAT32: DType = np.dtype(np.float32)
@@ -29,7 +28,7 @@ def as_dtype(value: DTypeLike) -> DType:
     return np.dtype(value)
 
 
-def limits(dtype: DType) -> Any:
+def limits(dtype: DType) -> np.finfo:
     return (import_late("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
 
 
@@ -79,8 +78,8 @@ def holds(wide: DType, narrow: DType) -> bool:
     return wide == narrow or wide.itemsize > narrow.itemsize
 
 
-def carrier(array: Any) -> Any:
-    """A view that Numba accepts: float16 as uint16 and bfloat16 as int16."""
+def carrier(array: HostArray) -> HostArray:
+    """A view of the bits that Numba accepts: float16 as uint16 and bfloat16 as int16."""
     if array.itemsize != 2:
         return array
     return array.view(np.uint16 if array.dtype == FLOAT16 else np.int16)
@@ -122,7 +121,7 @@ def route(matrix: DType, storage: DType, precision: DType | None, b: DType, scal
     )
 
 
-def sentinel(dtype: DTypeLike) -> Any:
+def sentinel(dtype: DTypeLike) -> np.generic:
     """Return the quiet NaN that marks an unsolved entry of x: every bit set.
 
     Parameters
@@ -145,7 +144,7 @@ def sentinel(dtype: DTypeLike) -> Any:
     return np.frombuffer(b"\xff" * native.itemsize, native)[0]
 
 
-def is_nan_exact(array: Any) -> Any:
+def is_nan_exact(array: ArrayLike) -> Array:
     """Test, bit for bit, which entries hold the sentinel. Other NaNs do not count.
 
     Parameters

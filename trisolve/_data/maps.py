@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from .._types import HostArray
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO
-from ..kernels.cpu.jit import Array
 from .sparsity import Sparsity, inverted, taken
 
 
@@ -23,11 +23,11 @@ class EntryMap(NamedTuple):
     starts: Any = None
     members: Any = None
 
-    def moved(self, move: Callable[[Array], Any]) -> "EntryMap":
+    def moved(self, move: Callable[[HostArray], Any]) -> "EntryMap":
         return EntryMap(*(None if array is None else move(array) for array in self))
 
 
-def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
+def composed(first: EntryMap | None, sources: HostArray | None) -> EntryMap | None:
     """The map that takes ``sources``, which are offsets or ``ZERO``, from the result of another."""
     if sources is None:
         return first
@@ -37,7 +37,7 @@ def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
     return first._replace(sources=taken(padded, sources - ZERO))
 
 
-def spread(entries: EntryMap, offsets: Array | None) -> EntryMap:
+def spread(entries: EntryMap, offsets: HostArray | None) -> EntryMap:
     """The same map for values that lie at these offsets among others."""
     if offsets is None:
         return entries
@@ -47,7 +47,7 @@ def spread(entries: EntryMap, offsets: Array | None) -> EntryMap:
     return EntryMap(sources, starts, None if members is None else offsets[members])
 
 
-def _summing_order(rows: Array, columns: Array) -> Array:
+def _summing_order(rows: HostArray, columns: HostArray) -> HostArray:
     """The entries as ``canonical`` adds them up, so that both ways give the same bits.
 
     SciPy groups them by rows, and then sorts each row in a way that is not stable.
@@ -58,7 +58,9 @@ def _summing_order(rows: Array, columns: Array) -> Array:
     return matrix.data
 
 
-def _collected(chosen: Array, targets: Array, size: int, rows: Array, columns: Array) -> EntryMap:
+def _collected(
+    chosen: HostArray, targets: HostArray, size: int, rows: HostArray, columns: HostArray
+) -> EntryMap:
     """Result t is the sum of the chosen entries whose target is t. Only those have a target."""
     offsets = np.flatnonzero(chosen)
     dtype = sp.get_index_dtype(maxval=offsets.max(initial=0) - FIRST_SUM)
@@ -73,7 +75,7 @@ def _collected(chosen: Array, targets: Array, size: int, rows: Array, columns: A
     return EntryMap(sources, np.r_[0, np.cumsum(counts[sums])].astype(dtype), members.astype(dtype))
 
 
-def located(sparsity: Sparsity, rows: Array, columns: Array) -> Array:
+def located(sparsity: Sparsity, rows: HostArray, columns: HostArray) -> HostArray:
     """The offset in the triangle of each of these entries of A; -1 if it has none."""
     if (rank := sparsity.rank) is not None:
         rows, columns = rank[rows], rank[columns]
@@ -82,7 +84,9 @@ def located(sparsity: Sparsity, rows: Array, columns: Array) -> Array:
     return targets
 
 
-def map_onto(sparsity: Sparsity, rows: Array, columns: Array, unit: bool) -> tuple[EntryMap, Array]:
+def map_onto(
+    sparsity: Sparsity, rows: HostArray, columns: HostArray, unit: bool
+) -> tuple[EntryMap, HostArray]:
     """From these entries to the triangle's, with zeros for the rest; and which of them it lacks."""
     targets = located(sparsity, rows, columns)
     inside = targets >= 0
@@ -96,7 +100,9 @@ def map_onto(sparsity: Sparsity, rows: Array, columns: Array, unit: bool) -> tup
     return entries, targets < 0
 
 
-def map_of_strays(stray: Array, rows: Array, columns: Array) -> tuple[EntryMap, Array]:
+def map_of_strays(
+    stray: HostArray, rows: HostArray, columns: HostArray
+) -> tuple[EntryMap, HostArray]:
     """From the entries that are marked to their distinct positions, which it also returns."""
     keys = rows[stray].astype(np.int64) << 32 | columns[stray]
     keys, targets = np.unique(keys, return_inverse=True)

@@ -3,22 +3,22 @@
 import re
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .formats import FLOAT64, DType, Route, as_format, own_format, route
+from .._types import DType
+from .formats import FLOAT64, Route, as_format, own_format, route
 
 
-def as_flag(value: Any, name: str) -> bool:
+def as_flag(value: object, name: str) -> bool:
     """A truth value. A string such as "upper" would count as true, so it is refused."""
     if isinstance(value, Integral | np.bool_):
         return bool(value)
     raise TypeError(f"{name}={value!r} is not a truth value; pass True or False")
 
 
-def as_count(value: Any, name: str) -> int:
+def as_count(value: object, name: str) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
         return int(value)
     raise ValueError(f"{name}={value!r} is not a count; pass a whole number from 1 up")

@@ -1,12 +1,11 @@
 """Finding the order of the unknowns in which a matrix is a triangle."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from ..kernels.cpu.jit import Array, import_late
+from .._types import HostArray
+from ..kernels.cpu.jit import import_late
 from ..kernels.cpu.ordering import sort_topologically
 from .arrays import packed
 from .sparsity import inverted, rows_of
@@ -14,8 +13,8 @@ from .sparsity import inverted, rows_of
 _NAMED_ROWS = 12  # Of a cycle.
 
 
-def _search(matrix: Any) -> tuple[Array, Array]:
-    """An order, and the rows of a cycle, each of which needs the next. Only one is of use."""
+def _search(matrix: sp.csr_array) -> tuple[HostArray, HostArray]:
+    """A triangular order, and a cycle of rows that each need the next. A cycle voids the order."""
     n = matrix.shape[0]
     order, path = np.empty(n, np.int32), np.empty(n, np.int32)
     arrays = (packed(array, array.dtype) for array in (matrix.indptr, matrix.indices))
@@ -23,7 +22,7 @@ def _search(matrix: Any) -> tuple[Array, Array]:
     return order, path[begin:end]
 
 
-def _without_zeros_on_cycles(matrix: Any) -> Any:
+def _without_zeros_on_cycles(matrix: sp.csr_array) -> sp.csr_array:
     graph = sp.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)
     _, part = import_late("scipy.sparse.csgraph").connected_components(graph, connection="strong")
     graph.data[(matrix.data == 0) & (part[rows_of(matrix)] == part[matrix.indices])] = 0
@@ -32,11 +31,11 @@ def _without_zeros_on_cycles(matrix: Any) -> Any:
     return graph
 
 
-def is_permuted_triangle(matrix: Any) -> bool:
+def is_permuted_triangle(matrix: sp.csr_array) -> bool:
     return not _search(_without_zeros_on_cycles(matrix))[1].size
 
 
-def triangular_order(matrix: Any) -> Array | None:
+def triangular_order(matrix: sp.csr_array) -> HostArray | None:
     """An order that makes canonical CSR lower triangular; None if it is a triangle as it is.
 
     Stored zeros count as entries, unless they lie on a cycle.
@@ -59,7 +58,7 @@ def triangular_order(matrix: Any) -> Array | None:
     return order
 
 
-def permuted(matrix: Any, order: Array) -> Any:
+def permuted(matrix: sp.csr_array, order: HostArray) -> sp.csr_array:
     """matrix[order][:, order], as canonical CSR."""
     arrays = matrix.data, inverted(order)[matrix.indices], matrix.indptr
     result = sp.csr_array(arrays, shape=matrix.shape)[order]

@@ -7,27 +7,27 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from .._types import HostArray
 from ..kernels.cpu.gather import take
-from ..kernels.cpu.jit import Array
 
 
-def entry_at(matrix: Any, offset: int) -> tuple[int, int]:
+def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
     """The row and column of the entry matrix.data[offset] of CSR."""
     return int(np.searchsorted(matrix.indptr, offset, "right")) - 1, int(matrix.indices[offset])
 
 
-def rows_of(matrix: Any) -> Array:
+def rows_of(matrix: sp.csr_array) -> HostArray:
     """The row of each entry of CSR."""
     return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
 
 
-def taken(vector: Array, offsets: Array) -> Array:
+def taken(vector: HostArray, offsets: HostArray) -> HostArray:
     """vector[offsets], for offsets that are known to be in range."""
     take(vector, offsets, result := np.empty(len(offsets), vector.dtype))
     return result
 
 
-def inverted(order: Array) -> Array:
+def inverted(order: HostArray) -> HostArray:
     """The permutation that undoes this one."""
     inverse = np.empty_like(order)
     inverse[order] = np.arange(len(order), dtype=order.dtype)
@@ -38,14 +38,16 @@ def inverted(order: Array) -> Array:
 class Sparsity:
     """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first."""
 
-    indptr: Array  # int64
-    indices: Array  # int32
+    indptr: HostArray  # int64
+    indices: HostArray  # int32
     lower: bool
-    order: Array | None = None  # int32: the triangle is A[order][:, order]. None if it is A.
+    order: HostArray | None = None  # int32: the triangle is A[order][:, order]. None if it is A.
 
     @classmethod
-    def of(cls, matrix: Any, lower: bool, copy: bool, order: Array | None = None) -> "Sparsity":
-        """From a SciPy matrix that is already such a triangle."""
+    def of(
+        cls, matrix: sp.csr_array, lower: bool, copy: bool, order: HostArray | None = None
+    ) -> "Sparsity":
+        """The positions of a SciPy matrix that is already such a triangle."""
         indptr = matrix.indptr.astype(np.int64, copy=copy)
         return cls(indptr, matrix.indices.astype(np.int32, copy=copy), lower, order)
 
@@ -58,20 +60,20 @@ class Sparsity:
         return len(self.indices)
 
     @property
-    def csr(self) -> tuple[Array, Array, bool]:
-        """As the planners' kernels take it."""
+    def csr(self) -> tuple[HostArray, HostArray, bool]:
+        """The arguments by which the planners' kernels take a triangle."""
         return self.indptr, self.indices, self.lower
 
     @property
-    def offset_dtype(self) -> Any:
+    def offset_dtype(self) -> type[np.signedinteger]:
         return sp.get_index_dtype(maxval=self.nnz)
 
     @property
-    def diagonal_offsets(self) -> Array:
+    def diagonal_offsets(self) -> HostArray:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
     @cached_property
-    def rank(self) -> Array | None:
+    def rank(self) -> HostArray | None:
         """For each row of A, its row in the triangle."""
         return None if self.order is None else inverted(self.order)
 
@@ -79,7 +81,7 @@ class Sparsity:
     def arrays(self) -> list[Any]:
         return [self.indptr, self.indices, self.order, self.rank]
 
-    def by_rows_of_a(self, array: Array) -> Array:
+    def by_rows_of_a(self, array: HostArray) -> HostArray:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
         return array if self.rank is None else array[self.rank]
 
@@ -89,11 +91,11 @@ class Sparsity:
         order = self.order
         return (row, column) if order is None else (int(order[row]), int(order[column]))
 
-    def to_scipy(self, data: Array, copy: bool = False) -> Any:
+    def to_scipy(self, data: HostArray, copy: bool = False) -> sp.csr_array:
         arrays = data, self.indices, self.indptr.astype(self.offset_dtype)
         return sp.csr_array(arrays, shape=(self.n,) * 2, copy=copy)
 
-    def transposed(self) -> tuple["Sparsity", Array]:
+    def transposed(self) -> tuple["Sparsity", HostArray]:
         """The transpose, and for each of its entries the offset here."""
         flipped = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
         return Sparsity.of(flipped, not self.lower, False, self.order), flipped.data

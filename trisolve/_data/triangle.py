@@ -1,15 +1,15 @@
 """From a user's matrix to a triangle, or to the reason why it is none."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
+from .._types import DType, HostArray, Matrix
 from ..kernels.cpu import triangles
-from ..kernels.cpu.jit import Array
 from .arrays import packed
-from .formats import DType, numeric
+from .formats import numeric
 from .reorder import is_permuted_triangle, permuted, triangular_order
 from .sparsity import Sparsity, entry_at
 from .validation import canonical, few_entries, first_missing
@@ -22,7 +22,7 @@ class Triangle:
     """A value for each position of a sparsity."""
 
     sparsity: Sparsity
-    data: Array
+    data: HostArray
     dtype: DType  # Of the user's matrix; it decides how results promote.
 
     @property
@@ -30,23 +30,23 @@ class Triangle:
         return self.sparsity.n
 
     @property
-    def diagonal(self) -> Array:
+    def diagonal(self) -> HostArray:
         return self.data[self.sparsity.diagonal_offsets]
 
-    def in_order(self, order: Array | None) -> "Triangle":
+    def in_order(self, order: HostArray | None) -> "Triangle":
         """The same triangle, as that of A[order][:, order]."""
         return replace(self, sparsity=replace(self.sparsity, order=order))
 
-    def to_scipy(self, copy: bool = True) -> Any:
+    def to_scipy(self, copy: bool = True) -> sp.csr_array:
         return self.sparsity.to_scipy(self.data, copy)
 
 
-def arrays_of(matrix: Any) -> tuple[Array, ...]:
+def arrays_of(matrix: sp.csr_array) -> tuple[HostArray, ...]:
     """The arrays of CSR, ready for a kernel."""
     return tuple(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices, matrix.data))
 
 
-def _is_bare(matrix: Any, lower: bool) -> bool:
+def _is_triangle(matrix: sp.csr_array, lower: bool) -> bool:
     """Whether every row ends, or begins, with its diagonal."""
     if not np.diff(matrix.indptr).all():
         return False
@@ -54,20 +54,20 @@ def _is_bare(matrix: Any, lower: bool) -> bool:
     return np.array_equal(matrix.indices[offsets], np.arange(matrix.shape[0]))
 
 
-def cut_triangle(matrix: Any, lower: bool, dtype: DType) -> tuple[Triangle, int]:
+def cut_triangle(matrix: sp.csr_array, lower: bool, dtype: DType) -> tuple[Triangle, int]:
     """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``triangles.cut``."""
-    if _is_bare(matrix, lower):
+    if _is_triangle(matrix, lower):
         return Triangle(Sparsity.of(matrix, lower, copy=True), matrix.data.copy(), dtype), -1
     n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
     part = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
-    stray = triangles.cut(arrays_of(matrix), lower, part)
+    wrong_side = triangles.cut(arrays_of(matrix), lower, part)
     for array in part[1:]:
         array.resize(part[0][-1], refcheck=False)
-    return Triangle(Sparsity(part[0], part[1], lower), part[2], dtype), stray
+    return Triangle(Sparsity(part[0], part[1], lower), part[2], dtype), wrong_side
 
 
-def _remedy(matrix: Any, lower: bool, name: str) -> str:
-    """For a matrix that has a nonzero outside the triangle asked for."""
+def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
+    """The advice for a matrix that has a nonzero outside the triangle asked for."""
     if cut_triangle(matrix, not lower, matrix.dtype)[1] < 0:
         if name in ("A", PATTERN):
             return f"It is the other triangle, which takes lower={not lower}"
@@ -86,21 +86,26 @@ def _remedy(matrix: Any, lower: bool, name: str) -> str:
     return f"Pass {cut}"
 
 
-def _checked_cut(matrix: Any, lower: bool | None, check: bool, dtype: DType, name: str) -> Triangle:
+def _checked_cut(
+    matrix: sp.csr_array, lower: bool | None, check: bool, dtype: DType, name: str
+) -> Triangle:
     """The triangle asked for; by default the one with nonzeros, or else with stored zeros."""
     n = matrix.shape[0]
-    if lower is None and _is_bare(matrix, False):
+    if lower is None and _is_triangle(matrix, False):
         lower = matrix.nnz == n
-    triangle, stray = cut_triangle(matrix, lower is not False, dtype)
-    if lower is None and (stray >= 0 or triangle.sparsity.nnz == n):
+    triangle, wrong_side = cut_triangle(matrix, lower is not False, dtype)
+    if lower is None and (wrong_side >= 0 or triangle.sparsity.nnz == n):
         upper = cut_triangle(matrix, False, dtype)
         if upper[1] < 0 and upper[0].sparsity.nnz > n:
-            triangle, stray = upper
-    if check and stray >= 0:
-        lower, value = triangle.sparsity.lower, "stored" if name == PATTERN else matrix.data[stray]
+            triangle, wrong_side = upper
+    if check and wrong_side >= 0:
+        lower, value = (
+            triangle.sparsity.lower,
+            "stored" if name == PATTERN else matrix.data[wrong_side],
+        )
         raise LinAlgError(
             f"{name} is not {'lower' if lower else 'upper'} triangular: entry "
-            f"{entry_at(matrix, stray)} is {value}. {_remedy(matrix, lower, name)}"
+            f"{entry_at(matrix, wrong_side)} is {value}. {_remedy(matrix, lower, name)}"
         )
     return triangle
 
@@ -115,7 +120,7 @@ def singular(row: int, name: str = "A") -> LinAlgError:
 
 
 def triangle_of(
-    A: Any, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
+    A: Matrix, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
 ) -> Triangle:
     """The triangle of a matrix from ``as_matrix``, in arrays of its own."""
     if reorder and (lower is not None or not check):

@@ -8,27 +8,27 @@ import math
 from collections.abc import MutableSequence, Sequence
 from itertools import chain
 from numbers import Number
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import scipy.sparse as sp
 
-from ..kernels.cpu.jit import Array
+from .._types import Array, ArrayLike, DType, HostArray, Matrix, SparseMatrix
 from .arrays import is_device_sparse, on_device, to_host
-from .foreign import ForeignMatrix, foreign_matrix, is_foreign_sparse, readable
-from .formats import FLOAT32, DType, numeric, own_format, promote
+from .foreign import RawMatrix, foreign_matrix, is_foreign_sparse, readable
+from .formats import FLOAT32, numeric, own_format, promote
 
 MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
 INDEX_ARRAYS = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("row", "col")}
 _NESTED = MutableSequence, tuple
 
 
-def is_sparse(A: Any) -> bool:
-    return sp.issparse(A) or is_device_sparse(A) or isinstance(A, ForeignMatrix)
+def is_sparse(A: object) -> TypeGuard[SparseMatrix]:
+    return sp.issparse(A) or is_device_sparse(A) or isinstance(A, RawMatrix)
 
 
 def _masks_an_item(items: Sequence[Any]) -> bool:
-    """At any depth, and in what an item's ``__array__`` returns."""
+    """Whether a nested sequence has a masked entry, even in what an ``__array__`` returns."""
     kinds = set(map(type, items))
     if all(issubclass(kind, Number | np.generic | str | bytes) for kind in kinds):
         return False
@@ -40,8 +40,8 @@ def _masks_an_item(items: Sequence[Any]) -> bool:
     )
 
 
-def _dense(given: Any, name: str) -> Array:
-    """An array of any subclass."""
+def _dense(given: ArrayLike, name: str) -> HostArray:
+    """A NumPy array, perhaps of a subclass, for anything dense that has no masked entries."""
     given = readable(given, name)
     array = np.asanyarray(given)
     if np.ma.is_masked(given) or np.ma.is_masked(array):
@@ -68,17 +68,18 @@ def check_shape(shape: tuple[int, ...], name: str = "A") -> None:
         )
 
 
-def as_matrix(A: Any, name: str = "A") -> Any:
+def as_matrix(A: ArrayLike, name: str = "A") -> Matrix:
     """A sparse or dense square matrix of a supported dtype and size. CuPy's stays where it was."""
+    matrix: Any = A
     if not (is_sparse(A) or on_device(A)):
         if is_foreign_sparse(A):
-            check_shape(tuple(A.shape), name)
-            A = foreign_matrix(A, name)
+            check_shape(tuple(matrix.shape), name)
+            matrix = foreign_matrix(A, name)
         else:
-            A = np.asarray(_dense(A, name))
-    check_shape(A.shape, name)
-    numeric(A.dtype, name)
-    return A
+            matrix = np.asarray(_dense(A, name))
+    check_shape(matrix.shape, name)
+    numeric(matrix.dtype, name)
+    return matrix
 
 
 def too_large(shape: tuple[int, ...]) -> MemoryError:
@@ -88,19 +89,20 @@ def too_large(shape: tuple[int, ...]) -> MemoryError:
     )
 
 
-def as_dense(b: Any, name: str = "b") -> Array:
+def as_dense(b: ArrayLike, name: str = "b") -> HostArray:
     """Anything but a dense CuPy array as a NumPy array, perhaps of a subclass."""
     if is_device_sparse(b):
         raise TypeError(f"{name} is a sparse CuPy matrix; pass {name}.toarray()")
-    if not sp.issparse(b):
-        return _dense(b, name)
-    try:
-        return summed_columns(b, name, "csr").toarray().astype(b.dtype, copy=False).reshape(b.shape)
-    except MemoryError as error:
-        raise too_large(b.shape) from error
+    if is_sparse(b):
+        try:
+            dense = summed_columns(b, name, "csr").toarray()
+            return dense.astype(b.dtype, copy=False).reshape(b.shape)
+        except MemoryError as error:
+            raise too_large(b.shape) from error
+    return _dense(b, name)
 
 
-def _permutation_fault(order: Array, n: int) -> str | None:
+def _permutation_fault(order: HostArray, n: int) -> str | None:
     if order.shape != (n,):
         return f"its shape is {order.shape}"
     if order.dtype.kind not in "iuf":
@@ -112,9 +114,9 @@ def _permutation_fault(order: Array, n: int) -> str | None:
 
 
 def as_permutation(
-    order: Any, n: int, name: str, remedy: str = "factorise the matrix again"
-) -> Array:
-    """In an array of its own."""
+    order: ArrayLike, n: int, name: str, remedy: str = "factorise the matrix again"
+) -> HostArray:
+    """A copy of a permutation of range(n), as int32."""
     order = np.asarray(_dense(to_host(order), name))
     if fault := _permutation_fault(order, n):
         raise ValueError(f"{name} is not a permutation of 0 to {n - 1}: {fault}; {remedy}")
@@ -125,25 +127,25 @@ def _broken(name: str, fault: str) -> ValueError:
     return ValueError(f"{name} is not a valid sparse matrix: {fault}; rebuild it from its entries")
 
 
-def _index_array(array: Any, label: str, name: str) -> Array:
+def _index_array(array: Array, label: str, name: str) -> HostArray:
     array = np.asarray(to_host(array))
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise _broken(name, f"{label} is {array.ndim}-D {array.dtype}, not 1-D integers")
     return array
 
 
-def _check_range(array: Array, stop: int, label: str, name: str) -> None:
+def _check_range(array: HostArray, stop: int, label: str, name: str) -> None:
     if array.size and (array.min() < 0 or array.max() >= stop):
         at = np.flatnonzero((array < 0) | (array >= stop))[0]
         raise _broken(name, f"{label}[{at}] is {array[at]}, outside 0 to {stop - 1}")
 
 
-def _check_length(array: Array, label: str, data: Array, ndim: int, name: str) -> None:
+def _check_length(array: HostArray, label: str, data: HostArray, ndim: int, name: str) -> None:
     if data.ndim != ndim or len(data) != len(array):
         raise _broken(name, f"{label} has {len(array)} entries and data has shape {data.shape}")
 
 
-def _from_compressed(A: Any, data: Array, name: str) -> Any:
+def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
     indptr, indices = (_index_array(getattr(A, key), key, name) for key in ("indptr", "indices"))
     _check_length(indices, "indices", data, 3 if A.format == "bsr" else 1, name)
     block = data.shape[1:] or (1, 1)
@@ -166,8 +168,12 @@ def _from_compressed(A: Any, data: Array, name: str) -> Any:
 
 
 def _coordinates(
-    arrays: Sequence[Any], labels: Sequence[str], shape: tuple[int, ...], data: Array, name: str
-) -> tuple[Array, ...]:
+    arrays: Sequence[Array],
+    labels: Sequence[str],
+    shape: tuple[int, ...],
+    data: HostArray,
+    name: str,
+) -> tuple[HostArray, ...]:
     coordinates = []
     for array, label, stop in zip(arrays, labels, shape, strict=True):
         coordinates.append(_index_array(array, label, name))
@@ -176,12 +182,12 @@ def _coordinates(
     return tuple(coordinates)
 
 
-def _from_coordinates(A: Any, data: Array, name: str) -> Any:
+def _from_coordinates(A: SparseMatrix, data: HostArray, name: str) -> sp.coo_array:
     coordinates = _coordinates((A.row, A.col), INDEX_ARRAYS["coo"], A.shape, data, name)
     return sp.coo_array((data, coordinates), shape=A.shape)
 
 
-def _from_diagonals(A: Any, data: Array, name: str) -> Any:
+def _from_diagonals(A: SparseMatrix, data: HostArray, name: str) -> sp.dia_array:
     offsets = _index_array(A.offsets, "offsets", name)
     _check_length(offsets, "offsets", data, 2, name)
     return sp.dia_array((data, offsets), shape=A.shape)
@@ -192,7 +198,7 @@ def working_dtype(dtype: DType) -> DType:
     return dtype if dtype.kind == "c" else promote(own_format(dtype), FLOAT32)
 
 
-def _rebuilt(A: Any, name: str, dtype: DType) -> Any:
+def _rebuilt(A: SparseMatrix, name: str, dtype: DType) -> sp.sparray:
     """Any sparse matrix as a SciPy array of this dtype, whose indices can be followed."""
     if A.format == "lil" and [*map(len, A.rows)] != [*map(len, A.data)]:
         raise _broken(name, "its lists of columns and of values differ in length")
@@ -202,7 +208,7 @@ def _rebuilt(A: Any, name: str, dtype: DType) -> Any:
     return rebuild(A, np.asarray(_dense(to_host(A.data), f"{name}.data"), dtype), name)
 
 
-def _summed(A: Any, name: str, dtype: DType, form: str) -> Any:
+def _summed(A: Matrix, name: str, dtype: DType, form: str) -> sp.sparray:
     if not is_sparse(A):
         return sp.csr_array(to_host(A).astype(dtype, copy=False)).asformat(form)
     result = _rebuilt(A, name, dtype).asformat(form)
@@ -212,7 +218,7 @@ def _summed(A: Any, name: str, dtype: DType, form: str) -> Any:
     return result
 
 
-def canonical(A: Any, name: str = "A") -> Any:
+def canonical(A: Matrix, name: str = "A") -> sp.csr_array:
     """A as sorted CSR without duplicates. It may share A's arrays: never write to it.
 
     Integers become float64 and 16-bit values float32, before duplicates are summed.
@@ -220,20 +226,20 @@ def canonical(A: Any, name: str = "A") -> Any:
     return _summed(A, name, working_dtype(numeric(A.dtype, name)), "csr")
 
 
-def _as_column(b: Any, name: str) -> Any:
+def _as_column(b: Matrix, name: str) -> Matrix:
     """An array that has not two axes as one column. SciPy's ``reshape`` trusts the indices."""
     if not is_sparse(b):
         return b.reshape(-1, 1)
     b = b.tocoo() if b.format == "dok" else b
     fields = {"shape": (math.prod(b.shape), 1), "data": b.data}
     if b.format == "csr":
-        return ForeignMatrix(format="csc", indptr=b.indptr, indices=b.indices, **fields)
+        return RawMatrix(format="csc", indptr=b.indptr, indices=b.indices, **fields)
     labels = [f"coords[{axis}]" for axis in range(b.ndim)]
     rows = np.ravel_multi_index(_coordinates(b.coords, labels, b.shape, b.data, name), b.shape)
-    return ForeignMatrix(format="coo", row=rows, col=np.zeros_like(rows), **fields)
+    return RawMatrix(format="coo", row=rows, col=np.zeros_like(rows), **fields)
 
 
-def summed_columns(b: Any, name: str, form: str) -> Any:
+def summed_columns(b: Matrix, name: str, form: str) -> sp.sparray:
     """Right-hand sides as ``canonical`` has a matrix, but in CSR or CSC and with integers kept.
 
     In float64 the largest of them would round to a number that their dtype does not hold.
@@ -243,14 +249,14 @@ def summed_columns(b: Any, name: str, form: str) -> Any:
     return _summed(b if len(b.shape) == 2 else _as_column(b, name), name, dtype, form)
 
 
-def positions(A: Any, name: str = "A") -> tuple[Array, Array]:
+def positions(A: SparseMatrix, name: str = "A") -> tuple[HostArray, HostArray]:
     """The row and column of each value of CSR, CSC or COO, in new arrays. No value is read."""
     rebuild = _from_coordinates if A.format == "coo" else _from_compressed
     rows, columns = rebuild(A, np.empty(np.shape(A.data), bool), name).tocoo(copy=False).coords
     return rows.astype(np.int32), columns.astype(np.int32)
 
 
-def few_entries(A: Any, name: str = "A") -> Any:
+def few_entries(A: Matrix, name: str = "A") -> sp.coo_array | None:
     """The nonzeros as COO, if they are too few to touch every row or column; else None.
 
     Such a matrix is singular, and as CSR it could take far more memory than it does now.
@@ -265,7 +271,7 @@ def few_entries(A: Any, name: str = "A") -> Any:
     return entries
 
 
-def first_missing(indices: Array) -> int:
+def first_missing(indices: HostArray) -> int:
     """The first of 0, 1, 2, ... that is not among the indices."""
     seen = np.zeros(len(indices) + 1, bool)
     seen[indices[indices < len(seen)]] = True

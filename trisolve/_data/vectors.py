@@ -4,23 +4,25 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
+from .._types import Array, ArrayLike, DType
 from .arrays import on_device, to_host
 from .foreign import foreign_matrix, is_foreign_sparse
-from .formats import DType, numeric
+from .formats import numeric
 from .validation import as_dense, is_sparse, summed_columns, working_dtype
 
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 
 
-def as_mode(trans: Any) -> tuple[bool, bool]:
+def as_mode(trans: str) -> tuple[bool, bool]:
     """Whether to transpose, and whether to conjugate."""
     if not isinstance(trans, str) or trans not in _MODES:
         raise ValueError(f"trans={trans!r} is not known; use 'N', 'T' or 'H'")
     return _MODES[trans]
 
 
-def as_array(given: Any, name: str) -> Any:
+def as_array(given: ArrayLike, name: str) -> Array:
     """A dense NumPy or CuPy array of a supported dtype, in native byte order."""
     if type(given) is not np.ndarray and not on_device(given):
         given = np.asarray(as_dense(given, name))
@@ -29,7 +31,7 @@ def as_array(given: Any, name: str) -> Any:
 
 
 def check_rows(shape: tuple[int, ...], n: int, name: str = "b", batched: bool = False) -> None:
-    """For (n,) or (n, k), or if ``batched`` (..., n, k)."""
+    """Refuse any shape but (n,) and (n, k), or if ``batched`` (..., n, k)."""
     if shape != (n,) and (shape[-2:-1] != (n,) or (len(shape) > 2 and not batched)):
         wanted = f"(..., {n}, k); b[..., None] makes columns of vectors" if batched else f"({n}, k)"
         raise ValueError(
@@ -37,27 +39,27 @@ def check_rows(shape: tuple[int, ...], n: int, name: str = "b", batched: bool = 
         )
 
 
-def as_columns(b: Any, n: int, name: str = "b", batched: bool = False) -> Any:
+def as_columns(b: ArrayLike, n: int, name: str = "b", batched: bool = False) -> Array:
     b = as_array(b, name)
     check_rows(b.shape, n, name, batched)
     return b
 
 
-def as_sparse_columns(B: Any, n: int) -> tuple[Any, DType]:
+def as_sparse_columns(B: ArrayLike, n: int) -> tuple[sp.csc_array, DType]:
     """Canonical CSC of shape (n, k), with the values of ``as_columns``; and the dtype of that."""
-    if is_foreign_sparse(B) and len(B.shape) == 2:
-        B = foreign_matrix(B, "B")
+    given: Any = B
+    if is_foreign_sparse(B) and len(given.shape) == 2:
+        given = foreign_matrix(B, "B")
     elif not is_sparse(B):
-        B = to_host(as_array(B, "B"))
-    check_rows(B.shape, n, "B")
-    dtype = numeric(B.dtype, "B")
-    columns = summed_columns(B, "B", "csc")
+        given = to_host(as_array(B, "B"))
+    check_rows(given.shape, n, "B")
+    columns, dtype = summed_columns(given, "B", "csc"), numeric(given.dtype, "B")
     columns.data = columns.data.astype(dtype).astype(working_dtype(dtype), copy=False)
     return columns, dtype
 
 
-def check_values(values: Any, nnz: int) -> None:
-    """For an array of any library, of shape (..., nnz)."""
+def check_values(values: Array, nnz: int) -> None:
+    """Refuse an array, of any library, whose shape is not (..., nnz)."""
     if values.shape[-1:] != (nnz,):
         raise ValueError(
             f"values has shape {tuple(values.shape)} and the pattern has {nnz} entries; pass shape "
@@ -65,7 +67,7 @@ def check_values(values: Any, nnz: int) -> None:
         )
 
 
-def refuse_sparse_values(values: Any) -> None:
+def refuse_sparse_values(values: object) -> None:
     if is_sparse(values) or is_foreign_sparse(values):
         raise TypeError(
             "values is a sparse matrix; pass its .data, or .values() in PyTorch, if it lists the "
@@ -73,7 +75,7 @@ def refuse_sparse_values(values: Any) -> None:
         )
 
 
-def as_values(values: Any, nnz: int) -> Any:
+def as_values(values: ArrayLike, nnz: int) -> Array:
     if type(values) is not np.ndarray and not on_device(values):
         refuse_sparse_values(values)
     values = as_array(values, "values")
@@ -81,7 +83,7 @@ def as_values(values: Any, nnz: int) -> Any:
     return values
 
 
-def batch_shape(values: Any, b: Any) -> tuple[int, ...]:
+def batch_shape(values: Array, b: Array) -> tuple[int, ...]:
     own = tuple(values.shape[:-1]), tuple(b.shape[:-2])
     try:
         return np.broadcast_shapes(*own)
@@ -92,7 +94,7 @@ def batch_shape(values: Any, b: Any) -> tuple[int, ...]:
         ) from None
 
 
-def _repeats_memory(array: Any) -> bool:
+def _repeats_memory(array: Array) -> bool:
     """Whether two entries of an array of one or two axes have the same address."""
     axes = [(n, abs(step)) for n, step in zip(array.shape, array.strides, strict=True) if n > 1]
     if not all(step for _, step in axes):
@@ -103,7 +105,7 @@ def _repeats_memory(array: Any) -> bool:
     return math.lcm(row, column) < min(n * row, k * column)
 
 
-def _kind(array: Any) -> str:
+def _kind(array: object) -> str:
     if on_device(array):
         return f"a CuPy array on cuda:{array.data.device_id}"
     if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
@@ -111,7 +113,7 @@ def _kind(array: Any) -> str:
     return f"a {type(array).__name__}"
 
 
-def as_out(out: Any, b: Any, dtype: DType) -> Any:
+def as_out(out: Array, b: Array, dtype: DType) -> Array:
     """``out`` as a plain array that can take the x for b, which has this dtype."""
     kind, wanted = _kind(out), _kind(b)
     if kind != wanted or out.dtype != dtype or out.shape != b.shape:

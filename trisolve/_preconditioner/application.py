@@ -8,18 +8,18 @@ import numpy as np
 
 from .._backends.base import Backend
 from .._data.arrays import packed
-from .._data.formats import FLOAT32, DType, promote
+from .._data.formats import FLOAT32, promote
 from .._data.sparsity import inverted
 from .._solve.prepared import PreparedTriangle
+from .._types import DType, HostArray
 from ..kernels.cpu.gather import take
-from ..kernels.cpu.jit import Array
 
 Application = Callable[[Any, Any], Any]  # (b, out) -> x
 Takes = list[tuple[Any, Any]]  # For rows and columns: what to take on the way in, and out.
 
 
-def takes_of(permutations: tuple[Array, Array] | None, backend: Backend) -> Takes:
-    def pair(order: Array) -> tuple[Any, Any]:
+def takes_of(permutations: tuple[HostArray, HostArray] | None, backend: Backend) -> Takes:
+    def pair(order: HostArray) -> tuple[Any, Any]:
         return backend.persistent(inverted(order)), backend.persistent(order)
 
     if permutations is None:
@@ -63,7 +63,7 @@ def _for_a_host_vector(kernels: list[Any], into: Any, back: Any) -> Application:
     """
     first, second = kernels
 
-    def apply(b: Array, out: Array | None) -> Array:
+    def apply(b: HostArray, out: HostArray | None) -> HostArray:
         b = packed(b, b.dtype)
         x = out if out is not None and out.flags.carray else np.empty(len(b), b.dtype)
         middle = x if into is None else np.empty(len(b), b.dtype)

@@ -7,24 +7,24 @@ import numpy as np
 from .._backends.cpu.convert import convert
 from .._backends.cpu.values import exponents_of, sizes_of
 from .._data.sparsity import rows_of
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 from .numeric import Result, Task
 
 _NONE = -(2**13)  # The exponent of a zero: below all others, whatever their shifts.
 
 
-def _exponents(values: Array) -> Array:
+def _exponents(values: HostArray) -> HostArray:
     sizes = sizes_of(values)
     return np.where(sizes > 0, exponents_of(sizes), _NONE).astype(np.int16)
 
 
-def _to_one(exponents: Array, groups: Array, n: int) -> Array:
+def _to_one(exponents: HostArray, groups: HostArray, n: int) -> HostArray:
     """The shift that brings each group's largest entry into [1, 2)."""
     np.maximum.at(largest := np.full(n, _NONE, np.int16), groups, exponents)
     return np.where(largest > _NONE // 2, -largest, 0)
 
 
-def _shifts(task: Task, hermitian: bool) -> tuple[Array, Array]:
+def _shifts(task: Task, hermitian: bool) -> tuple[HostArray, HostArray]:
     """For A's rows and columns. A Hermitian A gets a diagonal in [1, 4).
 
     Any other gets its rows' and then its columns' largest entries near 1. That can lose a pivot to
@@ -43,7 +43,7 @@ def _shifts(task: Task, hermitian: bool) -> tuple[Array, Array]:
     return max(found, key=lambda pair: (units + pair[0] + pair[1])[present].sum(dtype=int))
 
 
-def _shifted(values: Array, shifts: Array) -> Array:
+def _shifted(values: HostArray, shifts: HostArray) -> HostArray:
     return convert(values, values.dtype, shifts=shifts)
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.arrays import packed
-from .._data.formats import FLOAT64, DType, numeric, promote
+from .._data.formats import FLOAT64, numeric, promote
 from .._data.sparsity import Sparsity, entry_at, taken
 from .._data.triangle import Triangle, arrays_of, cut_triangle
 from .._data.validation import canonical, few_entries, working_dtype
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 from .breakdown import BreakdownError, explained, refuse_empty
 from .equilibration import equilibrated
 from .ic import ic
@@ -57,7 +57,7 @@ def _own_layout(sparsity: Sparsity) -> Layout:
     return Layout(np.arange(sparsity.nnz, dtype=sparsity.offset_dtype), np.empty(0, int))
 
 
-def _finished(sparsity: Sparsity, data: Array, dtype: DType, listing: Listing) -> Triangle:
+def _finished(sparsity: Sparsity, data: HostArray, dtype: DType, listing: Listing) -> Triangle:
     """The factor in A's own dtype, or in float32 if that is narrower."""
     dtype, offsets = working_dtype(dtype), sparsity.diagonal_offsets
     data = data.astype(dtype, copy=False)

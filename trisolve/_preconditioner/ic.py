@@ -8,8 +8,9 @@ import scipy.sparse as sp
 
 from .._backends.cpu.convert import convert
 from .._backends.cpu.values import sizes_of
-from .._data.formats import DType, limits, own_format
+from .._data.formats import limits, own_format
 from .._data.triangle import cut_triangle
+from .._types import DType
 from ..kernels.cpu import incomplete
 from .breakdown import BreakdownError
 from .numeric import Result, Task, asymmetry, check_finite, kernel_arguments, out_of_range

@@ -7,9 +7,9 @@ import scipy.sparse as sp
 
 from .._data.sparsity import Sparsity, entry_at, rows_of, taken
 from .._data.triangle import outside
+from .._types import HostArray
 from ..kernels.cpu import symbolic
 from ..kernels.cpu.gather import ZERO
-from ..kernels.cpu.jit import Array
 from .recipe import Recipe
 from .structure import Structure, graph_of
 
@@ -19,12 +19,12 @@ class Listing(NamedTuple):
 
     lower: Sparsity
     upper: Sparsity
-    order: Array | None
-    sources: tuple[Array, Array]
+    order: HostArray | None
+    sources: tuple[HostArray, HostArray]
     window: int
-    strays: Array  # The offsets of entries that count and have no place, so they must be zero.
+    strays: HostArray  # The offsets of entries that count and have no place, so they must be zero.
     unmatched: bool  # Whether a Hermitian A has an entry above the diagonal and none below.
-    flip: Array | None  # If U is the transpose of L: for each of its entries, the offset in L.
+    flip: HostArray | None  # If U is the transpose of L: for each of its entries, the offset in L.
 
     def row(self, row: int) -> int:
         """A row of the factors as a row of A."""
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
             raise outside(entry_at(matrix, found[0]))
 
 
-def ignored(matrix: Any, reads_lower: bool) -> Array:
+def ignored(matrix: Any, reads_lower: bool) -> HostArray:
     """Which entries of CSR lie in the triangle that is not read."""
     return (np.greater if reads_lower else np.less)(matrix.indices, rows_of(matrix))
 

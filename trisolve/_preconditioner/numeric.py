@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from .._data.formats import DType, limits
+from .._data.formats import limits
 from .._data.sparsity import entry_at
 from .._data.triangle import arrays_of
+from .._types import DType, HostArray
 from ..kernels.cpu import triangles
 from ..kernels.cpu.digits import Digits
-from ..kernels.cpu.jit import Array
 from .breakdown import BreakdownError
 from .listing import Listing, ignored
 from .recipe import Recipe
@@ -20,10 +20,10 @@ from .recipe import Recipe
 class Layout(NamedTuple):
     """Where a factor's values go in an array, whose other places are zeros."""
 
-    places: Array
-    padding: Array
+    places: HostArray
+    padding: HostArray
 
-    def new(self, dtype: DType) -> Array:
+    def new(self, dtype: DType) -> HostArray:
         array = np.empty(len(self.places) + len(self.padding), dtype)
         array[self.padding] = 0
         return array
@@ -32,9 +32,9 @@ class Layout(NamedTuple):
 class Source(NamedTuple):
     """A as canonical CSR, and the dtype that it was given in."""
 
-    data: Array
-    indices: Array
-    indptr: Array
+    data: HostArray
+    indices: HostArray
+    indptr: HostArray
     dtype: DType
 
     def to_scipy(self) -> Any:
@@ -45,16 +45,16 @@ class Task(NamedTuple):
     """One numeric step. ``values`` are A's in double precision, and perhaps scaled."""
 
     source: Source
-    values: Array
+    values: HostArray
     listing: Listing
     layouts: tuple[Layout, Layout]
     recipe: Recipe
-    ones: Array | None = None  # What a vector of ones becomes where the columns are scaled.
+    ones: HostArray | None = None  # What a vector of ones becomes where the columns are scaled.
 
 
 class Result(NamedTuple):
-    lower: Array
-    upper: Array | None  # None where U is the adjoint of L, and the method does not form it.
+    lower: HostArray
+    upper: HostArray | None  # None where U is the adjoint of L, and the method does not form it.
     shift: float | None = None
 
 
@@ -102,5 +102,5 @@ def out_of_range(row: int, dtype: DType) -> BreakdownError:
     )
 
 
-def asymmetry(matrix: Any, allowance: Array) -> tuple[int, int]:
+def asymmetry(matrix: Any, allowance: HostArray) -> tuple[int, int]:
     return triangles.find_asymmetry(arrays_of(matrix), allowance, matrix.indptr.copy())

@@ -8,14 +8,13 @@ from numpy.linalg import LinAlgError
 from .._backends.base import Backend
 from .._backends.choose import backend_for
 from .._data.arrays import host_bytes
-from .._data.formats import DType
 from .._data.options import Options
 from .._data.sparsity import inverted
 from .._data.validation import as_matrix
 from .._solve.operator import Inverse, with_same_options
 from .._solve.pickling import VERSION, checked_state, dump_options, load_options
 from .._solve.prepared import PreparedTriangle
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 from . import stored
 from .application import Application, application, takes_of
 from .factorise import METHODS, Factors
@@ -26,7 +25,8 @@ from .update import Refactoriser
 class Preconditioner(Inverse):
     """The inverse of ``L U``, as a SciPy ``LinearOperator`` to pass as ``M=``.
 
-    It is immutable, and can be pickled and shared between threads and streams.
+    `ic`, `ilu`, `ssor` and the other builders return it; the class is for ``isinstance`` and for
+    annotations. It is immutable, and can be pickled and shared between threads and streams.
 
     Attributes
     ----------
@@ -37,6 +37,11 @@ class Preconditioner(Inverse):
         ``perm`` is ``numpy.argsort(perm_c)``.
     shift : float or None
         The shift that `ic` used.
+
+    Examples
+    --------
+    >>> isinstance(trisolve.ic0([[4, 2], [2, 5]]), trisolve.Preconditioner)
+    True
     """
 
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
@@ -87,11 +92,11 @@ class Preconditioner(Inverse):
         return self._upper.triangle.to_scipy() if self._upper else self.L.conj().T.tocsr()
 
     @property
-    def perm_r(self) -> Array | None:
+    def perm_r(self) -> HostArray | None:
         return self._permutations[0].copy() if self._permutations else None
 
     @property
-    def perm_c(self) -> Array | None:
+    def perm_c(self) -> HostArray | None:
         return self._permutations[1].copy() if self._permutations else None
 
     @property

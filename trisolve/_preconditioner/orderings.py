@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from .._data.validation import as_permutation
+from .._types import HostArray
 from ..kernels.cpu import symbolic
-from ..kernels.cpu.jit import Array, import_late
+from ..kernels.cpu.jit import import_late
 from ..kernels.cpu.ordering import sorted_by
 
 _LONG_ROW = 256
 
 
-def _reverse_cuthill_mckee(graph: Any) -> Array:
+def _reverse_cuthill_mckee(graph: Any) -> HostArray:
     """SciPy sorts a vertex's neighbours by insertion, so those of a hub are sorted beforehand."""
     lengths = np.diff(graph.indptr)
     if (hubs := np.flatnonzero(lengths > _LONG_ROW)).size:
@@ -24,7 +25,7 @@ def _reverse_cuthill_mckee(graph: Any) -> Array:
     return csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int32)
 
 
-def _multicolor(graph: Any) -> Array:
+def _multicolor(graph: Any) -> HostArray:
     n = graph.shape[0]
     colours = np.empty(n, np.int32)
     symbolic.colour(graph.indptr, graph.indices, colours, np.full(n + 1, -1, np.int32))
@@ -34,7 +35,7 @@ def _multicolor(graph: Any) -> Array:
 ORDERINGS = {"rcm": _reverse_cuthill_mckee, "multicolor": _multicolor}
 
 
-def as_ordering(ordering: Any, n: int) -> str | Array | None:
+def as_ordering(ordering: Any, n: int) -> str | HostArray | None:
     remedy = "pass None, 'rcm', 'multicolor' or an array that holds each row's number once"
     if isinstance(ordering, str) and ordering not in ORDERINGS:
         raise ValueError(f"ordering={ordering!r} is not known; {remedy}")
@@ -43,7 +44,7 @@ def as_ordering(ordering: Any, n: int) -> str | Array | None:
     return as_permutation(ordering, n, "ordering", remedy)
 
 
-def order_of(ordering: str | Array | None, pattern: Any, symmetric: bool) -> Array | None:
+def order_of(ordering: str | HostArray | None, pattern: Any, symmetric: bool) -> HostArray | None:
     """For a result of ``as_ordering``, and canonical CSR whose values are all True.
 
     A ``symmetric`` pattern may be left with unsorted rows.

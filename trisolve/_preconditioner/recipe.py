@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data.formats import FLOAT64, DType, as_format
+from .._data.formats import FLOAT64, as_format
 from .._data.options import as_flag
+from .._types import DType
 
 
 class Recipe(NamedTuple):

@@ -5,7 +5,7 @@ import numpy as np
 from .._backends.cpu.values import HostValues
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity, rows_of
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 from .breakdown import BreakdownError
 from .numeric import Result, Task, asymmetry, check_finite
 
@@ -29,7 +29,7 @@ def ssor(task: Task) -> Result:
             f"SSOR divides by the diagonal, and that of row {row} is zero or missing"
         )
 
-    def scale(values: Array, sparsity: Sparsity, scales: Array) -> None:
+    def scale(values: HostArray, sparsity: Sparsity, scales: HostArray) -> None:
         values *= scales
         values[sparsity.diagonal_offsets] /= omega
 

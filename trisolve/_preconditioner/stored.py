@@ -7,11 +7,11 @@ import numpy as np
 from .._data.sparsity import inverted
 from .._data.validation import as_permutation
 from .._solve.pickling import damaged, dump_triangle, load_triangle, validating
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 from .factorise import METHODS, Factors
 from .recipe import Recipe
 
-Permutations = tuple[Array, Array] | None  # perm_r and perm_c, as SuperLU means them.
+Permutations = tuple[HostArray, HostArray] | None  # perm_r and perm_c, as SuperLU means them.
 
 
 class Contents(NamedTuple):
@@ -20,10 +20,10 @@ class Contents(NamedTuple):
     factors: Factors
     recipe: Recipe
     permutations: Permutations = None
-    is_fill: tuple[Array, ...] = ()  # As in ``Structure``.
+    is_fill: tuple[HostArray, ...] = ()  # As in ``Structure``.
 
 
-def permutations_of(order: Array | None) -> Permutations:
+def permutations_of(order: HostArray | None) -> Permutations:
     return None if order is None else (rank := inverted(order), rank)
 
 

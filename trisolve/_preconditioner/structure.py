@@ -8,8 +8,8 @@ import scipy.sparse as sp
 from .._data.arrays import grown
 from .._data.sparsity import Sparsity, inverted
 from .._data.triangle import arrays_of, cut_triangle
+from .._types import HostArray
 from ..kernels.cpu import symbolic
-from ..kernels.cpu.jit import Array
 from .orderings import order_of
 from .recipe import Recipe
 
@@ -22,11 +22,11 @@ class Structure(NamedTuple):
 
     lower: Sparsity
     upper: Sparsity | None  # None stands for the transpose of the lower one.
-    order: Array | None
-    is_fill: tuple[Array, ...] = ()  # For each factor's entries; empty where there is no fill.
+    order: HostArray | None
+    is_fill: tuple[HostArray, ...] = ()  # For each factor's entries; empty where there is no fill.
 
 
-def graph_of(matrix: Any, order: Array | None) -> tuple[Array, ...]:
+def graph_of(matrix: Any, order: HostArray | None) -> tuple[HostArray, ...]:
     """What the symbolic kernels take: the index arrays of CSR, an order and its inverse."""
     if order is None:
         order = rank = np.arange(matrix.shape[0], dtype=np.int32)
@@ -35,7 +35,7 @@ def graph_of(matrix: Any, order: Array | None) -> tuple[Array, ...]:
     return *arrays_of(matrix)[:2], order, rank
 
 
-def _levels_up_to(fill: int, graph: tuple[Array, ...], below: Array, limit: int) -> Any:
+def _levels_up_to(fill: int, graph: tuple[HostArray, ...], below: HostArray, limit: int) -> Any:
     """Unsorted CSR whose values say which entries are fill; None if they would pass the limit."""
     n, room = len(below), (1 + min(fill, 3)) * len(graph[1]) + 2 * len(below) + 1
     starts, key_starts = np.zeros((2, n + 1), np.int64)
@@ -53,7 +53,7 @@ def _levels_up_to(fill: int, graph: tuple[Array, ...], below: Array, limit: int)
     return sp.csr_array((is_fill[:size], columns[:size], starts), shape=(n, n))
 
 
-def _filled(transpose: Any, order: Array | None, fill: int) -> Any:
+def _filled(transpose: Any, order: HostArray | None, fill: int) -> Any:
     """As ``_levels_up_to``, but sorted, by transposing the result for A's transpose.
 
     Entries of level l meet each other from level 2 l + 1 on, and where there are too many of them,

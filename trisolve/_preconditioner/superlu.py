@@ -7,11 +7,11 @@ import numpy as np
 from scipy.sparse.linalg import SuperLU
 
 from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 from .factorise import Factors
 
 
-def _own_solution(lu: Any, b: Array) -> Array | None:
+def _own_solution(lu: Any, b: HostArray) -> HostArray | None:
     """None for an object that cannot solve: its factors are then all that it can mean."""
     home = lu.L.data if is_device_sparse(lu.L) else lu.L
     for form in b, b[:, None]:
@@ -21,7 +21,7 @@ def _own_solution(lu: Any, b: Array) -> Array | None:
     return None
 
 
-def check_solve(lu: Any, factors: Factors, perm_r: Array, perm_c: Array) -> None:
+def check_solve(lu: Any, factors: Factors, perm_r: HostArray, perm_c: HostArray) -> None:
     """Give ``lu.solve`` one right-hand side, and put its answer into the factors' equations.
 
     A residual, unlike a comparison of solutions, is small however ill-conditioned the factors are.

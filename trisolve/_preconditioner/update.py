@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backends.base import Plan
-from .._data.formats import FLOAT64, DType, component
+from .._data.formats import FLOAT64, component
 from .._data.options import Options
 from .._data.triangle import Triangle, check_size
 from .._data.validation import is_sparse
 from .._solve.gatherer import Gatherer
 from .._solve.prepared import PreparedTriangle
+from .._types import DType, HostArray
 from ..kernels.cpu.gather import differ
-from ..kernels.cpu.jit import Array
 from .breakdown import BreakdownError
 from .factorise import METHODS, explain, factorise, source_of
 from .listing import Listing, listing_of
@@ -27,8 +27,8 @@ Prepared = tuple[PreparedTriangle, PreparedTriangle | None, float | None]  # L, 
 class _Known(NamedTuple):
     """The index arrays of the last matrix, in canonical form, and their maps."""
 
-    indptr: Array
-    indices: Array
+    indptr: HostArray
+    indices: HostArray
     listing: Listing
 
     def has(self, indptr: Any, indices: Any) -> bool:
@@ -40,7 +40,7 @@ class _Known(NamedTuple):
         )
 
 
-def _layout(places: Array, size: int) -> Layout:
+def _layout(places: HostArray, size: int) -> Layout:
     is_padding = np.ones(size, bool)
     is_padding[places] = False
     return Layout(places, np.flatnonzero(is_padding))

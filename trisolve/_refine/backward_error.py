@@ -4,22 +4,22 @@ import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._data.arrays import to_host
 from .._data.formats import FLOAT64, promote
 from .._data.validation import as_matrix, canonical
 from .._data.vectors import as_columns
-from ..kernels.cpu.jit import Array
+from .._types import ArrayLike, HostArray, Matrix, SparseMatrix
 
 
-def in_double(matrix: Any) -> Any:
+def in_double(matrix: Matrix) -> SparseMatrix:
     return matrix.astype(promote(matrix.dtype, FLOAT64), copy=False)
 
 
-def largest_parts(array: Array) -> Array:
+def largest_parts(array: HostArray) -> HostArray:
     """The magnitude of each entry's larger part: unlike the modulus, it cannot overflow."""
     return np.maximum(abs(array.real), abs(array.imag)) if array.dtype.kind == "c" else abs(array)
 
@@ -33,7 +33,7 @@ def normwise(residual: float, matrix: float, x: float, b: float) -> float:
     return float(Fraction(residual) / (Fraction(matrix) * Fraction(x) + Fraction(b)))
 
 
-def _pieces(array: Array) -> Iterator[Array]:
+def _pieces(array: HostArray) -> Iterator[HostArray]:
     """Arrays that add up to this one, each real or imaginary and of 26 bits (Veltkamp's split)."""
     for part in (array.real, 1j * array.imag) if array.dtype.kind == "c" else (array,):
         spread = part * (2.0**27 + 1)
@@ -41,7 +41,7 @@ def _pieces(array: Array) -> Iterator[Array]:
         yield from (high, part - high)
 
 
-def exact_residual(matrix: Any, parts: Sequence[Array], b: Array) -> Array:
+def exact_residual(matrix: sp.csr_array, parts: Sequence[HostArray], b: HostArray) -> HostArray:
     """b - A x with one rounding, where x is the exact sum of the parts. Inf if x is too large.
 
     The matrix is CSR with entries of 1 or less.
@@ -58,19 +58,19 @@ def exact_residual(matrix: Any, parts: Sequence[Array], b: Array) -> Array:
     return residual
 
 
-def _exponent(array: Array) -> Any:
-    """Of each column's largest part; far below every other for zeros."""
+def _exponent(array: HostArray) -> HostArray:
+    """The exponent of each column's largest part; far below every other for zeros."""
     largest = largest_parts(array).max(axis=0, initial=0)
     return np.where(largest > 0, np.frexp(largest)[1], -4096)
 
 
-def _shifted(array: Array, shift: Any) -> Array:
+def _shifted(array: HostArray, shift: HostArray) -> HostArray:
     if array.dtype.kind == "c":
         return np.ldexp(array.real, shift) + 1j * np.ldexp(array.imag, shift)
     return np.ldexp(array, shift)
 
 
-def backward_error(A: Any, x: Any, b: Any) -> float:
+def backward_error(A: ArrayLike, x: ArrayLike, b: ArrayLike) -> float:
     """Return ``|b - A x| / (|A| |x| + |b|)`` in the infinity norm, computed in float64.
 
     It is the smallest relative change to A and b that makes x exact.

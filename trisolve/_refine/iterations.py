@@ -6,18 +6,19 @@ only when it cannot go on.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from .._types import Array, DType, HostArray
 from .system import Column, Iterate, System
 
 
 class Aim(NamedTuple):
     """The residual that an iteration works on."""
 
-    weights: Any  # Of the rows, in its norm.
+    weights: Array | float  # Of the rows, in its norm.
     # M is not shown what is this small at its row's scale. In a large row it can still be so large
     # that a narrow M loses the other rows beside it.
     floor: float
@@ -37,7 +38,7 @@ class _LeastSquares:
     directions that an ill-conditioned system needs.
     """
 
-    def __init__(self, length: float, dtype: Any) -> None:
+    def __init__(self, length: float, dtype: DType) -> None:
         self._rotations: list[tuple[complex, complex]] = []
         self._triangle, self._target = np.empty((0, 0), dtype), [dtype.type(length)]
 
@@ -45,7 +46,7 @@ class _LeastSquares:
     def minimum(self) -> float:
         return float(abs(self._target[-1]))
 
-    def extend(self, column: list[complex]) -> Any:
+    def extend(self, column: list[complex]) -> HostArray | None:
         """The new y; None if the column depends on the others."""
         for i, (c, s) in enumerate(self._rotations):
             upper, lower = column[i : i + 2]

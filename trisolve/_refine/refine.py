@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator
 
 from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
 from .._data.options import as_count
 from .._data.validation import as_matrix, canonical
 from .._data.vectors import as_columns
+from .._types import Array, ArrayLike
 from .backward_error import in_double
 from .iterations import Aim, flexible_gmres, refinement
 from .system import Column, Iterate, System, largest
@@ -26,11 +28,27 @@ SLIGHT = 1e-4  # On a nearly singular system, a correction is a far larger share
 
 @dataclass(frozen=True)
 class Refinement:
-    """The result of `refine`."""
+    """The result of `refine`.
+
+    Attributes
+    ----------
+    x : ndarray
+        The best solution found, in float64 or complex128 and of b's kind and shape.
+    converged : bool
+        False if `maxiter`, stagnation, divergence or Inf came first.
+    history : list of float
+        The normwise `backward_error` after each solve with M, of the worst column. It can lie below
+        `rtol` before x has converged.
+
+    Examples
+    --------
+    >>> trisolve.refine([[2.0]], [4.0], trisolve.TriangularSolver([[2.0]]))
+    Refinement(x=array([2.]), converged=True, history=[0.0])
+    """
 
     __module__ = "trisolve._refine"  # The name that pickles hold.
 
-    x: Any
+    x: Array
     converged: bool
     history: list[float]
 
@@ -44,7 +62,7 @@ class _Settings(NamedTuple):
 
 
 class _Rank(NamedTuple):
-    """Of an iterate. The smaller is the better, field by field."""
+    """How good an iterate is. The smaller is the better, field by field."""
 
     first_stage: bool
     unexplained: bool  # Whether it leaves too much of b in the residual.
@@ -134,7 +152,7 @@ def _rounded_solution(
     return found if explains and error <= settings.rtol else None
 
 
-def _refine_column(system: System, given: Any, settings: _Settings) -> Refinement:
+def _refine_column(system: System, given: Array, settings: _Settings) -> Refinement:
     b = system.column(given)
     best, converged, history, solved = _iterate(system, b, settings)
     if solved and not converged:
@@ -144,9 +162,9 @@ def _refine_column(system: System, given: Any, settings: _Settings) -> Refinemen
 
 
 def refine(
-    A: Any,
-    b: Any,
-    M: Any,
+    A: ArrayLike,
+    b: ArrayLike,
+    M: LinearOperator,
     *,
     method: str = "ir",
     rtol: float = 1e-14,
@@ -178,11 +196,8 @@ def refine(
 
     Returns
     -------
-    result
-        ``result.x`` is the best solution found, in float64 or complex128 and of b's kind and shape.
-        ``result.converged`` is False if `maxiter`, stagnation, divergence or Inf came first.
-        ``result.history`` lists the normwise `backward_error` after each solve with M, of the worst
-        column. It can lie below `rtol` before x has converged.
+    result : Refinement
+        With ``x``, ``converged`` and ``history``.
 
     Examples
     --------

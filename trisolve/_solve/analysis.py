@@ -11,10 +11,10 @@ from .._backends.base import Backend, BarePlan, FusedPlan, Plan, Scaling
 from .._data.formats import Route
 from .._data.maps import EntryMap, composed
 from .._data.sparsity import Sparsity
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 from .pipeline import in_order_of, run
 
-Solve = Callable[[Any, bool, Any], Any]  # (b, conjugate, out) -> x
+Bound = Callable[[Any, bool, Any], Any]  # (b, conjugate, out) -> x
 
 
 class Analysis:
@@ -58,7 +58,7 @@ class Analysis:
             entries = composed(entries, plan.sources(sparsity))
         return entries and entries.sources
 
-    def places(self, plan: Plan) -> tuple[Array, int]:
+    def places(self, plan: Plan) -> tuple[HostArray, int]:
         """For each entry of the sparsity, its offset among the plan's values; and their number."""
         sources = self.sources(plan)
         held = np.flatnonzero(sources >= 0)
@@ -66,7 +66,7 @@ class Analysis:
         places[sources[held]] = held
         return places, len(sources)
 
-    def bound(self, plan: Plan, values: Any, scaling: Scaling, route: Route) -> Solve:
+    def bound(self, plan: Plan, values: Any, scaling: Scaling, route: Route) -> Bound:
         """The solve with a plan and its values."""
         if isinstance(plan, FusedPlan):
             return partial(plan.solve, values, scaling, route)

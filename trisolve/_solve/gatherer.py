@@ -7,8 +7,8 @@ from typing import Any
 from .._backends.base import Plan, Values
 from .._backends.cpu.values import HostValues
 from .._data.arrays import on_device
-from .._data.formats import DType
 from .._data.maps import EntryMap, composed
+from .._types import DType
 from .analysis import Analysis
 
 _HOST = HostValues()

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _key_type = int
@@ -41,7 +41,7 @@ def owner_of(key: int) -> Any:
     return owner
 
 
-def pinned(key: int) -> Array:
+def pinned(key: int) -> HostArray:
     """The key in an array that keeps its owner alive."""
     array = _Pinned(1, np.int64)
     array[0], array.owner = key, owner_of(key)

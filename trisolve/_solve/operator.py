@@ -8,8 +8,8 @@ import numpy as np
 from .._backends.base import Backend
 from .._backends.choose import backend_at
 from .._data.arrays import device_of, like, may_overlap
-from .._data.formats import DType
 from .._data.vectors import as_columns, as_mode, as_out
+from .._types import DType
 from .algebra import Operator
 from .keys import new_key
 

@@ -12,13 +12,13 @@ from .._backends.choose import backend_at
 from .._backends.cpu.direct import DirectPlan
 from .._data.arrays import like, on_device
 from .._data.foreign import foreign_positions, is_foreign_sparse
-from .._data.formats import FLOAT64, DType, Route, complex_if, component, own_format, promote, route
+from .._data.formats import FLOAT64, Route, complex_if, component, own_format, promote, route
 from .._data.maps import map_onto, spread
 from .._data.options import as_flag
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 from .analysis import Analysis
 from .gatherer import Gatherer
 from .keys import new_key
@@ -37,7 +37,9 @@ def _dtypes(values: DType, b: DType, has_sums: bool) -> tuple[DType, Route]:
     return complex_if(values.kind == "c", storage), route(values, storage, precision, b, False)
 
 
-def _plans_in_place(rows: Array, columns: Array, n: int, lower: bool, unit: bool) -> list[Any]:
+def _plans_in_place(
+    rows: HostArray, columns: HostArray, n: int, lower: bool, unit: bool
+) -> list[Any]:
     """The host's plans for A and its transpose, if the entries are sorted and all different."""
     for by_rows, major, minor in (True, rows, columns), (False, columns, rows):
         steps = np.diff(major)
@@ -49,7 +51,7 @@ def _plans_in_place(rows: Array, columns: Array, n: int, lower: bool, unit: bool
     return [None, None]
 
 
-def _are_offsets(offsets: Array, count: int, nnz: int) -> bool:
+def _are_offsets(offsets: HostArray, count: int, nnz: int) -> bool:
     return offsets.shape == (count,) and bool((np.diff(np.r_[-1, offsets, nnz]) > 0).all())
 
 
@@ -123,9 +125,9 @@ class Pattern:
 
     def _analyse(
         self,
-        rows: Array,
-        columns: Array,
-        offsets: Array | None,
+        rows: HostArray,
+        columns: HostArray,
+        offsets: HostArray | None,
         n: int,
         nnz: int,
         lower: bool | None,

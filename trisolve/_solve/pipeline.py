@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from .._backends.base import Backend, Scaling
-from .._data.formats import DType, Route, component
+from .._data.formats import Route, component
 from .._data.sparsity import Sparsity
 from .._data.validation import too_large
+from .._types import DType
 
 Core = Callable[..., Any]  # ``BarePlan.substitute``, with its values given.
 

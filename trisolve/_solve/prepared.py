@@ -6,11 +6,11 @@ from typing import Any
 
 from .._backends.base import Backend, Plan, Scaling
 from .._data.arrays import host_bytes, on_device, to_host
-from .._data.formats import DType
 from .._data.options import Options
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
-from .analysis import Analysis, Solve
+from .._types import DType
+from .analysis import Analysis, Bound
 from .gatherer import Gatherer
 from .rounding import Rounded, round_transpose, round_triangle
 from .sparse import SparseSolve
@@ -42,7 +42,7 @@ class PreparedTriangle:
         self._scalings: dict[bool, Scaling] = {}  # This and the next two are by direction.
         self._sparse: dict[bool, SparseSolve] = {}
         self._losses: dict[bool, tuple[int, int]] = {}
-        self._ready: dict[tuple[Any, ...], Solve] = {}
+        self._ready: dict[tuple[Any, ...], Bound] = {}
         if held:
             self._scalings = dict.fromkeys((False, True), Scaling())
             self._losses[False] = 0, 0

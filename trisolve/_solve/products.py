@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.base import Backend
-from ..kernels.cpu.jit import Array
+from .._types import HostArray
 
 
 class Products:
@@ -15,13 +15,19 @@ class Products:
     """
 
     def __init__(
-        self, rows: Array, columns: Array, offsets: Array | None, n: int, nnz: int, unit: bool
+        self,
+        rows: HostArray,
+        columns: HostArray,
+        offsets: HostArray | None,
+        n: int,
+        nnz: int,
+        unit: bool,
     ) -> None:
         self._listed, self._offsets, self._n, self._nnz = (rows, columns), offsets, n, nnz
         self._unit = unit
         self._held: dict[tuple[str, bool | None], tuple[Any, ...]] = {}
 
-    def _positions(self) -> tuple[Array, ...]:
+    def _positions(self) -> tuple[HostArray, ...]:
         """The row and column of each value; -1 for one that a solve ignores."""
         rows, columns = self._listed
         if len(rows) == self._nnz and not self._unit:
@@ -32,7 +38,7 @@ class Products:
             both[:, both[0] == both[1]] = -1
         return tuple(both)
 
-    def _grouped(self, transpose: bool) -> tuple[Array, ...]:
+    def _grouped(self, transpose: bool) -> tuple[HostArray, ...]:
         major, minor = self._positions()[:: -1 if transpose else 1]
         offsets = np.argsort(major, kind="stable")
         return np.searchsorted(major[offsets], np.arange(self._n + 1)), offsets, minor[offsets]

@@ -8,11 +8,11 @@ from .._backends.base import Backend, Scaling, Values
 from .._backends.cpu.convert import convert
 from .._backends.cpu.values import HostValues, exponents_of, sizes_of
 from .._data.arrays import on_device
-from .._data.formats import FLOAT16, FLOAT64, DType, complex_if, holds, limits, own_format
+from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format
 from .._data.options import Options
 from .._data.sparsity import Sparsity
 from .._data.triangle import Triangle
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 
 # float16 has so little range that each row is pushed to the top of it. The other formats put the
 # row's largest entry near 1, which leaves float32 arithmetic room on both sides.
@@ -32,8 +32,8 @@ class Rounded(NamedTuple):
     """
 
     data: Any
-    rows: Array | None = None  # int16; None stands for zeros.
-    columns: Array | None = None
+    rows: HostArray | None = None  # int16; None stands for zeros.
+    columns: HostArray | None = None
     underflows: int = 0  # Entries that rounded to zero.
     subnormals: int = 0  # Entries that rounding left with fewer digits than the format has.
 
@@ -63,12 +63,12 @@ def needs_shifts(values: Any, matrix: DType, options: Options, home: Values) -> 
     return home.exceeds(values, *_COMFORTABLE[storage.name])
 
 
-def _subnormals(values: Array) -> int:
+def _subnormals(values: HostArray) -> int:
     sizes, normal = sizes_of(values), float(limits(values.dtype).smallest_normal)
     return int(np.count_nonzero((sizes > 0) & (sizes < normal)))
 
 
-def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[Array, Array]:
+def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[HostArray, HostArray]:
     """For each row, or each column; and the same for each entry."""
     sparsity, sizes = triangle.sparsity, sizes_of(triangle.data)
     if by_rows:
@@ -87,7 +87,7 @@ def _remedy(storage: DType, options: Options) -> str:
     return f"pass scale=True, or, where one row spans more than that format does, {wider}"
 
 
-def _rounded(triangle: Triangle, options: Options, rows: Array | None, shifts: Any) -> Rounded:
+def _rounded(triangle: Triangle, options: Options, rows: HostArray | None, shifts: Any) -> Rounded:
     data = convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
     if shifts is None and data.itemsize >= triangle.data.itemsize:
         return Rounded(data)

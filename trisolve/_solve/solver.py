@@ -7,11 +7,12 @@ from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
 from .._data.arrays import host_bytes
-from .._data.formats import FLOAT32, DType, promote
+from .._data.formats import FLOAT32, promote
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix
 from .._data.vectors import as_mode, as_sparse_columns
+from .._types import DType
 from .operator import Inverse, with_same_options
 from .pickling import (
     VERSION,

@@ -16,12 +16,14 @@ from .._data.options import Options
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
+from .._types import HostArray
 from ..kernels.cpu.convert import NO_PEAK
-from ..kernels.cpu.jit import Array
 from .rounding import round_transpose, round_triangle
 
 
-def _shifts(by_row: Array | None, rows: Array, by_column: Array | None, indptr: Array) -> Any:
+def _shifts(
+    by_row: HostArray | None, rows: HostArray, by_column: HostArray | None, indptr: HostArray
+) -> Any:
     """For each entry of CSC, the sum of its row's and its column's; None stands for zeros."""
     own = None if by_row is None else by_row[rows]
     if by_column is None:
@@ -48,14 +50,16 @@ class SparseSolve:
     def arrays(self) -> list[Any]:
         return [*self._scaling, *self._plan.arrays]
 
-    def _column_shifts(self, b: Any) -> Array:
+    def _column_shifts(self, b: Any) -> HostArray:
         """As from ``Backend.peaks``."""
         sizes, peaks = sizes_of(b.data), np.full(b.shape[1], NO_PEAK, np.int16)
         exponents = exponents_of(sizes) + self._scaling.weights[b.indices]
         np.maximum.at(peaks, rows_of(b.T)[sizes > 0], exponents[sizes > 0])
         return PEAK_EXPONENT - peaks
 
-    def _substitute(self, b: Any, rhs: Array, route: Route) -> tuple[Array, Array, Array]:
+    def _substitute(
+        self, b: Any, rhs: HostArray, route: Route
+    ) -> tuple[HostArray, HostArray, HostArray]:
         """For the values ``rhs`` at b's positions. Rows are in the order of A's on both sides."""
         order, rank = self._sparsity.order, self._sparsity.rank
         rows = b.indices.astype(np.int32) if rank is None else rank[b.indices]

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.arrays import device_of, on_device, to_host
-from .._data.formats import DType, numeric
+from .._data.formats import numeric
 from .._data.maps import EntryMap, map_of_strays, map_onto
 from .._data.options import Options
 from .._data.triangle import check_size, outside, singular, triangle_of
 from .._data.validation import INDEX_ARRAYS, canonical, is_sparse, positions, working_dtype
 from .._data.vectors import as_array
-from ..kernels.cpu.jit import Array
+from .._types import DType, HostArray
 from .gatherer import Gatherer
 from .prepared import PreparedTriangle
 from .rounding import narrows, needs_shifts, stored_dtype
@@ -27,7 +27,7 @@ class _Listing(NamedTuple):
     stray_positions: Any = None
 
 
-def _on_host(array: Any) -> Array:
+def _on_host(array: Any) -> HostArray:
     array = np.asarray(to_host(array))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -55,7 +55,7 @@ class Updater:
                 return None
         return last
 
-    def _is_the_sparsity(self, A: Any, indices: list[Array]) -> bool:
+    def _is_the_sparsity(self, A: Any, indices: list[HostArray]) -> bool:
         sparsity = self._analysis.sparsity
         pairs = zip(indices, (sparsity.indptr, sparsity.indices), strict=True)
         return (
@@ -64,7 +64,7 @@ class Updater:
             and all(given.dtype.kind == "i" and np.array_equal(given, own) for given, own in pairs)
         )
 
-    def _mapped(self, A: Any, indices: list[Array]) -> _Listing:
+    def _mapped(self, A: Any, indices: list[HostArray]) -> _Listing:
         """Validate index arrays on the host, and find where their values belong."""
         sparsity = self._analysis.sparsity
         if self._is_the_sparsity(A, indices):

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..._data.arrays import to_host
-from ..._data.formats import DType
 from ..._data.sparsity import Sparsity
-from ...kernels.cpu.jit import Array
+from ..._types import DType, HostArray
 from ...kernels.cpu.lanes import COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
 from .convert import convert, find_peaks
@@ -44,7 +43,7 @@ class CpuBackend:
 
     aside = active
 
-    def persistent(self, array: Array) -> Array:
+    def persistent(self, array: HostArray) -> HostArray:
         return array
 
     def synchronize(self) -> None:
@@ -59,7 +58,7 @@ class CpuBackend:
         """Packing the values takes longer than it saves in one solve."""
         return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
 
-    def direct(self, matrix: Compressed, data: Any, b: Array, dtype: DType) -> Array:
+    def direct(self, matrix: Compressed, data: Any, b: HostArray, dtype: DType) -> HostArray:
         indptr, indices, data = (np.ascontiguousarray(to_host(a)) for a in (*matrix[:2], data))
         if indptr[0] != 0:
             raise NeedsValidationError

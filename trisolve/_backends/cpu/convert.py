@@ -3,23 +3,23 @@
 import numpy as np
 
 from ..._data.arrays import packed
-from ..._data.formats import DType, carrier, complex_if, component, holds, own_format
+from ..._data.formats import carrier, complex_if, component, holds, own_format
 from ..._data.sparsity import taken
+from ..._types import DType, HostArray
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
-from ...kernels.cpu.jit import Array
 from ..base import PEAK_EXPONENT
 
 
-def _real_columns(array: Array) -> Array:
+def _real_columns(array: HostArray) -> HostArray:
     columns = array[:, None] if array.ndim == 1 else array.reshape(-1, array.shape[-1])
     return carrier(columns.view(component(array.dtype)))
 
 
-def _floating(array: Array, is_complex: bool) -> Array:
+def _floating(array: HostArray, is_complex: bool) -> HostArray:
     return packed(array, complex_if(is_complex, own_format(array.dtype)))
 
 
-def _delivered(array: Array, dtype: DType, out: Array | None) -> Array:
+def _delivered(array: HostArray, dtype: DType, out: HostArray | None) -> HostArray:
     if out is None:
         return packed(array, dtype)
     if out is not array:
@@ -27,24 +27,24 @@ def _delivered(array: Array, dtype: DType, out: Array | None) -> Array:
     return out
 
 
-def _taken(source: Array, take: Array) -> Array:
+def _taken(source: HostArray, take: HostArray) -> HostArray:
     if source.ndim > 1 or source.dtype.char not in "fdFD" or not source.flags.carray:
         return source.take(take, axis=max(source.ndim - 2, 0))
     return taken(source, take)
 
 
 def convert(
-    source: Array,
+    source: HostArray,
     dtype: DType,
     *,
-    take: Array | None = None,
-    shifts: Array | None = None,
-    peaks: Array | None = None,
+    take: HostArray | None = None,
+    shifts: HostArray | None = None,
+    peaks: HostArray | None = None,
     undo: bool = False,
     conjugate: bool = False,
     round_to_odd: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: HostArray | None = None,
+) -> HostArray:
     """Without ``shifts`` and ``peaks``, the source may be a batch of shape (..., n, k)."""
     if take is not None:
         source = _taken(source, take)
@@ -67,7 +67,7 @@ def convert(
     return _delivered(result, dtype, out)
 
 
-def find_peaks(b: Array, weights: Array) -> Array:
+def find_peaks(b: HostArray, weights: HostArray) -> HostArray:
     parts = _real_columns(_floating(b, b.dtype.kind == "c"))
     peaks = np.full(parts.shape[1], NO_PEAK)
     raise_peaks(parts, weights, peaks)

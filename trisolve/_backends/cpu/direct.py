@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.formats import DType, Route, carrier
+from ..._data.formats import Route, carrier
 from ..._data.sparsity import Sparsity
+from ..._types import DType, HostArray
 from ...kernels.cpu.batch import solve_across, solve_in_turn
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
-from ...kernels.cpu.jit import Array
 from ...kernels.cpu.lanes import COLUMNS, WIDTH
 from ..base import BarePlan, Compressed, NeedsValidationError
 from .threads import in_ranges, threads_for
@@ -38,7 +38,9 @@ class DirectPlan(BarePlan):
         """CSC adds up in x, so it needs x in the arithmetic's format."""
         return self._matrix.by_rows or not route.rounds_x
 
-    def substitute(self, values: Array, b: Array, dtype: DType, out: Any = None) -> Array:
+    def substitute(
+        self, values: HostArray, b: HostArray, dtype: DType, out: Any = None
+    ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
         if not self._matrix.by_rows:
             x[...] = b
@@ -48,7 +50,7 @@ class DirectPlan(BarePlan):
             raise NeedsValidationError
         return x
 
-    def _columns(self, values: Array, b: Array, x: Array, k: int | None) -> bool:
+    def _columns(self, values: HostArray, b: HostArray, x: HostArray, k: int | None) -> bool:
         by_rows, n = self._matrix.by_rows, len(b)
         kernel = solve_by_rows if by_rows else solve_by_columns
         vectors = (b.ravel(), x.ravel()) if by_rows else (x.ravel(),)
@@ -64,7 +66,7 @@ class DirectPlan(BarePlan):
         work = len(values) * groups if len(values) >= THREADED_ROW * n else 0
         return all(in_ranges(solve, groups, self._threads or threads_for(work)))
 
-    def _batch(self, values: Array, b: Array, x: Array, k: int | None) -> bool:
+    def _batch(self, values: HostArray, b: HostArray, x: HostArray, k: int | None) -> bool:
         """Only a ``Pattern`` has batches, so the matrix has been validated."""
         own = np.arange(math.prod(values.shape[:-1])).reshape(values.shape[:-1])
         which = np.broadcast_to(own, b.shape[:-2]).flatten()

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.formats import DType, carrier
+from ..._data.formats import carrier
 from ..._data.sparsity import Sparsity
+from ..._types import DType, HostArray
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
-from ...kernels.cpu.jit import Array
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
 from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
 from ...kernels.cpu.sources import find_sources
@@ -25,14 +25,14 @@ from .tilings import Tiling
 NAP = 50e-6  # Seconds that a thread sleeps when no tile has been ready for a while.
 
 
-def _code(sparsity: Sparsity, order: Array, tiling: Tiling) -> Array:
+def _code(sparsity: Sparsity, order: HostArray, tiling: Tiling) -> HostArray:
     code = np.empty(CODE_PER_ENTRY * sparsity.nnz + len(tiling.tiles), np.uint32)
     encode(*sparsity.csr, order, tiling.stage, tiling.tiles, code)
     code = code[: tiling.tiles[-1, CODE]]
     return code.astype(np.uint16 if code.max(initial=0) < 2**16 else np.uint32)
 
 
-def _lines(order: Array, tiles: Array) -> Array:
+def _lines(order: HostArray, tiles: HostArray) -> HostArray:
     lines = np.empty_like(order)
     list_lines(order, tiles, np.full((len(order) >> LINE_BITS) + 1, -1, np.int32), lines)
     return lines[: tiles[-1, LINES]].copy()
@@ -40,10 +40,10 @@ def _lines(order: Array, tiles: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class PackedPlan(BarePlan):
-    tiles: Array
-    lines: Array
-    code: Array
-    tickets: tuple[Array, Array]
+    tiles: HostArray
+    lines: HostArray
+    code: HostArray
+    tickets: tuple[HostArray, HostArray]
     tiling: str
     parallelism: float
     most_threads: int
@@ -58,7 +58,7 @@ class PackedPlan(BarePlan):
         most = min(threads, math.ceil(parallelism)) if threads else most
         return cls(*arrays, tiling.tickets(), tiling.name, parallelism, most, bool(threads))
 
-    def sources(self, sparsity: Sparsity) -> Array:
+    def sources(self, sparsity: Sparsity) -> HostArray:
         sources = np.full(self.tiles[-1, VALUES], ZERO, sparsity.offset_dtype)
         find_sources(*sparsity.csr, self.tiles, self.code, sources)
         return sources
@@ -80,7 +80,7 @@ class PackedPlan(BarePlan):
         """For a solve that starts now, since the affinity can change."""
         return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
 
-    def _solve_together(self, *arguments: Array) -> None:
+    def _solve_together(self, *arguments: HostArray) -> None:
         if (threads := self._threads()) == 1:
             solve_tiles(*arguments)
             return
@@ -92,11 +92,13 @@ class PackedPlan(BarePlan):
 
         share(take_tickets, threads)
 
-    def kernel(self, values: Array) -> Any:
+    def kernel(self, values: HostArray) -> Any:
         solve = solve_tiles if self.most_threads == 1 else self._solve_together
         return partial(solve, self.tiles, self.lines, self.code, carrier(values))
 
-    def substitute(self, values: Array, b: Array, dtype: DType, out: Any = None) -> Array:
+    def substitute(
+        self, values: HostArray, b: HostArray, dtype: DType, out: Any = None
+    ) -> HostArray:
         if b.ndim == 2 and b.shape[1] > 1:
             columns = [self.substitute(values, column.copy(), dtype) for column in b.T]
             return np.stack(columns, axis=1, out=out)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..._data.arrays import grown
-from ..._data.formats import DType, carrier
+from ..._data.formats import carrier
 from ..._data.sparsity import Sparsity
-from ...kernels.cpu.jit import Array
+from ..._types import DType, HostArray
 from ...kernels.cpu.reach import Csc, solve_reached
 
 FIRST_ROOM = 1 << 12  # Entries of x. The room doubles whenever it is full.
@@ -20,10 +20,10 @@ class ReachPlan:
     caller takes its own, and one that is interrupted does not give them back.
     """
 
-    def __init__(self, columns: Sparsity, data: Array) -> None:
+    def __init__(self, columns: Sparsity, data: HostArray) -> None:
         self._matrix = columns.indptr, columns.indices, carrier(data)
         self._n, self._lower = columns.n, not columns.lower
-        self._spare: dict[DType, list[tuple[Array, Array, Array]]] = {}
+        self._spare: dict[DType, list[tuple[HostArray, HostArray, HostArray]]] = {}
 
     @property
     def arrays(self) -> list[Any]:

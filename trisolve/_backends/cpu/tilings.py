@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._data.sparsity import Sparsity
+from ..._types import HostArray
 from ...kernels.cpu.boxes import (
     best_sides,
     cross_section,
@@ -17,7 +18,6 @@ from ...kernels.cpu.boxes import (
     find_coordinates,
     find_strides,
 )
-from ...kernels.cpu.jit import Array
 from ...kernels.cpu.ordering import dependency_order, levels_of, sorted_by
 from ...kernels.cpu.tiles import (
     FINISH,
@@ -45,13 +45,13 @@ _NO_GAPS = np.empty(0, bool)
 class Cells(NamedTuple):
     """Groups of rows, from which tiles are cut; see ``cut_tiles``."""
 
-    order: Array
-    ends: Array
-    gaps: Array
+    order: HostArray
+    ends: HostArray
+    gaps: HostArray
     least: int
 
 
-def _grouped(sparsity: Sparsity, cell: Array, least: int = MAX_TILE) -> Cells:
+def _grouped(sparsity: Sparsity, cell: HostArray, least: int = MAX_TILE) -> Cells:
     """For a number that never falls along a dependency."""
     sizes = np.bincount(cell)
     order = sorted_by(dependency_order(sparsity.n, sparsity.lower), cell)
@@ -66,7 +66,7 @@ def runs(sparsity: Sparsity, at_gaps: bool) -> Cells:
     return Cells(dependency_order(n, sparsity.lower), np.full(1, n), gaps, MIN_TILE)
 
 
-def boxes(sparsity: Sparsity, level: Array, runs: Array) -> Cells | None:
+def boxes(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells | None:
     """The boxes of ``kernels/cpu/boxes.py``, for a grid in three dimensions."""
     if len(strides := find_strides(sparsity.indptr, sparsity.indices)) < 2:
         return None
@@ -84,11 +84,11 @@ def boxes(sparsity: Sparsity, level: Array, runs: Array) -> Cells | None:
     return _grouped(sparsity, turn[box])
 
 
-def _bounds(keys: Array, firsts: Array) -> tuple[Array, Array]:
+def _bounds(keys: HostArray, firsts: HostArray) -> tuple[HostArray, HostArray]:
     return np.minimum.reduceat(keys, firsts), np.maximum.reduceat(keys, firsts) + 1
 
 
-def _blocks(runs: Array, rows: int) -> tuple[Array, Array]:
+def _blocks(runs: HostArray, rows: int) -> tuple[HostArray, HostArray]:
     """Where blocks of so many rows begin, and which of them are whole runs instead.
 
     Those are the runs that do not stand in a line of three, each waiting for the one before.
@@ -102,7 +102,7 @@ def _blocks(runs: Array, rows: int) -> tuple[Array, Array]:
     return firsts, ~lined[ends.searchsorted(firsts, "right")]
 
 
-def bands(sparsity: Sparsity, level: Array, runs: Array) -> Cells:
+def bands(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells:
     """Blocks of consecutive rows, each cut into bands of levels. On a plane grid they are boxes."""
     n, step, least = sparsity.n, 1 if sparsity.lower else -1, MAX_TILE // 4
     low, high = _bounds(level, np.arange(0, n, least))
@@ -117,7 +117,7 @@ def bands(sparsity: Sparsity, level: Array, runs: Array) -> Cells:
     return _grouped(sparsity, np.ascontiguousarray(cell[::step]))
 
 
-def levels(sparsity: Sparsity, level: Array, runs: Array) -> Cells | None:
+def levels(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells | None:
     """Runs of one level, within blocks of consecutive rows, so that a tile's rows stay close."""
     if sparsity.n < MIN_TILE // 2 * int(level.max()):
         return None
@@ -129,7 +129,7 @@ def levels(sparsity: Sparsity, level: Array, runs: Array) -> Cells | None:
 
 # Those that are tried after ``runs``, in the order of how much they scatter a tile's rows.
 # Each gets the rows' levels, and the table of the runs.
-TILINGS: dict[str, Callable[[Sparsity, Array, Array], Cells | None]] = {
+TILINGS: dict[str, Callable[[Sparsity, HostArray, HostArray], Cells | None]] = {
     "boxes": boxes,
     "bands": bands,
     "levels": levels,
@@ -138,8 +138,8 @@ TILINGS: dict[str, Callable[[Sparsity, Array, Array], Cells | None]] = {
 
 class Tiling(NamedTuple):
     name: str
-    stage: Array  # This and the next are as ``cut_tiles`` leaves them.
-    tiles: Array
+    stage: HostArray  # This and the next are as ``cut_tiles`` leaves them.
+    tiles: HostArray
 
     @classmethod
     def cut(cls, name: str, sparsity: Sparsity, cells: Cells) -> "Tiling":
@@ -161,7 +161,7 @@ class Tiling(NamedTuple):
             return 1.0
         return int((self.tiles[:, FINISH] - self.tiles[:, START]).sum()) / self.span
 
-    def tickets(self) -> tuple[Array, Array]:
+    def tickets(self) -> tuple[HostArray, HostArray]:
         """Each ticket's tile, and how many tickets must be done before it may be taken.
 
         Tickets go by the time of finishing, and a tile waits for all that finish before it could

@@ -5,15 +5,15 @@ from functools import cache
 
 import numpy as np
 
-from ..._data.formats import DType, carrier
+from ..._data.formats import carrier
 from ..._data.maps import EntryMap
+from ..._types import DType, HostArray
 from ...kernels.cpu.gather import differ, gather
-from ...kernels.cpu.jit import Array
 from ..base import WEIGHTLESS
 from .convert import convert
 
 
-def sizes_of(values: Array) -> Array:
+def sizes_of(values: HostArray) -> HostArray:
     """The magnitude of each value's larger part; zero for Inf and NaN, which no scaling changes."""
     if values.dtype.kind == "c":
         return np.maximum(sizes_of(values.real), sizes_of(values.imag))
@@ -22,19 +22,21 @@ def sizes_of(values: Array) -> Array:
     return sizes
 
 
-def exponents_of(sizes: Array) -> Array:
+def exponents_of(sizes: HostArray) -> HostArray:
     return (np.frexp(sizes)[1] - 1).astype(np.int16)
 
 
 @cache
-def _constants(dtype: DType) -> Array:
+def _constants(dtype: DType) -> HostArray:
     return carrier(np.array([0, 1], dtype))
 
 
 class HostValues:
     """See ``Values``."""
 
-    def gather(self, values: Array, entries: EntryMap | None, dtype: DType, lasting: bool) -> Array:
+    def gather(
+        self, values: HostArray, entries: EntryMap | None, dtype: DType, lasting: bool
+    ) -> HostArray:
         values = convert(values, dtype)
         if entries is None:
             return values
@@ -44,20 +46,20 @@ class HostValues:
         gather(carrier(given), *entries, _constants(dtype), carrier(taken))
         return result
 
-    def equal(self, first: Array, second: Array) -> bool:
+    def equal(self, first: HostArray, second: HostArray) -> bool:
         return not differ(first, second)
 
-    def has_zero(self, values: Array) -> bool:
+    def has_zero(self, values: HostArray) -> bool:
         return bool(np.count_nonzero(values == 0))
 
-    def has_nonzero(self, values: Array) -> bool:
+    def has_nonzero(self, values: HostArray) -> bool:
         return bool(values.any())
 
-    def exceeds(self, values: Array, low: float, high: float) -> bool:
+    def exceeds(self, values: HostArray, low: float, high: float) -> bool:
         sizes = sizes_of(values)
         low, high = np.float64(low), np.float64(high)  # They may be out of the values' range.
         return bool(((sizes > high) | ((sizes < low) & (sizes > 0))).any())
 
-    def weights(self, diagonal: Array) -> Array:
+    def weights(self, diagonal: HostArray) -> HostArray:
         sizes = sizes_of(diagonal)
         return np.where(sizes == 0, np.int16(WEIGHTLESS), -exponents_of(sizes))

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.formats import DType
-from ...kernels.cpu.jit import Array
+from ..._types import DType, HostArray
 
 
 def format_of(dtype: DType) -> int:
@@ -27,7 +26,7 @@ class Items(NamedTuple):
     """Where each item of a batch begins, in bytes: by one stride, or else by a table."""
 
     stride: int
-    offsets: Array | None = None
+    offsets: HostArray | None = None
 
     @classmethod
     def of(cls, array: Any, batch: tuple[int, ...], item_axes: int) -> "Items":

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..._data.arrays import to_current_device, to_host
-from ..._data.formats import DType
 from ..._data.sparsity import Sparsity
+from ..._types import DType
 from ..base import Compressed, NeedsValidationError
 from .plan import CudaPlan
 from .planner.choose import Candidate, choose, for_columns

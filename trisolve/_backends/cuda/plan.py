@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._data.formats import Route
 from ..._data.sparsity import Sparsity
-from ...kernels.cpu.jit import Array
+from ..._types import HostArray
 from ..base import FusedPlan, Scaling
 from .arguments import Items, extent, format_of, strided
 from .planner.choose import Candidate
@@ -30,7 +30,7 @@ class CudaPlan(FusedPlan):
         self._info = {"tiling": candidate.tiling, "levels": candidate.levels, "tiles": self._tiles}
         self._solves: dict[tuple[Any, ...], Solve] = {}
 
-    def sources(self, sparsity: Sparsity) -> Array:
+    def sources(self, sparsity: Sparsity) -> HostArray:
         return self._sources
 
     @property
@@ -38,7 +38,7 @@ class CudaPlan(FusedPlan):
         return [*self._arrays]
 
     @property
-    def host_arrays(self) -> list[Array]:
+    def host_arrays(self) -> list[HostArray]:
         return [self._sources]
 
     @property

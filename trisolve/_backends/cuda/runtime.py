@@ -12,7 +12,8 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from ...kernels.cpu.jit import Array, import_late
+from ..._types import HostArray
+from ...kernels.cpu.jit import import_late
 from .planner.layout import THREADS
 from .source import COMPILE_OPTIONS, KernelSpec
 
@@ -191,7 +192,7 @@ class Gpu:
         memory = self.cupy.cuda.UnownedMemory(address, size, None, self.ordinal)
         return self.cupy.ndarray(shape, dtype, self.cupy.cuda.MemoryPointer(memory, 0), strides)
 
-    def persistent(self, array: Array) -> Any:
+    def persistent(self, array: HostArray) -> Any:
         """A lasting copy, which any stream may read at once."""
         result = self.lasting(array.shape, array.dtype)
         if array.size:

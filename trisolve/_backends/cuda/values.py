@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..._data.arrays import to_host
-from ..._data.formats import DType
 from ..._data.maps import EntryMap
+from ..._types import DType
 from .arguments import Items, format_of
 from .planner.layout import THREADS
 from .runtime import Gpu

@@ -3,9 +3,10 @@
 The arguments are as in ``direct``, with one row of b and x for each item.
 """
 
+from ..._types import HostArray
 from .direct import solve_by_columns, solve_by_rows
 from .intrinsics import word
-from .jit import Array, kernel
+from .jit import kernel
 from .lanes import WIDTH, divided, gather, load, minus_product, publish, scatter, words
 
 
@@ -13,16 +14,16 @@ from .lanes import WIDTH, divided, gather, load, minus_product, publish, scatter
 def solve_in_turn(
     by_rows: bool | None,
     by_columns: bool | None,
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: Array,
-    which: Array,
-    b: Array,
-    x: Array,
+    data: HostArray,
+    which: HostArray,
+    b: HostArray,
+    x: HostArray,
     k: int | None,
 ) -> bool:
     """One item after another. Of the first two arguments, one is None."""
@@ -42,16 +43,16 @@ def solve_in_turn(
 
 @kernel
 def solve_across(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     upper: bool | None,
     unit: bool | None,
-    data: Array,
-    which: Array,
-    b: Array,
-    x: Array,
-    starts: Array,
-    solved: Array,
+    data: HostArray,
+    which: HostArray,
+    b: HostArray,
+    x: HostArray,
+    starts: HostArray,
+    solved: HostArray,
 ) -> None:
     """With lanes across the items, for one column and CSR that is known to be a sorted triangle.
 

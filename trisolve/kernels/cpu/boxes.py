@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._types import HostArray
 from .intrinsics import word
-from .jit import Array, kernel
+from .jit import kernel
 from .ordering import off_diagonal
 
 # Where a long array is sampled, as shares of its length: evenly, and in step with no grid.
@@ -19,15 +20,15 @@ GAP = 2.5  # Distances this many times apart, with none between, belong to diffe
 
 
 class Space(NamedTuple):
-    coordinates: tuple[Array, Array, Array]  # By row.
+    coordinates: tuple[HostArray, HostArray, HostArray]  # By row.
     extents: list[int]
 
 
-def _sample(size: int) -> Array:
+def _sample(size: int) -> HostArray:
     return (SAMPLE * size).astype(np.int64)
 
 
-def find_strides(indptr: Array, indices: Array) -> list[int]:
+def find_strides(indptr: HostArray, indices: HostArray) -> list[int]:
     """Up to two distances from the diagonal that separate the directions of a grid."""
     entries = _sample(len(indices)).astype(indptr.dtype)
     rows = np.searchsorted(indptr, entries, "right") - 1
@@ -47,15 +48,15 @@ def find_strides(indptr: Array, indices: Array) -> list[int]:
 
 @kernel
 def _find_paths(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     lower: bool,
-    heads: Array,
-    successor: Array,
+    heads: HostArray,
+    successor: HostArray,
     near: int,
     far: int,
-    second: Array,
-    third: Array,
+    second: HostArray,
+    third: HostArray,
 ) -> None:
     for chain in range(heads.size):
         row, y, z = word(heads, chain), 0, 0
@@ -73,12 +74,12 @@ def _find_paths(
 
 
 def find_coordinates(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     lower: bool,
-    heads: Array,
-    successor: Array,
-    levels: Array,
+    heads: HostArray,
+    successor: HostArray,
+    levels: HostArray,
     strides: list[int],
 ) -> Space:
     """The levels, and the longest paths that count only the entries beyond each stride.
@@ -93,7 +94,7 @@ def find_coordinates(
     return Space(coordinates, [int(coordinate.max()) + 1 for coordinate in coordinates])
 
 
-def cross_section(space: Space) -> tuple[Array, int]:
+def cross_section(space: Space) -> tuple[HostArray, int]:
     """The rows of a typical level, and the number of distinct points that they lie on."""
     levels, second, third = space.coordinates
     middle = np.flatnonzero(levels == np.sort(levels[_sample(len(levels))])[len(SAMPLE) // 2])
@@ -116,7 +117,7 @@ def best_sides(space: Space, most_points: int, volume: int) -> tuple[int, int, i
 
 @kernel
 def _find_boxes(
-    coordinates: tuple[Array, ...], sides: tuple[int, ...], occupied: Array, box: Array
+    coordinates: tuple[HostArray, ...], sides: tuple[int, ...], occupied: HostArray, box: HostArray
 ) -> None:
     for row in range(box.size):
         x = np.uint32(coordinates[0][row]) // np.uint32(sides[0])
@@ -126,7 +127,7 @@ def _find_boxes(
         box[row] = (x * occupied.shape[1] + y) * occupied.shape[2] + z
 
 
-def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[Array, Array] | None:
+def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[HostArray, HostArray] | None:
     """Each row's box, as a flat index into the 3-D array that says which boxes are occupied.
 
     Returns those two, or None if there are more boxes than rows. It overwrites the second

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ..._types import HostArray
 from .emit import convert, escape, round_to_odd
 from .intrinsics import Value, operation, word
-from .jit import Array, helper, kernel
+from .jit import helper, kernel
 
 NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
 
@@ -45,7 +46,9 @@ def _exponent(value: float) -> int:
 
 
 @kernel
-def rescale(source: Array, rows: Array | None, columns: Array, to_odd: bool, result: Array) -> None:
+def rescale(
+    source: HostArray, rows: HostArray | None, columns: HostArray, to_odd: bool, result: HostArray
+) -> None:
     """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``to_odd``."""
     n, k = source.shape
     if k == 1:  # A loop of its own, so that it is vectorised along the rows.
@@ -62,7 +65,7 @@ def rescale(source: Array, rows: Array | None, columns: Array, to_odd: bool, res
 
 
 @kernel
-def raise_peaks(source: Array, weights: Array, peaks: Array) -> None:
+def raise_peaks(source: HostArray, weights: HostArray, peaks: HostArray) -> None:
     """peaks[j] = max(peaks[j], exponent of source[i, j] + weights[i]) over finite nonzeros."""
     n, k = source.shape
     if k == 1:

@@ -10,8 +10,9 @@ share one loop. ``upper`` and ``unit`` are None or True, so that each gets its o
 Along a chain, the value that the next row needs stays in a register.
 """
 
+from ..._types import HostArray
 from .intrinsics import prefetch, word
-from .jit import Array, helper, kernel
+from .jit import helper, kernel
 from .lanes import (
     COLUMNS,
     constant,
@@ -29,7 +30,9 @@ PER_LINE = 8  # The float64 numbers in a cache line.
 
 
 @helper
-def _look_ahead(indices: Array, data: Array, x: Array, at: int, row: int, step: int) -> None:
+def _look_ahead(
+    indices: HostArray, data: HostArray, x: HostArray, at: int, row: int, step: int
+) -> None:
     """Prefetch one or two kilobytes ahead in each stream."""
     prefetch(data, at + step * 256)
     prefetch(indices, at + step * 512)
@@ -38,15 +41,15 @@ def _look_ahead(indices: Array, data: Array, x: Array, at: int, row: int, step: 
 
 @kernel
 def solve_by_rows(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: Array,
-    b: Array,
-    x: Array,
+    data: HostArray,
+    b: HostArray,
+    x: HostArray,
     k: int | None,
     width: int,
 ) -> bool:
@@ -108,14 +111,14 @@ def solve_by_rows(
 
 @kernel
 def solve_by_columns(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: Array,
-    x: Array,
+    data: HostArray,
+    x: HostArray,
     k: int | None,
     width: int,
 ) -> bool:

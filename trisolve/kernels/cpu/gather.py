@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ..._types import HostArray
 from .intrinsics import prefetch, word
-from .jit import Array, kernel
+from .jit import kernel
 
 ZERO, ONE, FIRST_SUM = -1, -2, -3  # The sources that are not offsets; see ``EntryMap``.
 AHEAD = 512  # Even within a tile, a plan jumps about too much for the processor's own prefetcher.
@@ -11,12 +12,12 @@ AHEAD = 512  # Even within a tile, a plan jumps about too much for the processor
 
 @kernel
 def gather(
-    values: Array,
-    sources: Array,
-    starts: Array | None,
-    members: Array | None,
-    constants: Array,
-    result: Array,
+    values: HostArray,
+    sources: HostArray,
+    starts: HostArray | None,
+    members: HostArray | None,
+    constants: HostArray,
+    result: HostArray,
 ) -> None:
     """result[i, t] = values[i, sources[t]]. ``constants`` is a zero and a one."""
     for item in range(len(result)):
@@ -36,14 +37,14 @@ def gather(
 
 
 @kernel
-def take(vector: Array, offsets: Array, result: Array) -> None:
+def take(vector: HostArray, offsets: HostArray, result: HostArray) -> None:
     """result = vector[offsets]. NumPy would widen and check the offsets on every call."""
     for at in range(offsets.size):
         result[at] = vector[np.uint64(word(offsets, at))]
 
 
 @kernel
-def differ(first: Array, second: Array) -> bool:
+def differ(first: HostArray, second: HostArray) -> bool:
     """For integer arrays of one size, in one pass and with no array of results."""
     found = False
     for at in range(first.size):

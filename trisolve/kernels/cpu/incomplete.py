@@ -16,16 +16,17 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy import uint64 as at_
 
+from ..._types import HostArray
 from .digits import rounded, unbounded
 from .intrinsics import I64, Value, keep_loops_rolled, operation, word
-from .jit import Array, helper, kernel
+from .jit import helper, kernel
 from .triangles import Span, find
 
-Part = tuple[Array, Array, Array, Array]
-Work = tuple[Array, Array, int]  # dense, recent and window - 1.
+Part = tuple[HostArray, HostArray, HostArray, HostArray]
+Work = tuple[HostArray, HostArray, int]  # dense, recent and window - 1.
 # The share of the dropped fill that goes onto the diagonal; powers of two, v, for which L U v
 # is to be A v; room for a sum for each row of U; and for each column, the last row that had it.
-Modification = tuple[float, Array, Array, Array]
+Modification = tuple[float, HostArray, HostArray, HostArray]
 
 _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
 _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
@@ -71,7 +72,7 @@ def _subtract_where(
 def _compensation(
     row: int,
     spans: tuple[Span, Span],
-    u_indptr: Array,
+    u_indptr: HostArray,
     work: Work,
     modification: Modification,
     digits: Any,
@@ -118,12 +119,12 @@ def _add_up(row: int, right: Span, work: Work, modification: Modification, digit
 
 @kernel
 def cholesky(
-    values: Array,
+    values: HostArray,
     lower: Part,
     upper: Part,
-    results: tuple[Array, Array],
+    results: tuple[HostArray, HostArray],
     work: Work,
-    cursors: Array,
+    cursors: HostArray,
     shift: float,
     reading: tuple[bool, float],
     modification: Modification | None,
@@ -190,10 +191,10 @@ def cholesky(
 
 @kernel
 def lu(
-    values: Array,
+    values: HostArray,
     lower: Part,
     upper: Part,
-    results: tuple[Array, Array],
+    results: tuple[HostArray, HostArray],
     work: Work,
     modification: Modification | None,
     digits: Any,

@@ -10,11 +10,8 @@ from typing import Any, NoReturn
 import numba
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
-from numpy.typing import NDArray
 
 from .cache import KernelCache
-
-Array = NDArray[Any]
 
 # Kernels allocate nothing, so they need no reference counts (_nrt); that shortens compilation.
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}

@@ -7,13 +7,14 @@ to its nearest, as in ``direct``. The heap holds ``row ^ flip``, which grows in 
 
 import numpy as np
 
+from ..._types import HostArray
 from .heap import pop, push
 from .intrinsics import prefetch, word
-from .jit import Array, kernel
+from .jit import kernel
 from .lanes import constant, divided, load, minus_product, publish, store_columns
 from .ordering import off_diagonal
 
-Csc = tuple[Array, Array, Array]  # indptr, indices and data.
+Csc = tuple[HostArray, HostArray, HostArray]  # indptr, indices and data.
 
 
 @kernel
@@ -21,10 +22,10 @@ def solve_reached(
     matrix: Csc,
     lower: bool,
     b: Csc,
-    scratch: tuple[Array, Array, Array],
-    ends: Array,
-    rows: Array,
-    x: Array,
+    scratch: tuple[HostArray, HostArray, HostArray],
+    ends: HostArray,
+    rows: HostArray,
+    x: HostArray,
     done: int,
     count: int,
     waiting: int,

@@ -6,9 +6,10 @@ in the values (``v``), and returns where it ends in both.
 
 from typing import Any
 
+from ..._types import HostArray
 from .encode import LONG, kind_at, length_at
 from .intrinsics import prefetch, word
-from .jit import Array, helper
+from .jit import helper
 from .lanes import (
     WIDTH,
     constant,
@@ -24,7 +25,9 @@ from .lanes import (
     words,
 )
 
-Tile = tuple[Array, Array, Array, Array, int]  # The code, the values, b, x and the tile's base.
+Tile = tuple[
+    HostArray, HostArray, HostArray, HostArray, int
+]  # The code, the values, b, x and the tile's base.
 
 # How far ahead the plan is prefetched. The processor's own prefetcher loses its two streams among
 # the scattered reads of x.
@@ -33,7 +36,7 @@ COLUMNS_AHEAD = 128  # How far ahead a spread pack prefetches x.
 
 
 @helper
-def _next_values(values: Array, v: int, like: Array) -> Any:
+def _next_values(values: HostArray, v: int, like: HostArray) -> Any:
     prefetch(values, v + VALUES_AHEAD)
     return load(values, v, like, WIDTH)
 

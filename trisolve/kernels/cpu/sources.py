@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ..._types import HostArray
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
 from .intrinsics import word
-from .jit import Array, helper, kernel
+from .jit import helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal
 from .tiles import BASE, CODE
@@ -12,7 +13,13 @@ from .tiles import BASE, CODE
 
 @helper
 def _row_sources(
-    indptr: Array, indices: Array, lower: bool, row: int, runs: int, sources: Array, out: int
+    indptr: HostArray,
+    indices: HostArray,
+    lower: bool,
+    row: int,
+    runs: int,
+    sources: HostArray,
+    out: int,
 ) -> int:
     begin, end = off_diagonal(indptr, row, lower)
     j, loose = 0, out + runs * WIDTH
@@ -33,7 +40,7 @@ def _row_sources(
 
 @helper
 def _lane_sources(
-    indptr: Array, lower: bool, row: int, length: int, sources: Array, out: int
+    indptr: HostArray, lower: bool, row: int, length: int, sources: HostArray, out: int
 ) -> None:
     begin, end = off_diagonal(indptr, row, lower)
     for j in range(end - begin):
@@ -43,7 +50,12 @@ def _lane_sources(
 
 @kernel
 def find_sources(
-    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
+    indptr: HostArray,
+    indices: HostArray,
+    lower: bool,
+    tiles: HostArray,
+    code: HostArray,
+    sources: HostArray,
 ) -> None:
     """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
     out = 0

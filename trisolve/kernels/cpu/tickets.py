@@ -11,8 +11,9 @@ from typing import Any
 
 from numba import types
 
+from ..._types import HostArray
 from .intrinsics import I32, I64, Value, call, operation, word
-from .jit import Array, helper
+from .jit import helper
 
 # ``progress`` starts as int64 zeros: the next ticket, and a cache line on, the done flags.
 NEXT, DONE = 0, 8
@@ -46,7 +47,7 @@ def _give_way(builder: Any) -> None:
 
 
 @helper
-def take_ticket(progress: Array, needs: Array, seen: int) -> tuple[int, int]:
+def take_ticket(progress: HostArray, needs: HostArray, seen: int) -> tuple[int, int]:
     """A ticket that is ready, or why there is none; and how many this thread has ``seen`` done."""
     waits = 0
     while waits < PATIENCE:

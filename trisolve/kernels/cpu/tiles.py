@@ -6,8 +6,9 @@ A table has a line for each tile, and one more for where their parts of the plan
 
 import numpy as np
 
+from ..._types import HostArray
 from .intrinsics import word
-from .jit import Array, kernel
+from .jit import kernel
 from .ordering import off_diagonal
 
 # The columns of the table. A base is a tile's least row or column; the last three are offsets.
@@ -28,7 +29,7 @@ def most_tiles(rows: int, entries: int, cells: int, least: int) -> int:
 
 
 @kernel
-def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
+def find_gaps(indptr: HostArray, indices: HostArray, lower: bool, gaps: HostArray) -> None:
     """gaps[t] = whether no entry ``NEAR`` the diagonal joins the first t + 1 rows to the others.
 
     Rows count in dependency order. There are gaps between the subtrees of a factor, for example.
@@ -47,16 +48,16 @@ def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
 
 @kernel
 def cut_tiles(
-    indptr: Array,
-    indices: Array,
+    indptr: HostArray,
+    indices: HostArray,
     lower: bool,
-    order: Array,
-    ends: Array,
-    gaps: Array,
+    order: HostArray,
+    ends: HostArray,
+    gaps: HostArray,
     least: int,
-    stage: Array,
-    finish: Array,
-    tiles: Array,
+    stage: HostArray,
+    finish: HostArray,
+    tiles: HostArray,
 ) -> int:
     """Cut rows in a dependency ``order`` into tiles, and return their number.
 
@@ -94,7 +95,7 @@ def cut_tiles(
 
 
 @kernel
-def list_lines(order: Array, tiles: Array, listed: Array, lines: Array) -> None:
+def list_lines(order: HostArray, tiles: HostArray, listed: HostArray, lines: HostArray) -> None:
     """For each tile, the rows of ``order`` that first touch a cache line of b and x.
 
     ``listed`` has a -1 for each line.

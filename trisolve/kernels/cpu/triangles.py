@@ -1,19 +1,20 @@
 """The two triangles of sorted CSR without duplicates: cutting, comparing and searching them."""
 
+from ..._types import HostArray
 from .intrinsics import word
-from .jit import Array, helper, kernel
+from .jit import helper, kernel
 
-Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
+Span = tuple[HostArray, int, int]  # Columns, and where those of a row begin and end.
 
 
 @kernel
-def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
+def cut(matrix: tuple[HostArray, ...], lower: bool, part: tuple[HostArray, ...]) -> int:
     """Write one triangle into ``part``, with a zero wherever the diagonal has no entry.
 
     Returns the offset of the first nonzero in the other triangle, or -1.
     """
     (indptr, indices, data), (starts, columns, values) = matrix, part
-    stray, to = -1, 0
+    wrong_side, to = -1, 0
     for row in range(indptr.size - 1):
         starts[row], diagonal = to, -1
         to += not lower
@@ -24,17 +25,19 @@ def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
             elif (column < row) == lower:
                 columns[to], values[to] = column, data[at]
                 to += 1
-            elif stray < 0 and data[at] != 0:
-                stray = at
+            elif wrong_side < 0 and data[at] != 0:
+                wrong_side = at
         offset = to if lower else word(starts, row)
         columns[offset], values[offset] = row, 0 if diagonal < 0 else data[diagonal]
         to += lower
     starts[indptr.size - 1] = to
-    return stray
+    return wrong_side
 
 
 @kernel
-def find_asymmetry(matrix: tuple[Array, ...], allowance: Array, cursors: Array) -> tuple[int, int]:
+def find_asymmetry(
+    matrix: tuple[HostArray, ...], allowance: HostArray, cursors: HostArray
+) -> tuple[int, int]:
     """An (i, j) with |a[i, j] - conj(a[j, i])| > allowance[i] allowance[j], or (-1, -1).
 
     Rows ask for their mirror entries in ascending order, so each row is searched by a cursor that
@@ -69,7 +72,9 @@ def find(column: int, span: Span) -> int:
 
 
 @kernel
-def locate(indptr: Array, indices: Array, rows: Array, columns: Array, offsets: Array) -> None:
+def locate(
+    indptr: HostArray, indices: HostArray, rows: HostArray, columns: HostArray, offsets: HostArray
+) -> None:
     """offsets[e] = that of the entry (rows[e], columns[e]), or -1. No row is empty."""
     for entry in range(offsets.size):
         row, column = word(rows, entry), word(columns, entry)

@@ -3,8 +3,9 @@
 import numpy as np
 import scipy.sparse as sp
 
+from ...._types import HostArray
 from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import Array, helper, kernel
+from ....kernels.cpu.jit import helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
 from .graph import Graph
 from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, VALUE, WARP, Arrays
@@ -14,7 +15,7 @@ ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest c
 
 
 @kernel
-def _write_steps(cut: Cut, headers: Array) -> None:
+def _write_steps(cut: Cut, headers: HostArray) -> None:
     for tile in range(len(cut.tiles) - 1):
         first = summed = link = links = 0
         for index in range(cut.tiles[tile, STEP], cut.tiles[tile + 1, STEP]):
@@ -29,7 +30,7 @@ def _write_steps(cut: Cut, headers: Array) -> None:
 
 
 @helper
-def _sort_by_age(graph: Graph, row: int, ages: Array, starts: Array) -> None:
+def _sort_by_age(graph: Graph, row: int, ages: HostArray, starts: HostArray) -> None:
     """starts[age] = where the row's entries of that age begin, with the oldest first."""
     begin, end = off_diagonal(graph.indptr, row, graph.lower)
     for age in range(starts.size):
@@ -43,7 +44,12 @@ def _sort_by_age(graph: Graph, row: int, ages: Array, starts: Array) -> None:
 
 @kernel
 def _write_entries(
-    graph: Graph, place_of: Array, ages: Array, starts: Array, arrays: Arrays, sources: Array
+    graph: Graph,
+    place_of: HostArray,
+    ages: HostArray,
+    starts: HostArray,
+    arrays: Arrays,
+    sources: HostArray,
 ) -> None:
     """A row's entries go from the farthest to the nearest.
 
@@ -82,7 +88,7 @@ def _write_entries(
             arrays.ends[place] = done
 
 
-def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
+def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, HostArray]:
     """The plan's arrays, and for each of its values the offset in the sparsity."""
     n, index = len(cut.rows), sp.get_index_dtype(maxval=len(graph.indices))
     arrays = Arrays(

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._data.sparsity import Sparsity
+from ...._types import HostArray
 from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import Array, kernel
+from ....kernels.cpu.jit import kernel
 from ....kernels.cpu.ordering import dependency_order, levels_of, off_diagonal
 from .layout import BATCH, TILE_ENTRIES, WARP
 
@@ -19,14 +20,14 @@ LONGEST_CHAINED_ROW = TILE_ENTRIES // WARP  # So that any chain fits a tile.
 
 
 class Graph(NamedTuple):
-    indptr: Array
-    indices: Array
+    indptr: HostArray
+    indices: HostArray
     lower: bool
-    heads: Array  # Each chain's first row, in dependency order.
-    successor: Array  # By row: the next of its chain, or -1.
-    stage: Array  # By row.
-    outer: Array  # By row: its entries in the columns of other chains.
-    log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to a warp.
+    heads: HostArray  # Each chain's first row, in dependency order.
+    successor: HostArray  # By row: the next of its chain, or -1.
+    stage: HostArray  # By row.
+    outer: HostArray  # By row: its entries in the columns of other chains.
+    log_lanes: HostArray  # By row: log2 of the lanes that take those in one batch, up to a warp.
     stages: int
 
     @property
@@ -35,7 +36,9 @@ class Graph(NamedTuple):
 
 
 @kernel
-def _find_chains(plain: Graph, head: Array, successor: Array, stage: Array, outer: Array) -> None:
+def _find_chains(
+    plain: Graph, head: HostArray, successor: HostArray, stage: HostArray, outer: HostArray
+) -> None:
     """Append each row to the chain of its latest dependency, unless that would hold the chain up.
 
     So its other dependencies must come before the chain's head: in level, in stage, and in the
@@ -74,7 +77,7 @@ def _find_chains(plain: Graph, head: Array, successor: Array, stage: Array, oute
 
 
 @kernel
-def _find_lanes(outer: Array, log_lanes: Array) -> None:
+def _find_lanes(outer: HostArray, log_lanes: HostArray) -> None:
     for row in range(outer.size):
         doublings = 0
         for lanes in 1, 2, 4, 8, 16:
@@ -83,7 +86,7 @@ def _find_lanes(outer: Array, log_lanes: Array) -> None:
 
 
 def _graph(
-    of: Sparsity | Graph, heads: Array, successor: Array, stage: Array, outer: Array
+    of: Sparsity | Graph, heads: HostArray, successor: HostArray, stage: HostArray, outer: HostArray
 ) -> Graph:
     log_lanes, stages = np.empty(len(outer), np.int8), int(stage.max(initial=-1)) + 1
     _find_lanes(outer, log_lanes)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...._types import HostArray
 from ....kernels.cpu.boxes import (
     best_sides,
     cross_section,
@@ -18,7 +19,7 @@ from ....kernels.cpu.boxes import (
     find_strides,
 )
 from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import Array, kernel
+from ....kernels.cpu.jit import kernel
 from .graph import Graph
 from .layout import WARPS
 from .steps import Limits
@@ -27,8 +28,8 @@ BAND_DEPTH = WARPS
 
 
 class Cells(NamedTuple):
-    layer: Array  # By row; only that of a chain's head counts.
-    cell: Array  # By layer.
+    layer: HostArray  # By row; only that of a chain's head counts.
+    cell: HostArray  # By layer.
 
 
 def levels(graph: Graph, limits: Limits) -> Cells:
@@ -37,7 +38,9 @@ def levels(graph: Graph, limits: Limits) -> Cells:
 
 
 @kernel
-def _cut_bands(graph: Graph, most_log_lanes: int, room: int, filled: Array, piece: Array) -> None:
+def _cut_bands(
+    graph: Graph, most_log_lanes: int, room: int, filled: HostArray, piece: HostArray
+) -> None:
     for chain in range(graph.heads.size):
         row = word(graph.heads, chain)
         band = word(graph.stage, row) // BAND_DEPTH
