@@ -19,8 +19,6 @@ from trisolve._backends.cuda.source import KernelSpec
 from trisolve._backends.cuda.team import Team
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
-from trisolve._solve.prepared import PreparedTriangle
-from trisolve._solve.update import Updater
 
 # What goes into plans.json. The model's time is no measurement, so the table leaves it out.
 COUNTS = "levels", "global_hops", "waits", "serial_loads", "serial_loads_8", "model_us"
@@ -51,9 +49,7 @@ def solver_with(matrix, candidate, precision=None, storage=None, scale=True, sle
     options = Options.checked(precision, storage, scale, "cuda", None)
     backend = CudaBackend(None, lambda *_: candidate, sleeps)
     solver = TriangularSolver.__new__(TriangularSolver)
-    with backend.active():
-        prepared = PreparedTriangle.of(_triangle(matrix), options, backend)
-    solver._set_up(prepared, Updater(prepared, unit=False, check=True))
+    solver._analyse(_triangle(matrix), options, backend, unit=False, check=True)
     return solver
 
 

@@ -115,14 +115,14 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
     views = [
         view
         for dtype in "fd"
-        for k in (1, 2, 3)
+        for k in range(1, 6)
         for view in (B.astype(dtype)[:, :k], B.astype(dtype)[::-1, k:])
     ]
     cases = [(view, trans) for view in views for trans in "TH"]
     for view, trans in cases + cases[::-1]:
         fresh = cuda.planned(L * 1j, view, trans=trans, precision="float32")
         assert_array_equal(cuda.apply(solver, view, trans), fresh, strict=True)
-    assert 0 < len(solver._prepared.analysis.plan(True, 1)._solves) < len(cases)
+    assert 0 < len(solver._solves) < len(cases)
 
 
 def test_construction_ends_with_the_plan_on_the_device(emulated):

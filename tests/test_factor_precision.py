@@ -132,3 +132,13 @@ def test_growth_past_the_formats_range_is_reported():
 def test_a_bad_format_is_named():
     with pytest.raises(ValueError, match=r"^factor_precision='int8' is not a format"):
         trisolve.ic(np.eye(2), factor_precision="int8")
+
+
+@pytest.mark.parametrize(("build", "lost"), [(trisolve.ic, 1), (trisolve.ilu, 2)])
+def test_entries_that_the_factorisation_loses_count_as_underflows(build, lost):
+    """The fill at (2, 1) is 2^-28, below float16's range. The stored zero was never more."""
+    A = sp.csr_array(np.array([[1, 2.0**-14, 2.0**-14], [2.0**-14, 1, 0], [2.0**-14, 0, 1]]))
+    A = sp.block_diag([A, sp.csr_array(([1.0, 0, 0, 1], [0, 1, 0, 1], [0, 2, 4]))])
+    M = build(A, 1, factor_precision="float16")
+    assert M.info["underflows"] == M.with_values(A).info["underflows"] == lost
+    assert build(A, 1, factor_precision="float32").info["underflows"] == 0

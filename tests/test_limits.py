@@ -19,6 +19,7 @@ from numpy.testing import assert_array_equal
 
 import trisolve
 from trisolve._backends.base import Compressed
+from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner import layout
 from trisolve.kernels.cpu import direct as cpu_direct
 from trisolve.kernels.cpu import encode as cpu_encode
@@ -76,8 +77,8 @@ def test_a_one_shot_solve_takes_more_than_2_31_nonzeros():
 @pytest.mark.huge
 def test_a_plan_may_lie_past_2_31(device):
     solver = device.solver(L, storage="float16")
-    prepared, expected = solver._prepared, device.apply(solver, b)
-    ((plan, values),) = prepared._values.items()
+    held, expected = solver._values._arrays, device.apply(solver, b)
+    ((plan, values),) = held.items()
 
     def moved(array):
         if device.kind == "cpu":
@@ -99,10 +100,10 @@ def test_a_plan_may_lie_past_2_31(device):
     plan._arrays = plan._arrays._replace(
         tiles=device.array(tiles), places=moved(plan._arrays.places)
     )
-    prepared._values[plan] = moved(values)
-    prepared._ready.clear()
+    held[plan] = moved(values)
+    solver._solves.clear()
     assert_array_equal(device.apply(solver, b), expected)
-    del solver, prepared, plan
+    del solver, held, plan
     cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -128,11 +129,11 @@ def test_the_direct_kernel_reaches_rows_times_columns_past_2_31(emulated, monkey
     def one_group(source):
         return source.replace("((k - 1) >> log_columns) + 1", "1")
 
-    k, factor = FAR // 2, emulated.solver(patterns.counting(3), storage="float16")._prepared
+    k, A = FAR // 2, patterns.counting(3)
     monkeypatch.setattr(emulated.emulator, "memsetAsync", fill_the_first_columns)
-    matrix = Compressed.of(factor.triangle.sparsity), factor._rounded(False).data
+    matrix = Compressed(A.indptr, A.indices, by_rows=True, lower=True), A.data.astype(np.float16)
     with emulated.emulator.planted(one_group):
-        x = factor.backend.direct(*matrix, ones_in(slice(8), k, np.float32), np.dtype(np.float16))
+        x = CudaBackend(0).direct(*matrix, ones_in(slice(8), k, np.float32), np.dtype(np.float16))
     assert [row[:8].get()[7] for row in x] == [1, 2, 3]
 
 

@@ -19,6 +19,7 @@ DATA = Path(__file__).parent / "data"
 A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
 b = np.array([1.0, 2, 3])
 MIXED = sp.coo_array(([2.0, 1, 4, 3, 1, 1], ([2, 1, 0, 1, 1, 1], [2, 1, 0, 2, 0, 1])))
+ONE_SIDED = sp.csr_array(([4.0, 0, 5, 6], [0, 2, 1, 2], [0, 2, 3, 4]))  # It stores a zero.
 
 
 def operators(version=VERSION):
@@ -27,6 +28,9 @@ def operators(version=VERSION):
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
     if version > 2:
         later["reordered"] = trisolve.TriangularSolver(MIXED, reorder=True, precision="float32")
+    if version > 5:
+        later["one-sided"] = trisolve.ssor(ONE_SIDED)
+        later["underflown"] = trisolve.ilu(A * 2.0**-30 + np.eye(3), factor_precision="float16")
     if version > 4:
         narrow = {"ordering": [2, 0, 1], "modified": 0.5, "factor_precision": "bfloat16"}
         later["ic"] = trisolve.ic(A, 1, ordering=[1, 2, 0], shift=0.25, lower=False)
@@ -57,6 +61,8 @@ def behaviour(name, operator):
             operator.with_values(A @ A)
     if name == "reordered":
         found.append(operator.with_values(3 * MIXED).solve(b).tolist())
+    if name == "one-sided":
+        found.append(operator.with_values(ONE_SIDED + np.eye(3, k=2)).solve(b).tolist())
     if name == "half":
         found.append(operator.with_values(3 * sp.triu(A)).solve(b).tolist())
     return found
@@ -67,7 +73,19 @@ def test_a_stored_fixture_opens_whole(version):
     stored = pickle.loads((DATA / f"version_{version}.pickle").read_bytes())
     assert stored.keys() == operators(version).keys()
     for name, operator in operators(version).items():
-        assert behaviour(name, stored[name]) == behaviour(name, operator)
+        found, expected = behaviour(name, stored[name]), behaviour(name, operator)
+        if name == "coloured" and version == 5:  # That format did not hold U's positions.
+            assert found[5].pop("host_bytes") < expected[5].pop("host_bytes")
+        assert found == expected
+
+
+def test_ssor_that_was_stored_without_the_positions_of_u_takes_those_of_the_next_matrix():
+    M, skewed = trisolve.ssor(ONE_SIDED), ONE_SIDED + np.eye(3, k=2)
+    M.__setstate__(M.__getstate__() | {"version": 5})
+    for loaded in M, pickle.loads(pickle.dumps(M)):
+        assert_array_equal(loaded.with_values(skewed) @ b, trisolve.ssor(skewed) @ b)
+    M = pickle.loads((DATA / "version_5.pickle").read_bytes())["coloured"]
+    assert_array_equal(M.with_values(sp.tril(A)).with_values(A) @ b, M @ b)
 
 
 def test_stored_patterns_open_whole_and_are_stored_under_the_same_name():
@@ -164,6 +182,10 @@ def test_other_parts_that_do_not_match_are_refused():
         (M, {"permutations": (np.arange(4), np.arange(4))}),
         (M, {"permutations": (np.arange(3),)}),
         (M, {"method": "ilu"}),
+        *(
+            (trisolve.ssor(A), {"upper_positions": triangle_state(wrong)})
+            for wrong in (np.tri(3), np.tri(4).T)
+        ),
         *((filled, {key: value}) for key, value in damage),
     ]:
         with pytest.raises(ValueError, match=r"damaged|permutation|unpack"):

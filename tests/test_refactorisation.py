@@ -1,6 +1,7 @@
 """``with_values`` gives the bits of a new preconditioner, and repeats only the numeric step."""
 
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +12,7 @@ import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 from oracle import representable
+from scipy.linalg import LinAlgWarning
 
 import trisolve
 
@@ -43,8 +45,14 @@ def assert_same(device, M, expected):
 
 @pytest.mark.parametrize(
     ("options", "is_complex"),
-    [({}, False), ({}, True), ({"storage": "float16"}, False), ({"precision": "float32"}, False)],
-    ids=["real", "complex", "storage", "precision"],
+    [
+        ({}, False),
+        ({}, True),
+        ({"storage": "float16"}, False),
+        ({"precision": "float32"}, False),
+        ({"storage": "float64", "precision": "float16"}, False),
+    ],
+    ids=["real", "complex", "storage", "precision", "precision alone"],
 )
 @pytest.mark.parametrize("name", BUILDERS)
 def test_new_values_give_the_bits_of_a_new_preconditioner(device, name, options, is_complex):
@@ -131,6 +139,50 @@ def test_ssor_may_gain_and_lose_its_second_factor(device):
     for matrix in skewed, 2 * skewed, symmetric, skewed:
         M = M.with_values(matrix)
         assert_same(device, M, device.build(BUILDERS["ssor"], matrix))
+
+
+def test_ssor_keeps_the_first_matrixs_pattern_whatever_factors_it_has(device):
+    A, rhs = np.array([[4.0, 2], [2, 5]]), np.array([6.0, 7])
+    M = device.build(trisolve.ssor, A)
+    for between in np.tril(A), np.triu(A), np.diag([4.0, 5]):
+        again = pickle.loads(pickle.dumps(M.with_values(between))).with_values(A)
+        for found in M.with_values(between).with_values(A), again:
+            assert_array_equal(device.apply(found, rhs), device.apply(M, rhs))
+    for outside in np.triu(A), np.tril(A):
+        with pytest.raises(ValueError, match="outside the pattern"):
+            device.build(trisolve.ssor, np.eye(2)).with_values(outside)
+
+
+@pytest.mark.parametrize("build", [trisolve.ilu0, trisolve.ssor, trisolve.TriangularSolver])
+def test_a_listing_that_differs_only_in_where_rows_end_is_not_mistaken_for_the_last(device, build):
+    """The third value belongs to the third row, and then to the second."""
+    data, indices = np.array([2.0, 4, 1, 8]), [0, 1, 0, 2]
+    pattern = sp.csr_array(([1.0] * 5, [0, 0, 1, 0, 2], [0, 1, 3, 5]))
+    operator = device.build(build, pattern)
+    for indptr in [0, 1, 2, 4], [0, 1, 3, 4]:
+        A = sp.csr_array((data, indices, indptr))
+        x = device.apply(operator.with_values(device.matrix(A)), A @ np.ones(3))
+        assert abs(x - 1).max() <= 16 * np.finfo(float).eps
+
+
+@pytest.mark.parametrize("form", ["csr", "coo"])
+@pytest.mark.parametrize("lower", [True, False])
+def test_a_matrix_that_lies_in_the_unread_triangle_gets_a_warning(lower, form):
+    A = patterns.system(N)
+    read, unread = (sp.tril(A), sp.triu(A))[:: 1 if lower else -1]
+    zeroed = A.copy()
+    zeroed.data[(zeroed.tocoo().row > A.indices) == lower] = 0
+    zeroed.setdiag(A.diagonal())
+    with warnings.catch_warnings(action="error"):
+        M, diagonal = trisolve.ic(read, lower=lower), sp.diags_array(A.diagonal())
+        expected = M.with_values(A).with_values(diagonal) @ b
+        assert_array_equal(trisolve.ic(unread, lower=not lower) @ b, M @ b)  # The remedies.
+        assert_array_equal(M.with_values(unread.T.conj()) @ b, M @ b)
+    for build in M.with_values, partial(trisolve.ic, lower=lower):
+        for given in unread, zeroed:
+            with pytest.warns(LinAlgWarning, match=f"with lower={not lower}") as caught:
+                assert_array_equal(build(given.asformat(form)) @ b, expected)
+            assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -42,8 +42,8 @@ def mirrored(A, lower):
 
 
 def plan_of(solver):
-    found = solver._prepared.plan
-    return found, solver._prepared._values[found]
+    found = solver._values.analysis.first[0]
+    return found, solver._values._arrays[found]
 
 
 def tickets_of_rows(solver):
@@ -164,7 +164,7 @@ def test_a_preconditioner_and_its_update_use_threads_without_changing_a_bit(buil
     A = cases.poisson(350, 2)
     b = patterns.numbers(A.shape[0])
     shared = builder(3 * A, threads=3).with_values(A)
-    assert shared._lower.info["threads"] > 1
+    assert shared.info["L"]["threads"] > 1
     assert_array_equal(shared @ b, builder(A, threads=1) @ b)
 
 
@@ -203,7 +203,7 @@ def test_every_kind_of_slice_solves_and_passes_a_nan_on_to_its_dependants_alone(
     blocks = [patterns.triangle(name, n, **shape) for name, n in sizes.items()]
     A = mirrored(cases.tidy(sp.block_diag(blocks)), lower)
     solver = trisolve.TriangularSolver(A, precision=dtype, scale=False)
-    assert kinds_in(solver._prepared.plan) == set(range(8))
+    assert kinds_in(plan_of(solver)[0]) == set(range(8))
     b = patterns.numbers(A.shape[0], **shape).astype(dtype)
     assert_stable(A, solver @ b, b, *shape["formats"])
     poisoned = np.arange(len(b)) % 4001 == 2000

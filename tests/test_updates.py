@@ -214,6 +214,16 @@ def test_no_transfer_grows_with_the_matrix(emulated, listing, options):
     assert 0 < moved(30) == moved(3000)
 
 
+def test_a_known_listing_on_the_gpu_costs_what_the_manual_says(emulated):
+    given = emulated.matrix(L.tocsc())
+    solver = emulated.solver(L).with_values(given)
+    emulated.emulator.reset()
+    solver.with_values(given)
+    done = [what for what, _ in emulated.emulator.log if what not in ("memset", "download")]
+    checks = ["gather", "survey", "synchronize"]
+    assert done == ["compare", "compare", "synchronize", "gather", "synchronize", *checks]
+
+
 def test_values_that_must_be_rounded_pass_through_the_host(emulated):
     solver, given = emulated.solver(L, storage="float32"), emulated.matrix(L)
     solver.with_values(given)

@@ -1,26 +1,29 @@
-"""What a back end offers."""
+"""What a back end and its plans offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import DType, HostArray
+from .._types import Array, DType, HostArray
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
 PEAK_EXPONENT = 4
 WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
 
+PlanSolve: TypeAlias = Callable[[Array, Array, Array | None], Array]  # (values, b, out) -> x
+
 
 class Compressed(NamedTuple):
     """The index arrays of CSR or CSC, of the right lengths, and how to read them."""
 
-    indptr: Any
-    indices: Any
+    indptr: Array
+    indices: Array
     by_rows: bool
     lower: bool
     unit: bool = False
@@ -33,11 +36,27 @@ class Compressed(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """The exponents of a rounded triangle, as arrays of the back end in the order of A's rows."""
+    """Exponents, in the order of A's rows, for x = 2^columns M^-1 2^rows b. None stands for zeros.
 
-    rows: Any = None
-    columns: Any = None
-    weights: Any = None
+    M holds the rounded values. ``weights`` turn the exponent of b[i] into that of b[i] / a[i, i],
+    and are there only if b's columns may be scaled.
+    """
+
+    rows: Array | None = None
+    columns: Array | None = None
+    weights: Array | None = None
+
+    def moved(self, move: Callable[[HostArray], Array]) -> "Scaling":
+        return Scaling(*(None if array is None else move(array) for array in self))
+
+
+class Call(NamedTuple):
+    """All that a bound solve knows of its calls: everything but the numbers."""
+
+    route: Route
+    conjugate: bool  # Whether it solves with conj(A).
+    b: Layout  # Not empty. Its shape is (n,) or (..., n, k).
+    x: Layout  # That of ``out``, which may be None if this is row-major.
 
 
 class NeedsValidationError(Exception):
@@ -45,140 +64,120 @@ class NeedsValidationError(Exception):
 
 
 class Plan(ABC):
-    """How a kernel visits a sparsity. It holds no values: each solve brings its own.
-
-    Those are row-major, of shape (size,), or (..., size) with a b of shape (..., n, k) whose
-    leading axes they broadcast to. ``out`` is b or lies apart from it.
-    """
-
-    @property
-    @abstractmethod
-    def arrays(self) -> list[Any]:
-        """Those that its kernel reads."""
-
-    @property
-    def host_arrays(self) -> list[Any]:
-        return self.arrays
+    """How a kernel visits a sparsity. It holds no values, and remembers no solve."""
 
     @property
     def info(self) -> dict[str, Any]:
         return {}
 
-    def kernel(self, values: Any) -> Callable[[HostArray, HostArray], None] | None:
-        """If it has one, a function of (b, x) that substitutes on row-major host vectors."""
-        return None
-
     @abstractmethod
     def sources(self, sparsity: Sparsity) -> HostArray | None:
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""
 
-
-class BarePlan(Plan):
-    """Its kernel only substitutes. Other passes scale, round and reorder the vectors."""
-
     @abstractmethod
-    def substitute(self, values: Any, b: Any, dtype: DType, out: Any = None) -> Any:
-        """x of that dtype, for b in the arithmetic's. Both are row-major."""
+    def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
+        """Return the whole solve for such calls: it orders, scales and rounds b and x.
 
-
-class FusedPlan(Plan):
-    """Its kernel does all of a solve, on b and ``out`` as they lie."""
-
-    @abstractmethod
-    def solve(
-        self, values: Any, scaling: Scaling, route: Route, b: Any, conjugate: bool, out: Any
-    ) -> Any: ...
-
-
-class Values(Protocol):
-    """Work on a matrix's values, in the memory where they live."""
-
-    def gather(self, values: Any, entries: EntryMap | None, dtype: DType, lasting: bool) -> Any:
-        """Row-major values[..., entries]; ``values`` itself may do for the identity.
-
-        A ``lasting`` result is as one of ``Backend.persistent``. Duplicates add up in ``dtype``.
+        The values are row-major, of shape (size,), or (..., size) with leading axes that broadcast
+        to b's. ``out`` is b or lies apart from it.
         """
 
-    def equal(self, first: Any, second: Any) -> bool:
-        """For index arrays of one shape and dtype."""
 
-    def has_zero(self, values: Any) -> bool: ...
+class ArrayOps(Protocol):
+    """Work on arrays in one memory: the host's, or one GPU's."""
 
-    def has_nonzero(self, values: Any) -> bool: ...
+    def persistent(self, array: HostArray) -> Array:
+        """A host array in this memory, outside any pool, and ready for every stream."""
 
-    def exceeds(self, values: Any, low: float, high: float) -> bool:
+    def packed(self, array: Array, dtype: DType) -> Array:
+        """The array as kernels take it, in a dtype that holds its values; itself if it is so."""
+
+    def permute(self, source: Array, order: Array, dtype: DType, out: Array | None) -> Array:
+        """The rows source[order], rounded to ``dtype``. ``out`` is as for ``convert``."""
+
+    def gather(
+        self, values: Array, entries: EntryMap | None, dtype: DType, persistent: bool = False
+    ) -> Array:
+        """Row-major values[..., entries]; ``values`` itself may do for the identity.
+
+        Duplicates add up in ``dtype``. The result can be as one of the method ``persistent``.
+        """
+
+    def equal(self, pairs: Sequence[tuple[Array, Array]]) -> bool:
+        """Whether each pair of index arrays, of one shape and dtype, holds the same numbers."""
+
+    def has_zero(self, values: Array) -> bool: ...
+
+    def has_nonzero(self, values: Array) -> bool: ...
+
+    def exceeds(self, values: Array, low: float, high: float) -> bool:
         """Whether the larger finite part of some value is not zero and outside this range."""
 
-    def weights(self, diagonal: Any) -> Any:
-        """Minus the exponent of each value, as lasting int16; ``WEIGHTLESS`` for Inf and NaN."""
+    def weights(self, diagonal: Array) -> Array:
+        """Minus the exponent of each value, as persistent int16; ``WEIGHTLESS`` for Inf and NaN."""
 
-
-class Backend(Protocol):
-    """Arrays are the back end's own, of shape (n,) or (n, k), except where the host is named."""
-
-    name: str
-    folds_order: bool  # Whether its plans follow a sparsity's ``order`` with no further pass.
-
-    @property
-    def values(self) -> Values: ...
-
-    def active(self) -> AbstractContextManager[Any]:
-        """The context in which every other method is called."""
-
-    def aside(self) -> AbstractContextManager[Any]:
-        """A context for work on lasting arrays alone, which does not wait for the caller's."""
-
-    def to_device(self, array: Any) -> Any:
-        """A user's NumPy or CuPy array as the back end's own; a copy only if it must move."""
-
-    def persistent(self, array: HostArray) -> Any:
-        """A host array as the back end's own, for as long as a solver lives."""
-
-    def synchronize(self) -> None: ...
-
-    def peaks(self, b: Any, weights: Any) -> Any:
+    def peaks(self, b: Array, weights: Array) -> Array:
         """For each column, the largest exponent of b[i] plus weights[i], over finite nonzeros."""
 
     def convert(
         self,
-        source: Any,
+        source: Array,
         dtype: DType,
         *,
-        take: Any = None,
-        shifts: Any = None,
-        peaks: Any = None,
+        shifts: Array | None = None,
+        peaks: Array | None = None,
         undo: bool = False,
         conjugate: bool = False,
         round_to_odd: bool = False,
-        out: Any = None,
-    ) -> Any:
-        """Row-major round(source[take[i], j] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
+        out: Array | None = None,
+    ) -> Array:
+        """Row-major round(source[i, j] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
 
         ``undo`` negates the columns' part of the exponent. ``round_to_odd`` is for a float32
         value on its way to 16 bits. If there is nothing to do, the result is ``source`` itself.
         ``out`` may have any layout, and lies apart from ``source``.
         """
 
+
+class Backend(ArrayOps, Protocol):
+    """A device that solves. Call its other methods inside ``active()``."""
+
+    name: str
+    folds_order: bool  # Whether its plans follow a sparsity's ``order`` with no further pass.
+
+    def active(self) -> AbstractContextManager[object]:
+        """A context in which this device is the current one."""
+
+    def setup_stream(self) -> AbstractContextManager[object]:
+        """A context for work on persistent arrays alone, which does not wait for the caller's."""
+
+    def to_device(self, array: Array) -> Array:
+        """A user's NumPy or CuPy array in this memory; a copy only if it must move."""
+
+    def synchronize(self) -> None: ...
+
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
-        """The plan that takes so many right-hand sides at a time."""
+        """Build the plan that takes so many right-hand sides at a time."""
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
-        """The plan for k right-hand sides of each of a batch's items.
+        """Choose the plan for k right-hand sides of each of a batch's items.
 
         ``planned`` gives a plan by its columns. ``once`` says that the values serve no other solve.
         """
 
-    def direct(self, matrix: Compressed, data: Any, b: Any, dtype: DType) -> Any:
+    def direct(
+        self, matrix: Compressed, data: Array, b: Array, dtype: DType, out: None = None
+    ) -> Array:
         """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""
 
-    def sample(self, entries: tuple[Any, ...], left: Any, right: Any, out: Any) -> None:
+    def sample(self, entries: tuple[Array, ...], left: Array, right: Array, out: Array) -> None:
         """out[e] = -sum_j left[rows[e], j] right[columns[e], j], or 0 where both are -1.
 
         ``entries`` is those two arrays. Here and in ``multiply`` the others have one dtype and one
         batch shape, and ``out`` is row-major and not empty.
         """
 
-    def multiply(self, groups: tuple[Any, ...], values: Any, x: Any, out: Any) -> None:
+    def multiply(self, groups: tuple[Array, ...], values: Array, x: Array, out: Array) -> None:
         """out[i] = -sum_e values[offsets[e]] x[others[e]], for e from starts[i] to starts[i + 1].
 
         ``groups`` is starts, offsets and others.

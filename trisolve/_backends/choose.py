@@ -1,7 +1,5 @@
 """Which back end a call gets."""
 
-from typing import Any
-
 from .._data.arrays import device_of
 from .._data.options import Options
 from .base import Backend
@@ -15,14 +13,14 @@ def backend_at(ordinal: int | None) -> Backend:
     return CpuBackend(None) if ordinal is None else CudaBackend(ordinal)
 
 
-def backend_for(options: Options, A: Any = None) -> Backend:
+def backend_for(options: Options, A: object = None) -> Backend:
     """The back end that ``device`` asks for; by default, the one where A lives."""
-    home = device_of(A)
-    if options.device == "cpu" or (options.device is None and home is None):
+    gpu = device_of(A)
+    if options.device == "cpu" or (options.device is None and gpu is None):
         return CpuBackend(options.threads)
     _, _, number = (options.device or "").partition(":")
     try:
-        return CudaBackend(int(number) if number else home)
+        return CudaBackend(int(number) if number else gpu)
     except NoGpuError:
         if options.device != "auto":
             raise

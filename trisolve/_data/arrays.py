@@ -1,8 +1,7 @@
 """Telling CuPy data from NumPy data, and moving or packing it, without importing CuPy."""
 
 import sys
-from collections.abc import Iterable
-from typing import Any, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -10,9 +9,30 @@ from .._types import Array, DeviceArray, DType, HostArray, SparseMatrix
 from .foreign import RawMatrix
 
 
+class Layout(NamedTuple):
+    """How an array lies in memory. Strides are in bytes."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        return cls(array.dtype, array.shape, array.strides)
+
+    @classmethod
+    def row_major(cls, dtype: DType, shape: tuple[int, ...]) -> "Layout":
+        strides = [dtype.itemsize]
+        for size in shape[:0:-1]:
+            strides.insert(0, strides[0] * size)
+        return cls(dtype, shape, tuple(strides))
+
+
 def on_device(array: object) -> TypeGuard[DeviceArray]:
     """Whether this is a CuPy array. Whoever has one has imported CuPy."""
-    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return type(array) is not np.ndarray and isinstance(
+        array, getattr(sys.modules.get("cupy"), "ndarray", ())
+    )
 
 
 def is_device_sparse(matrix: object) -> TypeGuard[SparseMatrix]:
@@ -44,7 +64,7 @@ def may_overlap(first: Array, second: Array) -> bool:
 
 def to_host(array: Array) -> HostArray:
     """A CuPy array as a NumPy array, by one transfer and no kernel; anything else as it is."""
-    if not on_device(array):
+    if type(array) is np.ndarray or not on_device(array):
         return array
     if array.size == 0 or array.flags.forc:
         with array.device:
@@ -56,13 +76,6 @@ def to_host(array: Array) -> HostArray:
         (array.data - before).copy_to_host_async(span.ctypes.data, span.size, stream)
         stream.synchronize()
     return np.ndarray(array.shape, array.dtype, span, before, array.strides)
-
-
-def host_bytes(arrays: Iterable[Any]) -> int:
-    """The memory that the NumPy arrays among these keep alive. What they share counts once."""
-    on_host = (array for array in arrays if isinstance(array, np.ndarray))
-    owners = [array.base if isinstance(array.base, np.ndarray) else array for array in on_host]
-    return sum({id(owner): owner.nbytes for owner in owners}.values())
 
 
 def packed(array: HostArray, dtype: DType) -> HostArray:

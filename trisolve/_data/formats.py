@@ -15,6 +15,7 @@ from .foreign import readable
 FLOAT64: DType = np.dtype(np.float64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
+_UINT16, _INT16 = np.dtype(np.uint16), np.dtype(np.int16)
 FORMATS = "float64", "float32", "float16", "bfloat16"
 _COMPONENTS = {np.dtype(np.complex128): FLOAT64, np.dtype(np.complex64): FLOAT32}
 
@@ -82,7 +83,7 @@ def carrier(array: HostArray) -> HostArray:
     """A view of the bits that Numba accepts: float16 as uint16 and bfloat16 as int16."""
     if array.itemsize != 2:
         return array
-    return array.view(np.uint16 if array.dtype == FLOAT16 else np.int16)
+    return array.view(_UINT16 if array.dtype.kind == "f" else _INT16)
 
 
 class Route(NamedTuple):

@@ -1,30 +1,30 @@
 """Maps from the entries as a caller lists them to those of a triangle or of a plan."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._types import HostArray
+from .._types import Array, HostArray
 from ..kernels.cpu import triangles
-from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO
-from .sparsity import Sparsity, inverted, taken
+from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO, gather
+from .sparsity import Positions, Sparsity, inverted
 
 
 class EntryMap(NamedTuple):
-    """Where each value comes from. Its arrays have one dtype, and None stands for the identity.
+    """Where each value comes from. Its arrays have one dtype. The identity is no map: None.
 
     A source is an offset into the caller's values, or ``ZERO``, or ``ONE``, or ``FIRST_SUM - s``
     for the sum of the duplicates at ``members[starts[s] : starts[s + 1]]``.
     """
 
-    sources: Any
-    starts: Any = None
-    members: Any = None
+    sources: Array
+    starts: Array | None = None
+    members: Array | None = None
 
-    def moved(self, move: Callable[[HostArray], Any]) -> "EntryMap":
-        return EntryMap(*(None if array is None else move(array) for array in self))
+    def moved(self, move: Callable[[HostArray], Array]) -> "EntryMap":
+        return EntryMap(move(self.sources), *(a if a is None else move(a) for a in self[1:]))
 
 
 def composed(first: EntryMap | None, sources: HostArray | None) -> EntryMap | None:
@@ -33,8 +33,9 @@ def composed(first: EntryMap | None, sources: HostArray | None) -> EntryMap | No
         return first
     if first is None:
         return EntryMap(sources)
-    padded = np.concatenate([[ZERO], first.sources], dtype=first.sources.dtype)
-    return first._replace(sources=taken(padded, sources - ZERO))
+    found = np.empty((1, len(sources)), first.sources.dtype)
+    gather(first.sources[None], sources, None, None, np.array([ZERO], found.dtype), found)
+    return first._replace(sources=found[0])
 
 
 def spread(entries: EntryMap, offsets: HostArray | None) -> EntryMap:
@@ -75,35 +76,29 @@ def _collected(
     return EntryMap(sources, np.r_[0, np.cumsum(counts[sums])].astype(dtype), members.astype(dtype))
 
 
-def located(sparsity: Sparsity, rows: HostArray, columns: HostArray) -> HostArray:
-    """The offset in the triangle of each of these entries of A; -1 if it has none."""
-    if (rank := sparsity.rank) is not None:
-        rows, columns = rank[rows], rank[columns]
-    targets = np.empty(len(rows), np.int64)
-    triangles.locate(sparsity.indptr, sparsity.indices, rows, columns, targets)
-    return targets
-
-
 def map_onto(
-    sparsity: Sparsity, rows: HostArray, columns: HostArray, unit: bool
+    pattern: Positions, rows: HostArray, columns: HostArray, unit: bool = False
 ) -> tuple[EntryMap, HostArray]:
-    """From these entries to the triangle's, with zeros for the rest; and which of them it lacks."""
-    targets = located(sparsity, rows, columns)
-    inside = targets >= 0
+    """The map from these entries of A to a pattern's, and a mask of those that the pattern lacks.
+
+    Its other entries get zeros. With ``unit``, the diagonal of a triangle gets ones.
+    """
+    targets, at = np.empty(len(rows), np.int64), (rows, columns)
+    if isinstance(pattern, Sparsity) and pattern.permutation:
+        at = pattern.permutation.rank[rows], pattern.permutation.rank[columns]
+    triangles.locate(pattern.indptr, pattern.indices, *at, targets)
+    inside = (targets >= 0) & (rows != columns) if unit else targets >= 0
+    entries = _collected(inside, targets[inside], pattern.nnz, rows, columns)
     if unit:
-        is_diagonal = np.zeros(sparsity.nnz, bool)
-        is_diagonal[sparsity.diagonal_offsets] = True
-        inside &= ~is_diagonal[targets]
-    entries = _collected(inside, targets[inside], sparsity.nnz, rows, columns)
-    if unit:
-        entries.sources[is_diagonal] = ONE
+        assert isinstance(pattern, Sparsity)
+        entries.sources[pattern.diagonal_offsets] = ONE
     return entries, targets < 0
 
 
-def map_of_strays(
-    stray: HostArray, rows: HostArray, columns: HostArray
+def map_to_positions(
+    chosen: HostArray, rows: HostArray, columns: HostArray
 ) -> tuple[EntryMap, HostArray]:
-    """From the entries that are marked to their distinct positions, which it also returns."""
-    keys = rows[stray].astype(np.int64) << 32 | columns[stray]
+    """The map from the chosen entries to their distinct positions, and those as (row, column)."""
+    keys = rows[chosen].astype(np.int64) << 32 | columns[chosen]
     keys, targets = np.unique(keys, return_inverse=True)
-    return _collected(stray, targets, len(keys), rows, columns), np.c_[divmod(keys, 1 << 32)]
+    return _collected(chosen, targets, len(keys), rows, columns), np.c_[divmod(keys, 1 << 32)]

@@ -62,13 +62,17 @@ class Options:
 
     def storage_for(self, matrix: DType) -> DType:
         """The format in which a matrix of this dtype is kept."""
-        chosen = [dtype for dtype in (self.storage, self.precision) if dtype is not None]
-        if matrix.kind == "c" and any(dtype.itemsize == 2 for dtype in chosen):
+        storage, precision = self.storage, self.precision
+        if matrix.kind == "c" and any(
+            d is not None and d.itemsize == 2 for d in (storage, precision)
+        ):
             raise ValueError(
                 "a complex matrix cannot be solved in a 16-bit format; "
                 "use 'float32' or 'float64' for precision and storage"
             )
-        return chosen[0] if chosen else own_format(matrix)
+        if storage is None:
+            return own_format(matrix) if precision is None else precision
+        return storage
 
     def route(self, matrix: DType, b: DType) -> Route:
         return route(matrix, self.storage_for(matrix), self.precision, b, self.scale)

@@ -8,7 +8,7 @@ from .._types import HostArray
 from ..kernels.cpu.jit import import_late
 from ..kernels.cpu.ordering import sort_topologically
 from .arrays import packed
-from .sparsity import inverted, rows_of
+from .sparsity import Permutation, rows_of
 
 _NAMED_ROWS = 12  # Of a cycle.
 
@@ -58,9 +58,9 @@ def triangular_order(matrix: sp.csr_array) -> HostArray | None:
     return order
 
 
-def permuted(matrix: sp.csr_array, order: HostArray) -> sp.csr_array:
+def permuted(matrix: sp.csr_array, permutation: Permutation) -> sp.csr_array:
     """matrix[order][:, order], as canonical CSR."""
-    arrays = matrix.data, inverted(order)[matrix.indices], matrix.indptr
-    result = sp.csr_array(arrays, shape=matrix.shape)[order]
+    arrays = matrix.data, permutation.rank[matrix.indices], matrix.indptr
+    result = sp.csr_array(arrays, shape=matrix.shape)[permutation.order]
     result.sort_indices()
     return result

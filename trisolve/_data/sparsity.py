@@ -1,13 +1,12 @@
 """A triangle's positions, without values: what plans are made from."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._types import HostArray
+from .._types import Array, HostArray
 from ..kernels.cpu.gather import take
 
 
@@ -34,22 +33,27 @@ def inverted(order: HostArray) -> HostArray:
     return inverse
 
 
-@dataclass(frozen=True, eq=False)
-class Sparsity:
-    """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first."""
+class Permutation(NamedTuple):
+    """Row i of a permuted array is row order[i] of the original; ``rank`` is the inverse."""
 
-    indptr: HostArray  # int64
-    indices: HostArray  # int32
-    lower: bool
-    order: HostArray | None = None  # int32: the triangle is A[order][:, order]. None if it is A.
+    order: Array
+    rank: Array
 
     @classmethod
-    def of(
-        cls, matrix: sp.csr_array, lower: bool, copy: bool, order: HostArray | None = None
-    ) -> "Sparsity":
-        """The positions of a SciPy matrix that is already such a triangle."""
-        indptr = matrix.indptr.astype(np.int64, copy=copy)
-        return cls(indptr, matrix.indices.astype(np.int32, copy=copy), lower, order)
+    def of(cls, order: HostArray) -> "Permutation":
+        return cls(order, inverted(order))
+
+    @property
+    def inverse(self) -> "Permutation":
+        return Permutation(self.rank, self.order)
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """The index arrays of sorted CSR without duplicates."""
+
+    indptr: HostArray
+    indices: HostArray
 
     @property
     def n(self) -> int:
@@ -58,6 +62,27 @@ class Sparsity:
     @property
     def nnz(self) -> int:
         return len(self.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity(Positions):
+    """A triangle in which each row holds its diagonal: last if ``lower``, else first.
+
+    ``indptr`` is int64 and ``indices`` int32. With a ``permutation``, it is A[order][:, order].
+    """
+
+    lower: bool
+    permutation: Permutation | None = None
+
+    @classmethod
+    def of(cls, matrix: sp.csr_array, lower: bool, copy: bool) -> "Sparsity":
+        """The positions of a SciPy matrix that is already such a triangle."""
+        indptr = matrix.indptr.astype(np.int64, copy=copy)
+        return cls(indptr, matrix.indices.astype(np.int32, copy=copy), lower)
+
+    def in_order(self, permutation: Permutation | None) -> "Sparsity":
+        """The same triangle, as that of a permuted A."""
+        return replace(self, permutation=permutation)
 
     @property
     def csr(self) -> tuple[HostArray, HostArray, bool]:
@@ -72,18 +97,18 @@ class Sparsity:
     def diagonal_offsets(self) -> HostArray:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
-    @cached_property
-    def rank(self) -> HostArray | None:
-        """For each row of A, its row in the triangle."""
-        return None if self.order is None else inverted(self.order)
-
     @property
-    def arrays(self) -> list[Any]:
-        return [self.indptr, self.indices, self.order, self.rank]
+    def order(self) -> HostArray | None:
+        """For each row of the triangle, its row in A. None stands for the same."""
+        return self.permutation.order if self.permutation else None
 
     def by_rows_of_a(self, array: HostArray) -> HostArray:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
-        return array if self.rank is None else array[self.rank]
+        return array[self.permutation.rank] if self.permutation else array
+
+    def diagonal_by_rows_of_a(self) -> HostArray:
+        """The offsets of the diagonal, in the order of A's rows."""
+        return self.by_rows_of_a(self.diagonal_offsets).astype(self.offset_dtype)
 
     def entry(self, offset: int) -> tuple[int, int]:
         """The row and column in A."""
@@ -98,4 +123,4 @@ class Sparsity:
     def transposed(self) -> tuple["Sparsity", HostArray]:
         """The transpose, and for each of its entries the offset here."""
         flipped = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
-        return Sparsity.of(flipped, not self.lower, False, self.order), flipped.data
+        return Sparsity.of(flipped, not self.lower, False).in_order(self.permutation), flipped.data

@@ -11,7 +11,7 @@ from ..kernels.cpu import triangles
 from .arrays import packed
 from .formats import numeric
 from .reorder import is_permuted_triangle, permuted, triangular_order
-from .sparsity import Sparsity, entry_at
+from .sparsity import Permutation, Sparsity, entry_at
 from .validation import canonical, few_entries, first_missing
 
 PATTERN = "the pattern"  # The name of a matrix whose values do not count.
@@ -33,9 +33,9 @@ class Triangle:
     def diagonal(self) -> HostArray:
         return self.data[self.sparsity.diagonal_offsets]
 
-    def in_order(self, order: HostArray | None) -> "Triangle":
-        """The same triangle, as that of A[order][:, order]."""
-        return replace(self, sparsity=replace(self.sparsity, order=order))
+    def in_order(self, permutation: Permutation | None) -> "Triangle":
+        """The same triangle, as that of a permuted A."""
+        return replace(self, sparsity=self.sparsity.in_order(permutation))
 
     def to_scipy(self, copy: bool = True) -> sp.csr_array:
         return self.sparsity.to_scipy(self.data, copy)
@@ -137,7 +137,8 @@ def triangle_of(
         raise singular(first_missing(few.row[few.row == few.col]), name)
     matrix, dtype = canonical(A, name), numeric(A.dtype, name)
     if reorder and (order := triangular_order(matrix)) is not None:
-        triangle = cut_triangle(permuted(matrix, order), True, dtype)[0].in_order(order)
+        permutation = Permutation.of(order)
+        triangle = cut_triangle(permuted(matrix, permutation), True, dtype)[0].in_order(permutation)
     else:
         triangle = _checked_cut(matrix, lower, check, dtype, name)
     if unit:
@@ -154,7 +155,7 @@ def check_size(sparsity: Sparsity, n: int) -> None:
         )
 
 
-def outside(entry: tuple[int, ...]) -> ValueError:
+def outside_pattern(entry: tuple[int, ...]) -> ValueError:
     return ValueError(
         f"entry {entry} of the new matrix is outside the pattern that was analysed; "
         "build a new solver"

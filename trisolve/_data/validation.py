@@ -6,6 +6,7 @@ Nothing here writes to the user's arrays or to the flags that their matrix cache
 
 import math
 from collections.abc import MutableSequence, Sequence
+from functools import cache
 from itertools import chain
 from numbers import Number
 from typing import Any, TypeGuard
@@ -193,6 +194,7 @@ def _from_diagonals(A: SparseMatrix, data: HostArray, name: str) -> sp.dia_array
     return sp.dia_array((data, offsets), shape=A.shape)
 
 
+@cache
 def working_dtype(dtype: DType) -> DType:
     """A dtype that SciPy computes in and that holds this one's values."""
     return dtype if dtype.kind == "c" else promote(own_format(dtype), FLOAT32)

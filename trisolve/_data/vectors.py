@@ -40,8 +40,10 @@ def check_rows(shape: tuple[int, ...], n: int, name: str = "b", batched: bool = 
 
 
 def as_columns(b: ArrayLike, n: int, name: str = "b", batched: bool = False) -> Array:
+    """Right-hand sides for n rows, as ``as_array`` has them."""
     b = as_array(b, name)
-    check_rows(b.shape, n, name, batched)
+    if b.shape != (n,):
+        check_rows(b.shape, n, name, batched)
     return b
 
 

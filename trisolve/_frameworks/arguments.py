@@ -5,6 +5,7 @@ from typing import Any
 from .._data.vectors import batch_shape, check_rows, check_values
 from .._solve.operator import Flipped, Inverse
 from .._solve.pattern import Pattern
+from .operations import Owner
 
 
 def check_pattern(P: object) -> None:
@@ -15,7 +16,7 @@ def check_pattern(P: object) -> None:
 
 
 def check_shapes(values: Any, b: Any, n: int, nnz: int) -> None:
-    """For a solve with a pattern of n rows and so many values."""
+    """Check the operands of a solve with a pattern of n rows and so many values."""
     check_values(values, nnz)
     check_rows(tuple(b.shape), n, batched=True)
     if values.ndim > 1 and b.ndim > 2:
@@ -32,8 +33,8 @@ def unflipped(M: Inverse) -> tuple[Inverse, bool, bool]:
     return (M._base, *M._flags) if isinstance(M, Flipped) else (M, False, False)
 
 
-def check_operands(name: str, owner: Any, nnz: int, operands: tuple[Any, ...]) -> None:
-    """For an operation that a graph calls by itself, perhaps with another pattern than it knew."""
+def check_operands(name: str, owner: Owner, nnz: int, operands: tuple[Any, ...]) -> None:
+    """Check what a graph passes: it may run with another owner than it was traced with."""
     first, last = operands[0], operands[-1]
     shape, expected = tuple(last.shape), (*last.shape[:-2], getattr(owner, "nnz", 0))
     if not (

@@ -6,35 +6,42 @@ A stands for its transpose.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from .._backends.base import Backend
 from .._backends.choose import backend_at
 from .._data.arrays import device_of
 from .._solve.operator import Inverse, copy_into
 from .._solve.pattern import Pattern
+from .._types import Array
+
+Owner: TypeAlias = Pattern | Inverse  # What an operation belongs to.
 
 
-def _block(vectors: Any) -> Any:
+def _block(vectors: Array) -> Array:
     return vectors[:, None] if vectors.ndim == 1 else vectors
 
 
-def _solve(P: Pattern, backend: Backend, transpose: bool, values: Any, b: Any, out: Any) -> None:
+def _solve(
+    P: Pattern, backend: Backend, transpose: bool, values: Array, b: Array, out: Array
+) -> None:
     """A^-1 b."""
-    P._solved(P._gatherer(device_of(out)), values, b, transpose, False, out)
+    P._apply(device_of(out), values, b, (transpose, False), out)
 
 
-def _multiply(P: Pattern, backend: Backend, transpose: bool, values: Any, x: Any, out: Any) -> None:
+def _multiply(
+    P: Pattern, backend: Backend, transpose: bool, values: Array, x: Array, out: Array
+) -> None:
     """-A x, without the ones of a unit diagonal."""
     backend.multiply(P._products.groups(backend, transpose), values, _block(x), _block(out))
 
 
-def _sample(P: Pattern, backend: Backend, transpose: bool, y: Any, x: Any, out: Any) -> None:
+def _sample(P: Pattern, backend: Backend, transpose: bool, y: Array, x: Array, out: Array) -> None:
     """-y x^T at A's entries alone, and zero for each value that a solve ignores."""
     backend.sample(P._products.entries(backend, transpose), _block(y), _block(x), out)
 
 
-def _apply(M: Inverse, backend: Backend, transpose: bool, b: Any, out: Any) -> None:
+def _apply(M: Inverse, backend: Backend, transpose: bool, b: Array, out: Array) -> None:
     """M b, with no batch."""
     trans = "T" if transpose else "N"
     if M._result_dtype(b.dtype) == out.dtype:
@@ -56,7 +63,7 @@ def result_shape(name: str, nnz: int, last: tuple[int, ...]) -> tuple[int, ...]:
     return (*last[:-2], nnz) if name == "sample" else tuple(last)
 
 
-def run(name: str, owner: Any, transpose: bool, *arrays: Any) -> None:
+def run(name: str, owner: Owner, transpose: bool, *arrays: Array) -> None:
     """The arrays are the operands and then ``out``."""
     if arrays[-1].size:
         backend = backend_at(device_of(arrays[-1]))

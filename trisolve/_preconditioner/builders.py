@@ -1,40 +1,38 @@
 """The preconditioners that are built from a matrix."""
 
-from typing import Any
-
 from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
 from .._data.options import Options
 from .._data.validation import as_matrix
-from .factorise import METHODS, factorise, source_of
-from .listing import listing_of
-from .operator import Preconditioner
-from .orderings import as_ordering
+from .._types import ArrayLike
+from .factorise import factorise, source_of, warn_if_unread
+from .methods import METHODS
+from .operator import Contents, Preconditioner, permutations_of
 from .recipe import Recipe
-from .stored import Contents, permutations_of
-from .structure import structure_of
+from .structure import FactorMap, as_ordering, structure_of
 
 
-def _contents(A: Any, recipe: Recipe, ordering: Any, scale: bool) -> Contents:
-    ordering, source = as_ordering(ordering, A.shape[0]), source_of(A, recipe)
-    matrix = source.to_scipy()
-    structure = structure_of(matrix, recipe, ordering, METHODS[recipe.method].hermitian)
-    factors = factorise(source, listing_of(matrix, structure, recipe), recipe, scale)
-    return Contents(factors, recipe, permutations_of(structure.order), structure.is_fill)
-
-
-def _from_matrix(A: Any, recipe: Recipe, ordering: Any, options: Options) -> Preconditioner:
+def _from_matrix(
+    A: ArrayLike, recipe: Recipe, ordering: str | ArrayLike | None, options: Options
+) -> Preconditioner:
     A = as_matrix(A)
-    backend = backend_for(options, A)
-    return Preconditioner(_contents(A, recipe, ordering, options.scale), options, backend)
+    backend, ordering = backend_for(options, A), as_ordering(ordering, A.shape[0])
+    source = source_of(A, recipe)
+    structure = structure_of(source.to_scipy(), recipe, ordering, METHODS[recipe.method].hermitian)
+    factor_map = FactorMap.of(source.to_scipy(), structure, recipe)
+    warn_if_unread(source, factor_map, recipe)
+    factors = factorise(source, factor_map, recipe, options.scale)
+    del source, factor_map  # Planning needs the memory.
+    contents = Contents(factors, recipe, permutations_of(structure.order), structure)
+    return Preconditioner(contents, options, backend)
 
 
 def ic(
-    A: Any,
+    A: ArrayLike,
     fill: int = 0,
     *,
-    ordering: Any = None,
+    ordering: str | ArrayLike | None = None,
     shift: float | str = "auto",
     modified: float = 0,
     lower: bool | None = None,
@@ -74,9 +72,8 @@ def ic(
 
     Returns
     -------
-    M : LinearOperator
-        The inverse of ``L L^H``, with ``solve``, ``L``, ``U``, ``perm_r``, ``perm_c``,
-        ``with_values`` and ``info``.
+    M : Preconditioner
+        The inverse of ``L L^H``.
 
     Raises
     ------
@@ -97,10 +94,10 @@ def ic(
 
 
 def ilu(
-    A: Any,
+    A: ArrayLike,
     fill: int = 0,
     *,
-    ordering: Any = None,
+    ordering: str | ArrayLike | None = None,
     modified: float = 0,
     factor_precision: DTypeLike | None = None,
     precision: DTypeLike | None = None,
@@ -121,8 +118,8 @@ def ilu(
 
     Returns
     -------
-    M : LinearOperator
-        The inverse of ``L U``, as for `ic`.
+    M : Preconditioner
+        The inverse of ``L U``.
 
     Raises
     ------
@@ -142,7 +139,7 @@ def ilu(
 
 
 def ic0(
-    A: Any,
+    A: ArrayLike,
     shift: float | str = "auto",
     *,
     lower: bool | None = None,
@@ -161,7 +158,7 @@ def ic0(
 
     Returns
     -------
-    M : LinearOperator
+    M : Preconditioner
 
     Examples
     --------
@@ -173,7 +170,7 @@ def ic0(
 
 
 def ilu0(
-    A: Any,
+    A: ArrayLike,
     *,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
@@ -190,7 +187,7 @@ def ilu0(
 
     Returns
     -------
-    M : LinearOperator
+    M : Preconditioner
 
     Examples
     --------
@@ -203,10 +200,10 @@ def ilu0(
 
 
 def ssor(
-    A: Any,
+    A: ArrayLike,
     omega: float = 1.0,
     *,
-    ordering: Any = None,
+    ordering: str | ArrayLike | None = None,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
     scale: bool = True,
@@ -228,8 +225,8 @@ def ssor(
 
     Returns
     -------
-    M : LinearOperator
-        The inverse of ``(D + omega E) D^-1 (D + omega F) / (omega (2 - omega))``, as for `ic`.
+    M : Preconditioner
+        The inverse of ``(D + omega E) D^-1 (D + omega F) / (omega (2 - omega))``.
 
     Raises
     ------

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from .._backends.cpu.convert import convert
-from .._backends.cpu.values import exponents_of, sizes_of
+from .._backends.cpu.ops import exponents_of, sizes_of
 from .._data.sparsity import rows_of
 from .._types import HostArray
-from .numeric import Result, Task
+from .methods import Result, Task
 
 _NONE = -(2**13)  # The exponent of a zero: below all others, whatever their shifts.
 
@@ -25,7 +25,7 @@ def _to_one(exponents: HostArray, groups: HostArray, n: int) -> HostArray:
 
 
 def _shifts(task: Task, hermitian: bool) -> tuple[HostArray, HostArray]:
-    """For A's rows and columns. A Hermitian A gets a diagonal in [1, 4).
+    """The exponents that scale A's rows and columns. A Hermitian A gets a diagonal in [1, 4).
 
     Any other gets its rows' and then its columns' largest entries near 1. That can lose a pivot to
     a neighbour in other units, so it is tried from three starts: for units that belong to the rows,
@@ -49,7 +49,7 @@ def _shifted(values: HostArray, shifts: HostArray) -> HostArray:
 
 def equilibrated(method: Callable[[Task], Result], task: Task, hermitian: bool) -> Result:
     """Factorise 2^left A 2^right, and give A's own factors. Both are in their sparsities' order."""
-    source, (lower, upper, order, *_) = task.source, task.listing
+    source, (lower, upper, order, *_) = task.source, task.factor_map
     left, right = _shifts(task, hermitian)
     values = _shifted(task.values, left[rows_of(source)] + right[source.indices])
     if order is not None:

@@ -1,23 +1,25 @@
 """Preconditioners from factors that were computed elsewhere."""
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
+from scipy.sparse.linalg import SuperLU
 
 from .._backends.choose import backend_for
+from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
 from .._data.formats import promote
 from .._data.options import Options
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, as_permutation
+from .._types import ArrayLike, HostArray
 from .factorise import Factors
-from .operator import Preconditioner
+from .operator import Contents, Preconditioner, permutations_of
 from .recipe import Recipe
-from .stored import Contents, permutations_of
-from .superlu import check_solve
 
 
-def _given(L: Any, U: Any) -> Factors:
+def _given(L: ArrayLike, U: ArrayLike | None) -> Factors:
     """A user's factors, in one dtype."""
     named = {"L": L} if U is None else {"L": L, "U": U}
     given = [
@@ -34,10 +36,10 @@ def _given(L: Any, U: Any) -> Factors:
 
 
 def from_factors(
-    L: Any,
-    U: Any = None,
+    L: ArrayLike,
+    U: ArrayLike | None = None,
     *,
-    perm: Any = None,
+    perm: ArrayLike | None = None,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
     scale: bool = True,
@@ -57,8 +59,8 @@ def from_factors(
 
     Returns
     -------
-    M : LinearOperator
-        The inverse of ``L U``, as for `ic` but without ``with_values``.
+    M : Preconditioner
+        The inverse of ``L U``. It has no matrix for ``with_values`` to follow.
 
     Examples
     --------
@@ -73,8 +75,44 @@ def from_factors(
     return Preconditioner(Contents(factors, Recipe("from_factors"), orders), options, backend)
 
 
+def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:
+    """What ``lu.solve`` gives; None if it cannot solve, and so means no more than its factors."""
+    model = lu.L.data if is_device_sparse(lu.L) else lu.L
+    for form in b, b[:, None]:
+        with suppress(Exception):
+            given = to_device_of(model, form) if on_device(model) else form.copy()
+            return np.asarray(to_host(lu.solve(given))).reshape(b.shape)
+    return None
+
+
+def _check_solve(lu: SuperLU, factors: Factors, perm_r: HostArray, perm_c: HostArray) -> None:
+    """Give ``lu.solve`` one right-hand side, and put its answer into the factors' equations.
+
+    A residual, unlike a comparison of solutions, is small however ill-conditioned the factors are.
+    """
+    if isinstance(lu, SuperLU) or factors.upper is None:
+        return
+    L, U = factors.lower.to_scipy(copy=False), factors.upper.to_scipy(copy=False)
+    probe = np.random.default_rng(0).uniform(1, 2, len(perm_r))
+    with np.errstate(all="ignore"):
+        b = (L @ (U @ probe)).astype(L.dtype)
+        if (x := _own_solution(lu, b[perm_r])) is None:
+            return
+        x = x[np.argsort(perm_c)]
+        in_single = np.array_equal(x, x.astype(np.complex64))  # Whatever dtype it came back in.
+        eps = float(np.finfo(np.float32 if in_single else b.dtype).eps)
+        terms = sum(np.diff(factor.indptr).max(initial=0) + 4 for factor in (L, U))
+        # Half the digits for a solve that refines against A, and rounding for a large x.
+        bound = abs(L) @ (abs(U) @ (np.sqrt(eps) * probe + 4 * terms * eps * abs(x)))
+        if (abs(b - L @ (U @ x)) > bound).any():
+            raise TypeError(
+                f"lu is a {type(lu).__name__} whose solve does more than its L, U, perm_r and "
+                "perm_c say, such as scaling the rows; pass scipy.sparse.linalg.splu(A)"
+            )
+
+
 def from_superlu(
-    lu: Any,
+    lu: SuperLU,
     *,
     precision: DTypeLike | None = None,
     storage: DTypeLike | None = None,
@@ -94,7 +132,7 @@ def from_superlu(
 
     Returns
     -------
-    M : LinearOperator
+    M : Preconditioner
         As for `from_factors`.
 
     Raises
@@ -114,5 +152,5 @@ def from_superlu(
     backend, factors = backend_for(options, lu.L), _given(lu.L, lu.U)
     n = factors.lower.n
     orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
-    check_solve(lu, factors, *orders)
+    _check_solve(lu, factors, *orders)
     return Preconditioner(Contents(factors, Recipe("from_superlu"), orders), options, backend)

@@ -1,25 +1,61 @@
-"""The operator behind every preconditioner: two triangular solves between two permutations."""
+"""``Preconditioner``: two triangular solves between two permutations, and their stored form."""
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
 from .._backends.choose import backend_for
-from .._data.arrays import host_bytes
+from .._data.memory import arrays_in, host_bytes
 from .._data.options import Options
-from .._data.sparsity import inverted
-from .._data.validation import as_matrix
+from .._data.sparsity import Permutation, inverted
+from .._data.validation import as_matrix, as_permutation
+from .._solve import pickling
+from .._solve.analysis import Analysis, Gatherer
 from .._solve.operator import Inverse, with_same_options
-from .._solve.pickling import VERSION, checked_state, dump_options, load_options
-from .._solve.prepared import PreparedTriangle
-from .._types import DType, HostArray
-from . import stored
-from .application import Application, application, takes_of
-from .factorise import METHODS, Factors
+from .._solve.pickling import damaged
+from .._solve.stages import Permute, Stage, Substitute
+from .._types import ArrayLike, HostArray
+from .factorise import Factors
+from .methods import METHODS
+from .recipe import Recipe
 from .structure import Structure
-from .update import Refactoriser
+from .update import Factored, Refactoriser
+
+Permutations: TypeAlias = tuple[HostArray, HostArray] | None  # SuperLU's perm_r and perm_c.
+
+
+class Contents(NamedTuple):
+    """All that a preconditioner is, but for its options."""
+
+    factors: Factors
+    recipe: Recipe
+    permutations: Permutations = None
+    structure: Structure | None = None  # None if the factors were given.
+
+
+def permutations_of(order: HostArray | None) -> Permutations:
+    """Those of factors of A[order][:, order]."""
+    return None if order is None else (rank := inverted(order), rank)
+
+
+def _permuting(
+    permutations: Permutations, backend: Backend
+) -> tuple[Permutation | None, list[Stage]]:
+    """The permutation for the plans to follow; or else the stages before and after the solves."""
+    if permutations is None:
+        return None, []
+    rows, columns = permutations
+    into = Permutation.of(rows).inverse
+    if rows is columns and backend.folds_order:
+        return into, []
+    into = Permutation(*map(backend.persistent, into))
+    back = into.inverse
+    if rows is not columns:
+        back = Permutation(*map(backend.persistent, Permutation.of(columns)))
+    return None, [Permute(backend, into), Permute(backend, back)]
 
 
 class Preconditioner(Inverse):
@@ -46,50 +82,43 @@ class Preconditioner(Inverse):
 
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
 
-    def __init__(self, contents: stored.Contents, options: Options, backend: Backend) -> None:
-        (lower, upper, shift), self._recipe, self._permutations, is_fill = contents
-        order = None
-        if self._permutations and np.array_equal(*self._permutations):
-            order = inverted(rank := self._permutations[0])
-            self._permutations = rank, rank
-        folded = order if backend.folds_order else None
+    def __init__(self, contents: Contents, options: Options, backend: Backend) -> None:
+        factors, recipe, permutations, structure = contents
+        if permutations and np.array_equal(*permutations):
+            permutations = permutations[0], permutations[0]
+        sparsities = structure.triangles if structure else [t.sparsity for t in factors.triangles]
         with backend.active():
-            self._takes = takes_of(self._permutations if folded is None else None, backend)
-            factors = [
-                PreparedTriangle.of(factor.in_order(folded), options, backend)
-                for factor in filter(None, (lower, upper))
-            ]
-            structure = Structure(lower.sparsity, upper.sparsity if upper else None, order, is_fill)
-            self._refactoriser = Refactoriser(structure, self._recipe, factors)
-            self._set_up(factors[0], factors[1] if upper else None, shift)
+            folded, ends = _permuting(permutations, backend)
+            analyses = [Analysis(sparsity.in_order(folded), backend) for sparsity in sparsities]
+            # Most preconditioners never get new values, so these gatherers are dropped.
+            factored = Factored.of(factors, analyses, options, lambda _: Gatherer())
+        refactoriser = Refactoriser(recipe, structure, analyses) if structure else None
+        self._set_up(factored, recipe, permutations, ends, refactoriser)
 
     def _set_up(
-        self, lower: PreparedTriangle, upper: PreparedTriangle | None, shift: float | None
+        self,
+        factored: Factored,
+        recipe: Recipe,
+        permutations: Permutations,
+        ends: list[Stage],
+        refactoriser: Refactoriser | None,
     ) -> None:
-        super().__init__(lower.dtype, lower.sparsity.n, lower.backend)
-        self._lower, self._upper, self._shift = lower, upper, shift
-        self._applications: dict[tuple[Any, ...], Application] = {}
-        if upper is None:
-            lower.load(transpose=True, k=1)  # Now, so that no application waits for it.
-
-    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        key = transpose, conjugate, b.dtype, b.ndim == 1
-        if (apply := self._applications.get(key)) is None:
-            apply = self._applications[key] = application(
-                self._lower, self._upper, self._takes, *key
-            )
-        return apply(b, out)
-
-    def _result_dtype(self, b: DType) -> DType:
-        return self._lower.result_dtype(b)
+        lower, *upper = factored.values
+        second = (
+            Substitute(upper[0]) if upper else Substitute(lower, transpose=True, conjugate=True)
+        )
+        super().__init__(lower.dtype, [*ends[:1], Substitute(lower), second, *ends[1:]], lower)
+        self._factored, self._recipe, self._permutations = factored, recipe, permutations
+        self._ends, self._refactoriser = ends, refactoriser
 
     @property
-    def L(self) -> Any:
-        return self._lower.triangle.to_scipy()
+    def L(self) -> sp.csr_array:
+        return self._values.triangle.to_scipy()
 
     @property
-    def U(self) -> Any:
-        return self._upper.triangle.to_scipy() if self._upper else self.L.conj().T.tocsr()
+    def U(self) -> sp.csr_array:
+        _, *upper = self._factored.values
+        return upper[0].triangle.to_scipy() if upper else self.L.conj().T.tocsr()
 
     @property
     def perm_r(self) -> HostArray | None:
@@ -101,25 +130,25 @@ class Preconditioner(Inverse):
 
     @property
     def shift(self) -> float | None:
-        return self._shift
+        return self._factored.shift
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
-        parts = {"L": self._lower.info} | ({"U": self._upper.info} if self._upper else {})
-        takes = {id(take): take for pair in self._takes for take in pair}.values()
-        arrays = self._lower.arrays + (self._upper.arrays if self._upper else [])
-        arrays += *takes, *(self._permutations or ()), *self._refactoriser.arrays
+        parts = {
+            name: values.info for name, values in zip("LU", self._factored.values, strict=False)
+        }
+        orders = sum(array.nbytes for array in arrays_in(self._ends))
         return {
             "method": self._recipe.name,
             "device": self._backend.name,
-            "bytes": sum(take.nbytes for take in takes) + sum(p["bytes"] for p in parts.values()),
-            "host_bytes": host_bytes(arrays),
-            "underflows": sum(part["underflows"] for part in parts.values()),
+            "bytes": orders + sum(part["bytes"] for part in parts.values()),
+            "host_bytes": host_bytes(vars(self)),
+            "underflows": self._factored.underflows + sum(p["underflows"] for p in parts.values()),
             **parts,
         }
 
-    def with_values(self, A: Any) -> "Preconditioner":
+    def with_values(self, A: ArrayLike) -> "Preconditioner":
         """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
 
         The ordering and the fill stay as they are. Entries that A lacks count as stored zeros, and
@@ -132,31 +161,78 @@ class Preconditioner(Inverse):
         ValueError
             If A has a nonzero outside the first matrix's pattern.
         """
-        if self._recipe.method not in METHODS:
+        if self._refactoriser is None:
             raise TypeError(
                 "this preconditioner was not built from a matrix; "
                 f"call {self._recipe.method} with new factors"
             )
-        new = type(self).__new__(type(self))
-        new._recipe, new._permutations, new._takes = self._recipe, self._permutations, self._takes
         try:
             with self._backend.active():
-                lower, upper, shift = self._refactoriser.prepared(as_matrix(A), self._lower.options)
-                new._set_up(lower, upper, shift)
+                refactoriser = self._refactoriser.completed_by(A := as_matrix(A))
+                factored = refactoriser.factorise(A, self._values.options)
         except (LinAlgError, OverflowError) as error:
             with_same_options(error)
             raise
-        new._refactoriser = self._refactoriser.shared_with(lower, upper)
+        new = type(self).__new__(type(self))
+        new._set_up(factored, self._recipe, self._permutations, self._ends, refactoriser)
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        upper = self._upper.triangle if self._upper else None
-        factors = Factors(self._lower.triangle, upper, self._shift)
-        is_fill = self._refactoriser.structure.is_fill
-        state = stored.dump(stored.Contents(factors, self._recipe, self._permutations, is_fill))
-        return {"version": VERSION, "options": dump_options(self._lower), **state}
+        recipe, (values, shift, underflows) = self._recipe, self._factored
+        structure = self._refactoriser.structure if self._refactoriser else None
+        triangles = [pickling.dump_triangle(own.triangle) for own in values]
+        spare = structure.upper if structure and len(values) == 1 else None
+        return {
+            "version": pickling.VERSION,
+            "options": pickling.dump_options(self._values),
+            "triangles": [*triangles, None][:2],
+            "upper_positions": spare
+            and pickling.dump_positions(spare),  # SSOR may need them again.
+            "shift": shift,
+            "underflows": underflows,
+            "method": recipe.method,
+            "parameter": recipe.parameter,
+            "permutations": self._permutations,
+            "reads_lower": recipe.reads_lower,
+            "fill": recipe.fill,
+            "is_fill": list(structure.is_fill) if structure else [],
+            "modified": recipe.modified,
+            "factor_precision": None if recipe.precision is None else recipe.precision.name,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = checked_state(state)
-        options = load_options(state["options"])
-        Preconditioner.__init__(self, stored.load(state), options, backend_for(options))
+        state = pickling.checked_state(state)
+        options = pickling.load_options(state["options"])
+        Preconditioner.__init__(self, _load(state), options, backend_for(options))
+
+
+def _load(state: dict[str, Any]) -> Contents:
+    """The contents of a stored state, validated so that a damaged one reaches no kernel."""
+    lower, upper = (stored and pickling.load_triangle(stored) for stored in state["triangles"])
+    if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
+        fault = f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}"
+        raise damaged(fault)
+    spare = state["upper_positions"] and pickling.load_positions(state["upper_positions"])
+    positions = upper.sparsity if upper else spare
+    if not lower.sparsity.lower or (positions and (positions.lower or positions.n != lower.n)):
+        raise damaged("its factors are not a lower and an upper triangle of one size")
+    keys = "method", "parameter", "reads_lower", "fill", "modified", "factor_precision"
+    with pickling.validating():
+        recipe, orders = (
+            Recipe.checked(*(state[key] for key in keys)),
+            state["permutations"] or None,
+        )
+        if orders:
+            rows, columns = (as_permutation(order, lower.n, "an order") for order in orders)
+            orders = rows, columns
+    factors = Factors(lower, upper, state["shift"], state["underflows"])
+    is_fill, structure = tuple(np.asarray(mask, bool) for mask in state["is_fill"]), None
+    shapes = [triangle.data.shape for triangle in factors.triangles if recipe.fill]
+    fits = [mask.shape for mask in is_fill] == shapes
+    if method := METHODS.get(recipe.method):
+        fits &= not method.packs or (not spare and method.hermitian == (upper is None))
+        fits &= not orders or np.array_equal(*orders)
+        structure = Structure(lower.sparsity, positions, orders and inverted(orders[0]), is_fill)
+    if not fits:
+        raise damaged(f"its factors are not those of {recipe.name}")
+    return Contents(factors, recipe, orders, structure)

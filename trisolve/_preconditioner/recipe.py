@@ -1,9 +1,10 @@
 """How a preconditioner was made, and the checks of the keywords that say so."""
 
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._data.formats import FLOAT64, as_format
 from .._data.options import as_flag
@@ -12,7 +13,7 @@ from .._types import DType
 
 class Recipe(NamedTuple):
     method: str
-    parameter: Any = None  # The shift or omega that was asked for.
+    parameter: float | str = 0.0  # The shift or omega that was asked for.
     reads_lower: bool | None = None  # Which triangle stands for a Hermitian A; None for both.
     fill: int = 0
     modified: float = 0.0
@@ -22,11 +23,11 @@ class Recipe(NamedTuple):
     def checked(
         cls,
         method: str,
-        parameter: Any = None,
-        lower: Any = None,
-        fill: Any = 0,
-        modified: Any = 0,
-        factor_precision: Any = None,
+        parameter: object = None,
+        lower: object = None,
+        fill: object = 0,
+        modified: object = 0,
+        factor_precision: DTypeLike | None = None,
     ) -> "Recipe":
         if isinstance(fill, bool) or not isinstance(fill, Integral) or int(fill) < 0:
             raise ValueError(f"fill={fill!r} is not a level of fill; pass a whole number from 0 up")
@@ -37,7 +38,7 @@ class Recipe(NamedTuple):
             precision = as_format(factor_precision, "factor_precision")
         return cls(
             method,
-            _PARAMETERS[method](parameter) if method in _PARAMETERS else None,
+            _PARAMETERS[method](parameter) if method in _PARAMETERS else 0.0,
             None if lower is None else as_flag(lower, "lower"),
             int(fill),
             float(modified),
@@ -49,7 +50,7 @@ class Recipe(NamedTuple):
         return f"{self.method}{self.fill}" if self.method in ("ic", "ilu") else self.method
 
 
-def _as_shift(shift: Any) -> float | str:
+def _as_shift(shift: object) -> float | str:
     if isinstance(shift, Real) and 0 <= float(shift) < np.inf:
         return float(shift)
     if isinstance(shift, str) and shift == "auto":
@@ -57,7 +58,7 @@ def _as_shift(shift: Any) -> float | str:
     raise ValueError(f"shift={shift!r} is not a shift; pass 'auto' or a number from 0 up")
 
 
-def _as_omega(omega: Any) -> float:
+def _as_omega(omega: object) -> float:
     if isinstance(omega, Real) and 0 < float(omega) < 2:
         return float(omega)
     raise ValueError(f"omega={omega!r} is out of range; pass a number between 0 and 2")

@@ -1,153 +1,134 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
-from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .._backends.base import Plan
-from .._data.formats import FLOAT64, component
+from .._data.arrays import to_host
+from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
-from .._data.triangle import Triangle, check_size
-from .._data.validation import is_sparse
-from .._solve.gatherer import Gatherer
-from .._solve.prepared import PreparedTriangle
-from .._types import DType, HostArray
-from ..kernels.cpu.gather import differ
-from .breakdown import BreakdownError
-from .factorise import METHODS, explain, factorise, source_of
-from .listing import Listing, listing_of
-from .numeric import Layout, Source, Task
+from .._data.sparsity import Positions
+from .._data.triangle import check_size
+from .._solve.analysis import PATTERN_ORDER, Analysis, Gatherer
+from .._solve.input_map import InputMap, Listing
+from .._solve.values import Values
+from .._types import DType, Matrix
+from .factorise import Factors, explained, factorise, source_of, warn_if_unread
+from .methods import METHODS, BreakdownError, Packing, Source, Task
 from .recipe import Recipe
-from .structure import Structure, structure_of
+from .structure import FactorMap, Structure, with_upper_of
 
-Prepared = tuple[PreparedTriangle, PreparedTriangle | None, float | None]  # L, U and the shift.
+
+class Factored(NamedTuple):
+    """A preconditioner's numbers."""
+
+    values: list[Values]  # Those of L, and of U unless it is the adjoint of L.
+    shift: float | None
+    underflows: int = 0  # As in ``Factors``.
+
+    @classmethod
+    def of(
+        cls,
+        factors: Factors,
+        analyses: list[Analysis],
+        options: Options,
+        gatherer_for: Callable[[Analysis], Gatherer],
+    ) -> "Factored":
+        """Round the factors for their plans. No application is to wait for that of L^H."""
+        transposes = [False] if factors.upper else [False, True]
+        values = [
+            Values.rounded(analysis, t.data, t.dtype, options, gatherer_for(analysis), transposes)
+            for analysis, t in zip(analyses, factors.triangles, strict=False)
+        ]
+        return cls(values, factors.shift, factors.underflows)
 
 
 class _Known(NamedTuple):
-    """The index arrays of the last matrix, in canonical form, and their maps."""
+    """The maps from the last matrix to its own sorted pattern, and from there to the factors."""
 
-    indptr: HostArray
-    indices: HostArray
-    listing: Listing
-
-    def has(self, indptr: Any, indices: Any) -> bool:
-        return all(
-            type(given) is np.ndarray
-            and (given.dtype, given.shape) == (own.dtype, own.shape)
-            and not differ(given, own)
-            for given, own in ((indptr, self.indptr), (indices, self.indices))
-        )
-
-
-def _layout(places: HostArray, size: int) -> Layout:
-    is_padding = np.ones(size, bool)
-    is_padding[places] = False
-    return Layout(places, np.flatnonzero(is_padding))
+    input_map: InputMap
+    pattern: Positions
+    factor_map: FactorMap
 
 
 class Refactoriser:
     """What a preconditioner shares with those that ``with_values`` makes from it.
 
-    Call everything inside ``backend.active()``. Threads may race here as in ``Analysis``.
+    It has an analysis for each triangle of the structure. Call everything inside
+    ``backend.active()``. Threads may race here as in ``Analysis``.
     """
 
-    def __init__(self, structure: Structure, recipe: Recipe, first: list[PreparedTriangle]) -> None:
-        self.structure, self._recipe = structure, recipe
-        self._own = [factor.gatherer for factor in first]
-        self._planned = [Gatherer(factor.analysis, origin=factor.plan) for factor in first]
+    def __init__(self, recipe: Recipe, structure: Structure, analyses: list[Analysis]) -> None:
+        self._recipe, self.structure, self._analyses = recipe, structure, analyses
         self._last: _Known | None = None
-        self._targets: tuple[list[Plan], tuple[Layout, Layout]] | None = None
+        self._planned: tuple[list[Plan], list[Packing]] | None = None
 
-    def _read(self, A: Any) -> tuple[Source, Listing]:
-        last, structure = self._last, self.structure
-        check_size(structure.lower, A.shape[0])
-        if last and is_sparse(A) and A.format == "csr" and type(data := A.data) is np.ndarray:
-            ready = data.dtype in (np.float64, np.complex128) and data.flags.carray
-            if ready and data.shape == last.indices.shape and last.has(A.indptr, A.indices):
-                return Source(data, last.indices, last.indptr, data.dtype), last.listing
-        source = source_of(A, self._recipe)
-        if not (last and last.has(source.indptr, source.indices)):
-            matrix = source.to_scipy()
-            if structure.upper is None and not METHODS[self._recipe.method].hermitian:
-                structure = _with_upper_of(matrix, structure, self._recipe)
-            listing = listing_of(matrix, structure, self._recipe)
-            self._last = last = _Known(source.indptr.copy(), source.indices.copy(), listing)
-        return source, last.listing
-
-    def _plans(self, listing: Listing) -> tuple[list[Plan], tuple[Layout, Layout]]:
-        """The plans of the two solves with one vector, and where each keeps a factor's values."""
-        if self._targets is None:
-            analyses = [gatherer.analysis for gatherer in self._own]
-            plans = [analyses[0].plan(False, 1), analyses[-1].plan(listing.flip is not None, 1)]
-            lower, (upper, size) = analyses[0].places(plans[0]), analyses[-1].places(plans[1])
-            upper = upper if listing.flip is None else upper[listing.flip]
-            self._targets = plans, (_layout(*lower), _layout(upper, size))
-        return self._targets
-
-    def _into_plans(self, source: Source, listing: Listing, options: Options) -> Prepared:
-        """The kernel writes the plans' own arrays, which are then all that holds the values."""
-        (plans, layouts), recipe = self._plans(listing), self._recipe
-        try:
-            found = METHODS[recipe.method].run(Task(source, source.data, listing, layouts, recipe))
-        except BreakdownError as error:
-            explain(error, source, listing, recipe, options.scale)
-        dtype, upload = source.data.dtype, self._own[0].analysis.backend.persistent
-        assert found.upper is not None
-        values = upload(found.lower), upload(found.upper)
-        first, second = ({plan: data} for plan, data in zip(plans, values, strict=True))
-        lower = partial(PreparedTriangle, self._planned[0], values[0], dtype, options)
-        if listing.flip is not None:  # Both plans are L's.
-            return lower(first | second), None, found.shift
-        upper = PreparedTriangle(self._planned[1], values[1], dtype, options, second)
-        return lower(first), upper, found.shift
-
-    def _prepared(self, side: int, factor: Triangle, options: Options) -> PreparedTriangle:
-        if side < len(self._own):
-            self._own[side].keeps_maps = True
-            return PreparedTriangle(self._own[side], factor.data, factor.dtype, options)
-        lower = self._own[0].analysis
-        return PreparedTriangle.of(factor.in_order(lower.sparsity.order), options, lower.backend)
-
-    def prepared(self, A: Any, options: Options) -> Prepared:
-        """For a matrix from ``as_matrix``."""
-        (source, listing), recipe = self._read(A), self._recipe
-        listing.refuse_strays(source)
-        direct = METHODS[recipe.method].fills_layouts and recipe.precision is None
-        if direct and _stays_double(source.data.dtype, options):
-            return self._into_plans(source, listing, options)
-        lower, upper, shift = factorise(source, listing, recipe, options.scale)
-        second = self._prepared(1, upper, options) if upper else None
-        return self._prepared(0, lower, options), second, shift
-
-    def shared_with(
-        self, lower: PreparedTriangle, upper: PreparedTriangle | None
-    ) -> "Refactoriser":
-        """This one, unless SSOR gained or lost its U."""
-        factors = [lower, upper] if upper else [lower]
-        if len(factors) == len(self._own):
+    def completed_by(self, A: Matrix) -> "Refactoriser":
+        """This one; or for SSOR from a pickle that lacks U's positions, one that takes A's."""
+        if self.structure.upper or METHODS[self._recipe.method].hermitian:
             return self
-        structure = self.structure._replace(upper=upper.sparsity if upper else None)
-        return Refactoriser(structure, self._recipe, factors)
+        check_size(self.structure.lower, A.shape[0])
+        structure = with_upper_of(source_of(A, self._recipe).to_scipy(), self.structure)
+        (lower,), upper = self._analyses, structure.triangles[1]
+        analysis = Analysis(upper.in_order(lower.sparsity.permutation), lower.backend)
+        return Refactoriser(self._recipe, structure, [lower, analysis])
 
-    @property
-    def arrays(self) -> list[Any]:
-        arrays = [self.structure.order, *self.structure.is_fill]
-        arrays += [array for gatherer in self._own + self._planned for array in gatherer.arrays]
-        if last := self._last:
-            listing = last.listing
-            arrays += *last[:2], *listing.upper.arrays, *listing.sources, listing.strays
-            arrays += [listing.flip]
-        if self._targets:
-            arrays += [array for layout in self._targets[1] for array in layout]
-        return arrays
+    def _read(self, A: Matrix) -> tuple[Source, FactorMap]:
+        check_size(self.structure.lower, A.shape[0])
+        listing, last = Listing.of(A, self._analyses[0].backend), self._last
+        if not (last and last.input_map.recognises(listing)):
+            matrix = source_of(listing.matrix, self._recipe).to_scipy()
+            pattern = Positions(matrix.indptr.copy(), matrix.indices.copy())
+            factor_map = FactorMap.of(matrix, self.structure, self._recipe)
+            last = self._last = _Known(InputMap.of(listing, pattern), pattern, factor_map)
+        data, (input_map, pattern, factor_map) = listing.values(), last
+        data = to_host(input_map.gather(listing.ops, data, PATTERN_ORDER, data.dtype))
+        return Source(data, pattern.indices, pattern.indptr, numeric(A.dtype, "A")), factor_map
+
+    def _plans(self, factor_map: FactorMap) -> tuple[list[Plan], list[Packing]]:
+        """The plans of the two solves with one vector, and where each keeps a factor's values."""
+        if self._planned is None:
+            flip, nnz = factor_map.flip, (factor_map.lower.nnz, factor_map.upper.nnz)
+            first, lower = self._analyses[0].first
+            second, upper = self._analyses[-1].plan(transpose=flip is not None)
+            (lower_slots, lower_size), (slots, size) = lower.slots(nnz[0]), upper.slots(nnz[1])
+            packings = [Packing.of(lower_slots, lower_size)]
+            packings.append(Packing.of(slots if flip is None else slots[flip], size))
+            self._planned = [first, second], packings
+        return self._planned
+
+    def _into_plans(self, source: Source, factor_map: FactorMap, options: Options) -> Factored:
+        """Let the kernel write the plans' own arrays, which is all that exact values need."""
+        (plans, packings), recipe = self._plans(factor_map), self._recipe
+        try:
+            out = METHODS[recipe.method].run(
+                Task(source, source.data, factor_map, packings, recipe)
+            )
+        except BreakdownError as error:
+            raise explained(error, source, factor_map, recipe, options.scale) from None
+        assert out.upper is not None
+        upload, dtype = self._analyses[0].backend.persistent, source.data.dtype
+        lower, upper = {plans[0]: upload(out.lower)}, {plans[1]: upload(out.upper)}
+        if factor_map.flip is not None:  # Both plans are L's.
+            values = [Values.exact(self._analyses[0], dtype, options, lower | upper)]
+        else:
+            values = [Values.exact(self._analyses[0], dtype, options, lower)]
+            values.append(Values.exact(self._analyses[1], dtype, options, upper))
+        return Factored(values, out.shift)
+
+    def factorise(self, A: Matrix, options: Options) -> Factored:
+        """Return A's factors, or raise as the builder would."""
+        (source, factor_map), recipe = self._read(A), self._recipe
+        factor_map.refuse_outside(source)
+        warn_if_unread(source, factor_map, recipe)
+        packs = METHODS[recipe.method].packs and recipe.precision is None
+        if packs and _stays_double(source.data.dtype, options):
+            return self._into_plans(source, factor_map, options)
+        factors = factorise(source, factor_map, recipe, options.scale)
+        return Factored.of(factors, self._analyses, options, lambda own: own.from_pattern)
 
 
 def _stays_double(dtype: DType, options: Options) -> bool:
+    """Whether factors of this dtype are kept as the kernel writes them, and need no scaling."""
     storage = options.storage_for(dtype)
     return component(dtype) == storage == FLOAT64 and not options.may_normalise
-
-
-def _with_upper_of(matrix: Any, structure: Structure, recipe: Recipe) -> Structure:
-    """SSOR of a Hermitian matrix kept no U, so that of a new matrix can have any pattern."""
-    return structure._replace(upper=structure_of(matrix, recipe, structure.order, False).upper)

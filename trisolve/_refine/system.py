@@ -33,7 +33,7 @@ class Column(NamedTuple):
     """A right-hand side."""
 
     values: Array
-    peak: Array  # From ``Backend.peaks``: it leads from the caller's x to this column's, and back.
+    peak: Array  # From ``ArrayOps.peaks``: it leads from the caller's x to this column's, and back.
     size: float  # Its norm with ``System.weights``.
     size_by_rows: float  # max|b / d|
 

@@ -1,83 +1,124 @@
-"""The owner of a pattern: its plans, each built on first need and shared by every set of values."""
+"""A pattern's plans, and the maps that bring values to them. Each is built on first need.
 
-from collections.abc import Callable
+Threads that race to build one each build the same, and one is kept: a lock would be left held in a
+child that is forked meanwhile. Call everything inside ``backend.active()``.
+"""
+
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._backends.base import Backend, BarePlan, FusedPlan, Plan, Scaling
-from .._data.formats import Route
+from .._backends.base import ArrayOps, Backend, Plan
+from .._backends.cpu.ops import HostOps
 from .._data.maps import EntryMap, composed
 from .._data.sparsity import Sparsity
-from .._types import HostArray
-from .pipeline import in_order_of, run
+from .._types import Array, DType, HostArray
+from ..kernels.cpu.gather import invert
 
-Bound = Callable[[Any, bool, Any], Any]  # (b, conjugate, out) -> x
+
+class Target(NamedTuple):
+    """An order in which values are wanted."""
+
+    key: Hashable
+    # For each value, its offset in the pattern or ``ZERO``; None for the pattern's own order.
+    sources: Callable[[], HostArray | None]
+
+    def slots(self, nnz: int) -> tuple[HostArray, int]:
+        """For each of the pattern's entries, its offset among these values; and their number."""
+        sources = self.sources()
+        assert sources is not None
+        invert(sources, slots := np.empty(nnz, sp.get_index_dtype(maxval=len(sources))))
+        return slots, len(sources)
+
+
+PATTERN_ORDER = Target("pattern", lambda: None)
+
+
+class Gatherer:
+    """Brings values from one order to any target, by one gather where they lie.
+
+    ``to_pattern`` gives the map from their order to the pattern's; by default they are the same.
+    """
+
+    def __init__(self, to_pattern: Callable[[], EntryMap | None] = lambda: None) -> None:
+        self._to_pattern = to_pattern
+        self._maps: dict[tuple[Hashable, bool], EntryMap | None] = {}  # By target and memory.
+
+    @staticmethod
+    def from_order_of(target: Target, nnz: int) -> "Gatherer":
+        """A gatherer of values that lie in a target's order, for a pattern of nnz entries."""
+        return Gatherer(lambda: EntryMap(target.slots(nnz)[0]))
+
+    def map_to(self, ops: ArrayOps, target: Target) -> EntryMap | None:
+        """The map to a target, in the memory that ``ops`` works in. It is built once."""
+        if (key := (target.key, isinstance(ops, HostOps))) not in self._maps:
+            entries = composed(self._to_pattern(), target.sources())
+            self._maps.setdefault(key, entries and entries.moved(ops.persistent))
+        return self._maps[key]
+
+    def gather(
+        self, ops: ArrayOps, values: Array, target: Target, dtype: DType, persistent: bool = False
+    ) -> Array:
+        """The values in the target's order; see ``ArrayOps.gather``."""
+        return ops.gather(values, self.map_to(ops, target), dtype, persistent)
+
+
+class _Direction:
+    """A sparsity or its transpose, for one call: the transpose is too large to keep."""
+
+    def __init__(self, sparsity: Sparsity, transpose: bool) -> None:
+        self._sparsity, self._transpose = sparsity, transpose
+        self._found: tuple[Sparsity, HostArray | None] | None = None
+
+    def find(self) -> tuple[Sparsity, HostArray | None]:
+        """The triangle, and for each of its entries the offset in the sparsity."""
+        if self._found is None:
+            self._found = self._sparsity.transposed() if self._transpose else (self._sparsity, None)
+        return self._found
+
+    def sources(self, plan: Plan) -> HostArray | None:
+        triangle, offsets = self.find()
+        entries = composed(None if offsets is None else EntryMap(offsets), plan.sources(triangle))
+        return None if entries is None else entries.sources
 
 
 class Analysis:
-    """The plans of one sparsity on one back end. Call everything inside ``backend.active()``.
-
-    Threads that race here each build the same plan and one is kept: a lock would be left held in a
-    child that is forked meanwhile.
-    """
+    """The plans of one sparsity on one back end, which every set of values shares."""
 
     def __init__(self, sparsity: Sparsity, backend: Backend) -> None:
         self.sparsity, self.backend = sparsity, backend
-        self._plans: tuple[dict[int, Plan], ...] = {}, {}  # By direction, and then by columns.
-        self._unclaimed: dict[Plan, EntryMap | None] = {}  # The maps of plans with no values yet.
+        self._plans: dict[tuple[bool, int], Plan] = {}  # By direction and columns.
+        self._first: tuple[Plan, Target] | None = None
+        self._from_first: Gatherer | None = None
+        self.from_pattern = Gatherer()
+        self.diagonal = Target("diagonal", sparsity.diagonal_by_rows_of_a)
 
-    def _directed(self, transpose: bool) -> tuple[Sparsity, EntryMap | None]:
-        if not transpose:
-            return self.sparsity, None
-        sparsity, sources = self.sparsity.transposed()
-        return sparsity, EntryMap(sources)
+    def plan(
+        self, transpose: bool, k: int = 1, items: int = 1, once: bool = False
+    ) -> tuple[Plan, Target]:
+        """The plan for k right-hand sides, and the order of its values; see ``Backend.pick``."""
+        direction = _Direction(self.sparsity, transpose)
 
-    def _planned(self, transpose: bool, columns: int) -> Plan:
-        plans = self._plans[transpose]
-        if columns not in plans:
-            sparsity, entries = self._directed(transpose)
-            plan = self.backend.plan(sparsity, columns)
-            entries = composed(entries, plan.sources(sparsity))  # While the transpose is at hand.
-            if plans.setdefault(columns, plan) is plan:
-                self._unclaimed[plan] = entries
-        return plans[columns]
+        def planned(columns: int) -> Plan:
+            if (key := (transpose, columns)) not in self._plans:
+                self._plans.setdefault(key, self.backend.plan(direction.find()[0], columns))
+            return self._plans[key]
 
-    def plan(self, transpose: bool, k: int, items: int = 1, once: bool = False) -> Plan:
-        """The plan for k right-hand sides; see ``Backend.pick``."""
-        return self.backend.pick(partial(self._planned, transpose), k, items, once)
-
-    def sources(self, plan: Plan) -> Any:
-        """For each of the plan's values, its offset in the sparsity; None for the identity."""
-        try:
-            entries = self._unclaimed.pop(plan)
-        except KeyError:
-            sparsity, entries = self._directed(plan in [*self._plans[True].values()])
-            entries = composed(entries, plan.sources(sparsity))
-        return entries and entries.sources
-
-    def places(self, plan: Plan) -> tuple[HostArray, int]:
-        """For each entry of the sparsity, its offset among the plan's values; and their number."""
-        sources = self.sources(plan)
-        held = np.flatnonzero(sources >= 0)
-        places = np.empty(self.sparsity.nnz, sp.get_index_dtype(maxval=len(sources)))
-        places[sources[held]] = held
-        return places, len(sources)
-
-    def bound(self, plan: Plan, values: Any, scaling: Scaling, route: Route) -> Bound:
-        """The solve with a plan and its values."""
-        if isinstance(plan, FusedPlan):
-            return partial(plan.solve, values, scaling, route)
-        assert isinstance(plan, BarePlan)
-        core = in_order_of(self.sparsity, self.backend, partial(plan.substitute, values))
-        return partial(run, self.backend, core, scaling, route)
+        plan = self.backend.pick(planned, k, items, once)
+        return plan, Target(plan, partial(direction.sources, plan))
 
     @property
-    def arrays(self) -> list[Any]:
-        """Among them is every NumPy array that this holds."""
-        plans = [plan for plans in self._plans for plan in plans.copy().values()]
-        maps = filter(None, self._unclaimed.copy().values())
-        parts = [self.sparsity.arrays, *(plan.host_arrays for plan in plans), *maps]
-        return [array for part in parts for array in part]
+    def first(self) -> tuple[Plan, Target]:
+        """The plan for one vector, untransposed. A solver always has values for it."""
+        self._first = self._first or self.plan(False)
+        return self._first
+
+    @property
+    def from_first(self) -> Gatherer:
+        """Brings the first plan's values to any other order."""
+        if self._from_first is None:
+            self._from_first = Gatherer.from_order_of(self.first[1], self.sparsity.nnz)
+        return self._from_first

@@ -2,31 +2,29 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .._backends.base import Compressed, NeedsValidationError, Scaling
 from .._backends.choose import backend_for
-from .._backends.cpu.values import HostValues
+from .._backends.passes import in_passes
 from .._data.arrays import like
 from .._data.formats import Route, component, numeric
 from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, is_sparse
 from .._data.vectors import as_columns
-from .pipeline import run
+from .._types import Array, ArrayLike, SparseMatrix
 from .rounding import round_triangle
 
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 
 
-def _usable_as_it_is(A: Any, options: Options, route: Route) -> bool:
+def _usable_as_it_is(A: SparseMatrix, options: Options, route: Route) -> bool:
     """Whether a direct kernel can be given A's own arrays, with no rounding or scaling."""
     return (
-        is_sparse(A)
-        and A.format in ("csr", "csc")
+        A.format in ("csr", "csc")
         and A.dtype.char in "fdFD"
         and A.dtype.isnative
         and not isinstance(A.data, np.ma.MaskedArray)
@@ -42,8 +40,8 @@ def _usable_as_it_is(A: Any, options: Options, route: Route) -> bool:
 
 
 def spsolve_triangular(
-    A: Any,
-    b: Any,
+    A: ArrayLike,
+    b: ArrayLike,
     lower: bool = True,
     overwrite_A: bool = False,
     overwrite_b: bool = False,
@@ -55,7 +53,7 @@ def spsolve_triangular(
     scale: bool = True,
     device: str | None = None,
     threads: int | None = None,
-) -> Any:
+) -> Array:
     """Solve ``A x = b`` for a triangular A, once.
 
     For several solves with one matrix, `TriangularSolver` is faster.
@@ -107,12 +105,12 @@ def spsolve_triangular(
     with backend.active():
         rhs = backend.to_device(b)
 
-        def solve(matrix: Compressed, data: Any, scaling: Scaling) -> Any:
-            x = run(backend, partial(backend.direct, matrix, data), scaling, route, rhs)
+        def solve(matrix: Compressed, data: Array, scaling: Scaling) -> Array:
+            x = in_passes(backend, partial(backend.direct, matrix), scaling, route)(data, rhs, None)
             backend.synchronize()
             return like(b, x)
 
-        if b.size and _usable_as_it_is(A, options, route):
+        if b.size and is_sparse(A) and _usable_as_it_is(A, options, route):
             with suppress(NeedsValidationError):
                 matrix = Compressed(
                     A.indptr, A.indices, A.format == "csr", lower, unit, check, True
@@ -120,10 +118,8 @@ def spsolve_triangular(
                 return solve(matrix, A.data, Scaling())
 
         triangle = triangle_of(A, lower, unit, check)
-        rounded, sparsity, weights = round_triangle(triangle, options), triangle.sparsity, None
+        rounded = round_triangle(triangle, options)
         if not b.size:
             return like(b, np.empty(b.shape, route.result))
-        if route.normalise:
-            weights = HostValues().weights(rounded.data[sparsity.diagonal_offsets])
-        scaling = rounded.scaling(sparsity, weights, backend)
-        return solve(Compressed.of(sparsity), rounded.data, scaling)
+        scaling = rounded.scaling.moved(backend.to_device)
+        return solve(Compressed.of(triangle.sparsity), rounded.data, scaling)

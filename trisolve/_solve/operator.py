@@ -1,35 +1,83 @@
-"""The operator that solvers and preconditioners share: an inverse, applied by solves."""
+"""The operator that solvers and preconditioners share: an inverse, applied in stages."""
 
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._backends.base import Backend
 from .._backends.choose import backend_at
-from .._data.arrays import device_of, like, may_overlap
+from .._data.arrays import Layout, device_of, like, may_overlap
 from .._data.vectors import as_columns, as_mode, as_out
-from .._types import DType
+from .._types import Array, ArrayLike, DType, Solve
 from .algebra import Operator
 from .keys import new_key
+from .stages import Stage, bind, flipped
+from .values import Values
+
+Bound = TypeVar("Bound")
+MOST_BOUND = 32  # The kinds of call for which an operator or a pattern keeps a bound solve.
+
+
+def remembered(solves: dict[Hashable, Bound], key: Hashable, solve: Bound) -> Bound:
+    """Return a solve that was just bound, and keep it. A full cache starts afresh."""
+    if len(solves) >= MOST_BOUND:
+        solves.clear()
+    solves[key] = solve
+    return solve
+
+
+@lru_cache
+def _scipy_fields(dtype: DType, n: int) -> dict[str, Any]:
+    """What SciPy's constructor sets, which differs between its versions. It is slow to run."""
+    return Operator(dtype, (n, n)).__dict__
 
 
 class Inverse(Operator):
-    """The inverse of a matrix, applied by triangular solves."""
+    """The inverse of a matrix, applied by triangular solves.
 
-    def __init__(self, dtype: DType, n: int, backend: Backend) -> None:
-        super().__init__(dtype, (n, n))
-        self._n, self._backend = n, backend  # Kernels must not rely on `shape`: anyone can set it.
+    ``values`` are those of its first triangle, whose dtype, options and back end all share.
+    """
+
+    def __init__(self, dtype: DType, stages: Sequence[Stage], values: Values) -> None:
+        self._n = values.analysis.sparsity.n  # Kernels must not rely on `shape`: anyone can set it.
+        self.__dict__.update(_scipy_fields(dtype, self._n))
+        self._stages, self._values, self._backend = stages, values, values.analysis.backend
+        self._solves: dict[Hashable, Solve] = {}
         self._key, self._is_complex = new_key(self), dtype.kind == "c"
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        """Solve for an array of the back end that is not empty. ``out`` is b or lies apart."""
-        raise NotImplementedError
-
     def _result_dtype(self, b: DType) -> DType:
-        raise NotImplementedError
+        return self._values.options.route(self._values.dtype, b).result
 
-    def solve(self, b: Any, trans: str = "N", *, out: Any = None) -> Any:
+    def _apply(self, b: Array, mode: tuple[bool, bool], out: Array | None) -> Array:
+        """Solve for an array of the back end that is not empty. ``out`` is b or lies apart."""
+        key = mode, b.dtype, b.shape, b.strides, None if out is None else out.strides
+        if (solve := self._solves.get(key)) is None:
+            x = Layout.row_major(self._result_dtype(b.dtype), b.shape)
+            x = x if out is None else Layout.of(out)
+            solve = remembered(
+                self._solves, key, bind(flipped(self._stages, *mode), Layout.of(b), x)
+            )
+        return solve(b, out)
+
+    def _solve(self, b: ArrayLike, mode: tuple[bool, bool], out: Array | None) -> Array:
+        b = as_columns(b, self._n)
+        target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
+        with self._backend.active():
+            if not b.size:
+                empty = np.empty(b.shape, self._result_dtype(b.dtype))
+                return like(b, empty) if out is None else out
+            rhs = self._backend.to_device(b)
+            if target is None:
+                return like(b, self._apply(rhs, mode, None))
+            if rhs is b and (target is b or not may_overlap(target, b)):
+                self._apply(rhs, mode, target)
+            else:
+                copy_into(target, self._apply(rhs, mode, None))
+        return out
+
+    def solve(self, b: ArrayLike, trans: str = "N", *, out: Array | None = None) -> Array:
         """Solve ``A x = b``, or the same with the transpose or the adjoint of A.
 
         Parameters
@@ -39,31 +87,17 @@ class Inverse(Operator):
         trans : {"N", "T", "H"}
             The first "T" or "H" analyses the transpose, on the host.
         out : ndarray, optional
-            A writable array of x's kind, shape and dtype, in any layout. It may be b. If the call
-            raises, it is untouched.
+            A writable array of x's kind, shape and dtype, in any layout. It may be b. An error
+            leaves it untouched; an interrupt may leave part of x there.
 
         Returns
         -------
         x : ndarray
             `out`, or a new NumPy or CuPy array of b's kind and shape.
         """
-        mode, b = as_mode(trans), as_columns(b, self._n)
-        target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
-        with self._backend.active():
-            if not b.size:
-                return (
-                    like(b, np.empty(b.shape, self._result_dtype(b.dtype))) if out is None else out
-                )
-            rhs = self._backend.to_device(b)
-            if target is None:
-                return like(b, self._apply(rhs, *mode))
-            if rhs is b and (target is b or not may_overlap(target, b)):
-                self._apply(rhs, *mode, target)
-            else:
-                copy_into(target, self._apply(rhs, *mode))
-        return out
+        return self._solve(b, as_mode(trans), out)
 
-    def _times(self, x: Any, trans: str = "N") -> Any:
+    def _times(self, x: Array, trans: str = "N") -> Array:
         return self.solve(x, trans)
 
     def _flipped(self, transpose: bool, conjugate: bool) -> "Inverse":
@@ -76,24 +110,23 @@ class Inverse(Operator):
         return self._flipped(True, True)
 
 
-def copy_into(out: Any, x: Any) -> None:
-    """Either may be on the host or on a GPU. x is rounded to out's dtype."""
+def copy_into(out: Array, x: Array) -> None:
+    """Round x to out's dtype, into out. Either may be on the host or on a GPU."""
     backend = backend_at(device_of(out))
     with backend.active():
         backend.convert(backend.to_device(x), out.dtype, out=out)
 
 
 def with_same_options(error: Exception) -> None:
-    """For ``with_values``, which takes none of the options that an error may suggest."""
+    """Add to an error that ``with_values`` takes none of the options that it may suggest."""
     error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
 
 
-# They differ between SciPy's versions.
-_FIELDS = tuple(vars(Inverse(np.dtype(float), 0, backend_at(None))))
+_FIELDS = tuple(_scipy_fields(np.dtype(float), 0))
 
 
 class Flipped(Inverse):
-    """The transpose, conjugate or adjoint of an operator, sharing its plans."""
+    """The transpose, conjugate or adjoint of an operator. It shares that one's bound solves."""
 
     def __init__(self, base: Inverse, transpose: bool, conjugate: bool) -> None:
         self._base, self._flags = base, (transpose, conjugate)
@@ -104,11 +137,8 @@ class Flipped(Inverse):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._base, name)
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        return self._base._apply(b, transpose ^ self._flags[0], conjugate ^ self._flags[1], out)
-
-    def _result_dtype(self, b: DType) -> DType:
-        return self._base._result_dtype(b)
+    def _solve(self, b: ArrayLike, mode: tuple[bool, bool], out: Array | None) -> Array:
+        return self._base._solve(b, (mode[0] ^ self._flags[0], mode[1] ^ self._flags[1]), out)
 
     def _flipped(self, transpose: bool, conjugate: bool) -> Inverse:
         return self._base._flipped(transpose ^ self._flags[0], conjugate ^ self._flags[1])

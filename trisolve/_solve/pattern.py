@@ -1,16 +1,17 @@
 """``Pattern``: analyse once, and solve with new values every time."""
 
 import math
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._backends.base import Compressed, Scaling
+from .._backends.base import Call, Compressed, PlanSolve, Scaling
 from .._backends.choose import backend_at
 from .._backends.cpu.direct import DirectPlan
-from .._data.arrays import like, on_device
+from .._data.arrays import Layout, like, on_device
 from .._data.foreign import foreign_positions, is_foreign_sparse
 from .._data.formats import FLOAT64, Route, complex_if, component, own_format, promote, route
 from .._data.maps import map_onto, spread
@@ -18,19 +19,18 @@ from .._data.options import as_flag
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
-from .._types import DType, HostArray
+from .._types import Array, ArrayLike, DType, HostArray, SparseMatrix
 from .analysis import Analysis
-from .gatherer import Gatherer
+from .input_map import InputMap
 from .keys import new_key
+from .operator import remembered
 from .pickling import VERSION, checked_state, damaged, validating
 from .products import Products
-
-_UNSCALED = Scaling()
 
 
 @cache
 def _dtypes(values: DType, b: DType, has_sums: bool) -> tuple[DType, Route]:
-    """That of the plan's values, and the route. Sums of 16-bit duplicates are not rounded again."""
+    """The dtype of a plan's values, and the route. Sums of 16-bit duplicates stay in float32."""
     result = promote(values, b)
     precision = FLOAT64 if result.kind in "biu" else component(result)
     storage = component(working_dtype(values)) if has_sums else own_format(values)
@@ -39,7 +39,7 @@ def _dtypes(values: DType, b: DType, has_sums: bool) -> tuple[DType, Route]:
 
 def _plans_in_place(
     rows: HostArray, columns: HostArray, n: int, lower: bool, unit: bool
-) -> list[Any]:
+) -> list[DirectPlan]:
     """The host's plans for A and its transpose, if the entries are sorted and all different."""
     for by_rows, major, minor in (True, rows, columns), (False, columns, rows):
         steps = np.diff(major)
@@ -48,7 +48,7 @@ def _plans_in_place(
             indptr = indptr.astype(sp.get_index_dtype(maxval=len(major)))
             both = (Compressed(indptr, minor, by_rows ^ t, lower ^ t, unit) for t in (False, True))
             return [DirectPlan(matrix, None) for matrix in both]
-    return [None, None]
+    return []
 
 
 def _are_offsets(offsets: HostArray, count: int, nnz: int) -> bool:
@@ -101,7 +101,7 @@ class Pattern:
 
     def __init__(
         self,
-        A: Any,
+        A: SparseMatrix,
         lower: bool | None = None,
         unit_diagonal: bool = False,
         *,
@@ -139,11 +139,12 @@ class Pattern:
         sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder).sparsity
         self._rows, self._columns, self._unit, self._reorder = rows, columns, unit, reorder
         self._sparsity, self._n, self._nnz, self._offsets = sparsity, n, nnz, offsets
-        self._entries = spread(map_onto(sparsity, rows, columns, unit)[0], offsets)
-        self._in_place: list[Any] = [None, None]
+        self._input_map = InputMap(spread(map_onto(sparsity, rows, columns, unit)[0], offsets))
+        self._in_place: list[DirectPlan] = []  # Those that read the caller's values as they lie.
         if sparsity.order is None and offsets is None:
             self._in_place = _plans_in_place(rows, columns, n, sparsity.lower, unit)
-        self._gatherers: dict[int | None, Gatherer] = {}  # By GPU; None is the host.
+        self._analyses: dict[int | None, Analysis] = {}  # By GPU; None is the host.
+        self._solves: dict[Hashable, PlanSolve] = {}
         self._products, self._key = Products(rows, columns, offsets, n, nnz, unit), new_key(self)
 
     @property
@@ -157,13 +158,12 @@ class Pattern:
     def __repr__(self) -> str:
         return f"<{self._n}x{self._n} Pattern with {self._nnz} entries>"
 
-    def _gatherer(self, gpu: int | None) -> Gatherer:
-        if gpu not in self._gatherers:
-            analysis = Analysis(self._sparsity, backend_at(gpu))
-            self._gatherers.setdefault(gpu, Gatherer(analysis, self._entries))
-        return self._gatherers[gpu]
+    def _analysis(self, gpu: int | None) -> Analysis:
+        if gpu not in self._analyses:
+            self._analyses.setdefault(gpu, Analysis(self._sparsity, backend_at(gpu)))
+        return self._analyses[gpu]
 
-    def solve(self, values: Any, b: Any, trans: str = "N") -> Any:
+    def solve(self, values: ArrayLike, b: ArrayLike, trans: str = "N") -> Array:
         """Solve ``A x = b`` with these values in A, or the same with its transpose or adjoint.
 
         The solve runs where `values` lives, and with CuPy arrays the call does not wait for it. The
@@ -185,38 +185,52 @@ class Pattern:
         """
         mode = as_mode(trans)
         values, b = as_values(values, self._nnz), as_columns(b, self._n, batched=True)
-        gatherer = self._gatherer(values.data.device_id if on_device(values) else None)
-        backend = gatherer.analysis.backend
+        gpu = values.data.device_id if on_device(values) else None
+        backend = self._analysis(gpu).backend
         with backend.active():
             rhs = backend.to_device(b)
             if values.ndim == 1 and b.ndim <= 2:
-                return like(b, self._solved(gatherer, values, rhs, *mode))
+                return like(b, self._apply(gpu, values, rhs, mode, None))
             blocks = rhs if b.ndim > 1 else rhs[:, None]
             if blocks.shape[:-2] != (batch := batch_shape(values, b)):
                 blocks = np.broadcast_to(blocks, batch + blocks.shape[-2:])
-            x = self._solved(gatherer, values, blocks, *mode)
+            x = self._apply(gpu, values, blocks, mode, None)
             return like(b, x if b.ndim > 1 else x.reshape(x.shape[:-1]))
 
-    def _solved(
-        self,
-        gatherer: Gatherer,
-        values: Any,
-        b: Any,
-        transpose: bool,
-        conjugate: bool,
-        out: Any = None,
-    ) -> Any:
-        stored, route = _dtypes(values.dtype, b.dtype, gatherer.has_sums)
-        if not b.size:
-            return np.empty(b.shape, route.result)
-        analysis, plan = gatherer.analysis, self._in_place[transpose]
-        if plan and type(values) is np.ndarray and plan.takes(route):
-            values = analysis.backend.convert(values, stored)
-        else:
-            k = b.shape[-1] if b.ndim > 1 else 1
-            plan = analysis.plan(transpose, k << route.split, math.prod(b.shape[:-2]), once=True)
-            values = gatherer.for_plan(plan, values, stored, lasting=False)
-        return analysis.bound(plan, values, _UNSCALED, route)(b, conjugate, out)
+    def _apply(
+        self, gpu: int | None, values: Array, b: Array, mode: tuple[bool, bool], out: Array | None
+    ) -> Array:
+        """Solve on the current GPU, or for None on the host. ``out`` is row-major."""
+        key = gpu, mode, values.dtype, values.shape, b.dtype, b.shape, b.strides
+        if (solve := self._solves.get(key)) is None:
+            solve = self._bind(gpu, Layout.of(values), Layout.of(b), *mode)
+            remembered(self._solves, key, solve)
+        return solve(values, b, out)
+
+    def _bind(
+        self, gpu: int | None, values: Layout, b: Layout, transpose: bool, conjugate: bool
+    ) -> PlanSolve:
+        """Return the solve for such arrays: it gathers the values into a plan's, and runs that."""
+        analysis, input_map = self._analysis(gpu), self._input_map
+        backend, (stored, route) = (
+            analysis.backend,
+            _dtypes(values.dtype, b.dtype, input_map.has_sums),
+        )
+        if 0 in b.shape:
+            return lambda values, b, out: np.empty(b.shape, route.result)
+        call = Call(route, conjugate, b, Layout.row_major(route.result, b.shape))
+        if gpu is None and self._in_place and self._in_place[transpose].takes(route):
+            in_place = self._in_place[transpose].bind(values, Scaling(), call)
+            return lambda values, b, out: in_place(backend.convert(values, stored), b, out)
+        k = b.shape[-1] if len(b.shape) > 1 else 1
+        plan, target = analysis.plan(
+            transpose, k << route.split, math.prod(b.shape[:-2]), once=True
+        )
+        entries = input_map.map_to(backend, target)
+        assert entries is not None
+        gathered = Layout.row_major(stored, (*values.shape[:-1], entries.sources.size))
+        solve = plan.bind(gathered, Scaling(), call)
+        return lambda values, b, out: solve(backend.gather(values, entries, stored), b, out)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

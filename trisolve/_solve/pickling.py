@@ -11,16 +11,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import scipy.sparse as sp
 
-from .._data.arrays import to_host
 from .._data.formats import as_dtype
 from .._data.options import Options
+from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_permutation, working_dtype
-from .prepared import PreparedTriangle
+from .._types import HostArray
+from .values import Values
 
-VERSION = 5
+VERSION = 6
 
 
 def checked_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def checked_state(state: dict[str, Any]) -> dict[str, Any]:
     if state["version"] == 4:  # It had no fill, and factorised in one way.
         state = {**state, "version": 5, "fill": 0, "is_fill": [], "modified": 0}
         state |= {"factor_precision": None, "method": state.get("method", "").removesuffix("0")}
+    if state["version"] == 5:  # SSOR with one factor forgot U's positions.
+        state = {**state, "version": 6, "upper_positions": None, "underflows": 0}
     if state["version"] != VERSION:
         raise pickle.UnpicklingError(
             f"this solver was stored in format {state['version']} and this release reads format "
@@ -55,14 +59,14 @@ def validating() -> Iterator[None]:
         raise damaged(re.split("[.;] ", str(error))[0]) from None  # The cause, without its remedy.
 
 
-def dump_options(prepared: PreparedTriangle) -> dict[str, Any]:
-    """A solver that followed its matrix to a GPU is stored as one for the current GPU."""
-    options = prepared.options
+def dump_options(values: Values) -> dict[str, Any]:
+    """The options as plain types. A solver that followed A to a GPU loads on the current one."""
+    options = values.options
     return {
         "precision": None if options.precision is None else options.precision.name,
         "storage": None if options.storage is None else options.storage.name,
         "scale": options.scale,
-        "device": options.device or prepared.backend.name.partition(":")[0],
+        "device": options.device or values.analysis.backend.name.partition(":")[0],
         "threads": options.threads,
     }
 
@@ -73,22 +77,26 @@ def load_options(state: dict[str, Any]) -> Options:
     )
 
 
+def dump_positions(sparsity: Sparsity) -> dict[str, Any]:
+    return {"indptr": sparsity.indptr, "indices": sparsity.indices, "lower": sparsity.lower}
+
+
+def load_positions(state: dict[str, Any]) -> Sparsity:
+    ones = np.ones(len(state["indices"]), np.float32)
+    return load_triangle(state | {"data": ones, "dtype": "float32"}).sparsity
+
+
 def dump_triangle(triangle: Triangle) -> dict[str, Any]:
-    return {
-        "indptr": triangle.sparsity.indptr,
-        "indices": triangle.sparsity.indices,
-        "data": to_host(triangle.data),
-        "lower": triangle.sparsity.lower,
-        "dtype": triangle.dtype.name,
-    }
+    return dump_positions(triangle.sparsity) | {"data": triangle.data, "dtype": triangle.dtype.name}
 
 
-def load_triangle(state: dict[str, Any], order: Any = None) -> Triangle:
+def load_triangle(state: dict[str, Any], order: HostArray | None = None) -> Triangle:
     n = len(state["indptr"]) - 1
     with validating():
         matrix = sp.csr_array((state["data"], state["indices"], state["indptr"]), shape=(n, n))
         triangle = triangle_of(matrix, state["lower"], unit=False, check=True)
-        order = None if order is None else as_permutation(order, n, "its order")
+        if order is not None:
+            triangle = triangle.in_order(Permutation.of(as_permutation(order, n, "its order")))
     if working_dtype(dtype := as_dtype(state["dtype"])) != triangle.data.dtype:
         raise damaged(f"a matrix of {dtype} has values of {triangle.data.dtype}")
-    return Triangle(replace(triangle.sparsity, order=order), triangle.data, dtype)
+    return replace(triangle, dtype=dtype)

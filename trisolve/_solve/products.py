@@ -1,15 +1,13 @@
 """The index arrays with which a pattern's entries enter the derivatives of a solve."""
 
-from typing import Any
-
 import numpy as np
 
 from .._backends.base import Backend
-from .._types import HostArray
+from .._types import Array, HostArray
 
 
 class Products:
-    """For entries as the caller lists them, so that each duplicate has a derivative of its own.
+    """Index arrays for the entries as the caller lists them, so each duplicate has its derivative.
 
     Each array is built on first need. Threads may race here as in ``Analysis``.
     """
@@ -25,7 +23,7 @@ class Products:
     ) -> None:
         self._listed, self._offsets, self._n, self._nnz = (rows, columns), offsets, n, nnz
         self._unit = unit
-        self._held: dict[tuple[str, bool | None], tuple[Any, ...]] = {}
+        self._arrays: dict[tuple[str, bool | None], tuple[Array, ...]] = {}
 
     def _positions(self) -> tuple[HostArray, ...]:
         """The row and column of each value; -1 for one that a solve ignores."""
@@ -43,16 +41,16 @@ class Products:
         offsets = np.argsort(major, kind="stable")
         return np.searchsorted(major[offsets], np.arange(self._n + 1)), offsets, minor[offsets]
 
-    def _on(self, backend: Backend, transpose: bool | None) -> tuple[Any, ...]:
-        if (key := (backend.name, transpose)) not in self._held:
+    def _on(self, backend: Backend, transpose: bool | None) -> tuple[Array, ...]:
+        if (key := (backend.name, transpose)) not in self._arrays:
             arrays = self._positions() if transpose is None else self._grouped(transpose)
-            self._held.setdefault(key, tuple(map(backend.persistent, arrays)))
-        return self._held[key]
+            self._arrays.setdefault(key, tuple(map(backend.persistent, arrays)))
+        return self._arrays[key]
 
-    def entries(self, backend: Backend, transpose: bool) -> tuple[Any, ...]:
-        """For ``Backend.sample``."""
+    def entries(self, backend: Backend, transpose: bool) -> tuple[Array, ...]:
+        """The rows and columns that ``Backend.sample`` takes."""
         return self._on(backend, None)[:: -1 if transpose else 1]
 
-    def groups(self, backend: Backend, transpose: bool) -> tuple[Any, ...]:
-        """For ``Backend.multiply``."""
+    def groups(self, backend: Backend, transpose: bool) -> tuple[Array, ...]:
+        """The entries grouped by rows, as ``Backend.multiply`` takes them."""
         return self._on(backend, transpose)

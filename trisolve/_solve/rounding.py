@@ -1,18 +1,16 @@
 """Rounding a triangle to ``storage``, with its rows scaled by powers of two where that helps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backends.base import Backend, Scaling, Values
+from .._backends.base import ArrayOps, Scaling
 from .._backends.cpu.convert import convert
-from .._backends.cpu.values import HostValues, exponents_of, sizes_of
-from .._data.arrays import on_device
+from .._backends.cpu.ops import HOST, exponents_of, sizes_of
 from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format
 from .._data.options import Options
-from .._data.sparsity import Sparsity
 from .._data.triangle import Triangle
-from .._types import DType, HostArray
+from .._types import Array, DType, HostArray
 
 # float16 has so little range that each row is pushed to the top of it. The other formats put the
 # row's largest entry near 1, which leaves float32 arithmetic room on both sides.
@@ -26,24 +24,13 @@ _COMFORTABLE = {
 
 
 class Rounded(NamedTuple):
-    """The values of M = round(2^rows A 2^columns), so that x = 2^columns M^-1 2^rows b.
+    """A triangle's values in ``storage``, on the host. Even a transpose's keep the same order."""
 
-    They stay in the triangle's own order, even where A is its transpose.
-    """
-
-    data: Any
-    rows: HostArray | None = None  # int16; None stands for zeros.
-    columns: HostArray | None = None
+    data: HostArray
+    is_lossy: bool = False  # Whether rounding or scaling may have lost something of A.
     underflows: int = 0  # Entries that rounded to zero.
     subnormals: int = 0  # Entries that rounding left with fewer digits than the format has.
-
-    def scaling(self, sparsity: Sparsity, weights: Any, backend: Backend) -> Scaling:
-        """``weights`` are those of M's diagonal, if b's columns may be scaled."""
-        rows, columns = (a if a is None else sparsity.by_rows_of_a(a) for a in self[1:3])
-        if weights is not None and rows is not None:
-            weights = weights + rows  # They turn the exponent of b[i] into that of b[i] / a[i, i].
-        arrays = rows, columns, weights
-        return Scaling(*(a if a is None or on_device(a) else backend.persistent(a) for a in arrays))
+    scaling: Scaling = Scaling()
 
 
 def stored_dtype(matrix: DType, options: Options) -> DType:
@@ -54,13 +41,14 @@ def narrows(matrix: DType, options: Options) -> bool:
     return not holds(options.storage_for(matrix), own_format(matrix))
 
 
-def needs_shifts(values: Any, matrix: DType, options: Options, home: Values) -> bool:
+def needs_shifts(ops: ArrayOps, values: Array, matrix: DType, options: Options) -> bool:
+    """Whether the rows are scaled before they are stored."""
     storage = options.storage_for(matrix)
     # Even exact values need room in the arithmetic, once b is scaled to match them.
     cramped = options.may_normalise and storage != FLOAT16
     if not (cramped or (options.scale and narrows(matrix, options))):
         return False
-    return home.exceeds(values, *_COMFORTABLE[storage.name])
+    return ops.exceeds(values, *_COMFORTABLE[storage.name])
 
 
 def _subnormals(values: HostArray) -> int:
@@ -69,7 +57,7 @@ def _subnormals(values: HostArray) -> int:
 
 
 def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[HostArray, HostArray]:
-    """For each row, or each column; and the same for each entry."""
+    """The exponent that scales each row, or each column; and the same for each entry."""
     sparsity, sizes = triangle.sparsity, sizes_of(triangle.data)
     if by_rows:
         largest = np.maximum.reduceat(sizes, sparsity.indptr[:-1])
@@ -87,7 +75,8 @@ def _remedy(storage: DType, options: Options) -> str:
     return f"pass scale=True, or, where one row spans more than that format does, {wider}"
 
 
-def _rounded(triangle: Triangle, options: Options, rows: HostArray | None, shifts: Any) -> Rounded:
+def _rounded(triangle: Triangle, options: Options, shifts: HostArray | None = None) -> Rounded:
+    """Scale each entry and round it, or raise ``OverflowError``."""
     data = convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
     if shifts is None and data.itemsize >= triangle.data.itemsize:
         return Rounded(data)
@@ -109,31 +98,43 @@ def _rounded(triangle: Triangle, options: Options, rows: HostArray | None, shift
     if shifts is None and not narrows(triangle.dtype, options):
         return Rounded(data)  # A matrix in 16 bits, of which only a sum of duplicates can overflow.
     underflows = np.count_nonzero(triangle.data) - np.count_nonzero(wide)
-    return Rounded(data, rows, None, int(underflows), _subnormals(data))
+    return Rounded(data, True, int(underflows), _subnormals(data))
 
 
-def round_triangle(triangle: Triangle, options: Options) -> Rounded:
-    if needs_shifts(triangle.data, triangle.dtype, options, HostValues()):
-        return _rounded(triangle, options, *_shifts(triangle, options, by_rows=True))
-    return _rounded(triangle, options, None, None)
-
-
-def round_transpose(triangle: Triangle, options: Options) -> Rounded:
-    """The transpose of a triangle that ``round_triangle`` accepts; this cannot fail.
+def _rounded_by_columns(
+    triangle: Triangle, options: Options, by_rows: Rounded
+) -> tuple[Rounded, HostArray] | None:
+    """The transpose of a scaled triangle, with row shifts of its own, if those serve it better.
 
     The triangle's row shifts, taken as column shifts, give exactly its transpose, which a symmetric
     preconditioner needs. But they spread x as widely as the rows, which a narrow x may not hold.
-    The transpose then gets row shifts of its own if they round to the same matrix; or, for an x
-    in float16, whose own rounding matters more, if they leave the diagonal all its digits.
+    So it gets its own if they round to the same matrix; or, for an x in float16, whose own rounding
+    matters more, if they leave the diagonal all its digits.
     """
-    forward = round_triangle(triangle, options)
-    exact = forward._replace(rows=None, columns=forward.rows)
-    if forward.rows is None or options.precision in (None, FLOAT64):
-        return exact
+    if options.precision in (None, FLOAT64):
+        return None
+    shifts, each = _shifts(triangle, options, by_rows=False)
     try:
-        own = _rounded(triangle, options, *_shifts(triangle, options, by_rows=False))
+        own = _rounded(triangle, options, each)
     except OverflowError:
-        return exact
+        return None
     if options.precision == FLOAT16:
-        return exact if _subnormals(own.data[triangle.sparsity.diagonal_offsets]) else own
-    return exact if any(r.underflows or r.subnormals for r in (own, exact)) else own
+        return None if _subnormals(own.data[triangle.sparsity.diagonal_offsets]) else (own, shifts)
+    return None if any(r.underflows or r.subnormals for r in (own, by_rows)) else (own, shifts)
+
+
+def round_triangle(triangle: Triangle, options: Options, transpose: bool = False) -> Rounded:
+    """Round a triangle, or its transpose, which cannot fail where the triangle does not."""
+    rows = columns = each = None
+    if needs_shifts(HOST, triangle.data, triangle.dtype, options):
+        rows, each = _shifts(triangle, options, by_rows=True)
+    narrow = _rounded(triangle, options, each)
+    if transpose and rows is not None:
+        own = _rounded_by_columns(triangle, options, narrow)
+        narrow, rows, columns = (*own, None) if own else (narrow, None, rows)
+    weights = None
+    if options.may_normalise:
+        weights = HOST.weights(narrow.data[triangle.sparsity.diagonal_offsets])
+        weights = weights if rows is None else weights + rows
+    scaling = Scaling(rows, columns, weights).moved(triangle.sparsity.by_rows_of_a)
+    return narrow._replace(scaling=scaling)

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
+from .._backends.base import Backend
 from .._backends.choose import backend_for
-from .._data.arrays import host_bytes
 from .._data.formats import FLOAT32, promote
+from .._data.memory import host_bytes
 from .._data.options import Options, as_flag
-from .._data.triangle import triangle_of
+from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_matrix
 from .._data.vectors import as_mode, as_sparse_columns
-from .._types import DType
+from .._types import ArrayLike
+from .analysis import Analysis, Gatherer
 from .operator import Inverse, with_same_options
 from .pickling import (
     VERSION,
@@ -22,8 +25,10 @@ from .pickling import (
     load_options,
     load_triangle,
 )
-from .prepared import PreparedTriangle
+from .sparse import SparseSolve
+from .stages import Substitute
 from .update import Updater
+from .values import Values
 
 
 class TriangularSolver(Inverse):
@@ -77,7 +82,7 @@ class TriangularSolver(Inverse):
 
     def __init__(
         self,
-        A: Any,
+        A: ArrayLike,
         lower: bool | None = None,
         unit_diagonal: bool = False,
         *,
@@ -97,20 +102,22 @@ class TriangularSolver(Inverse):
         backend = backend_for(options, A)
         with backend.active():
             triangle = triangle_of(A, side, unit, check, reorder=reorder)
-            prepared = PreparedTriangle.of(triangle, options, backend)
-        self._set_up(prepared, Updater(prepared, unit, check))
+        self._analyse(triangle, options, backend, unit, check)
 
-    def _set_up(self, prepared: PreparedTriangle, updater: Updater) -> None:
-        super().__init__(promote(prepared.dtype, FLOAT32), prepared.sparsity.n, prepared.backend)
-        self._prepared, self._updater = prepared, updater
+    def _analyse(
+        self, triangle: Triangle, options: Options, backend: Backend, unit: bool, check: bool
+    ) -> None:
+        analysis = Analysis(triangle.sparsity, backend)
+        with backend.active():  # Most solvers never get new values, so this gatherer is dropped.
+            values = Values.rounded(analysis, triangle.data, triangle.dtype, options, Gatherer())
+        self._set_up(values, Updater(analysis, unit, check))
 
-    def _apply(self, b: Any, transpose: bool, conjugate: bool, out: Any = None) -> Any:
-        return self._prepared.solve(transpose, conjugate, b, out)
+    def _set_up(self, values: Values, updater: Updater) -> None:
+        super().__init__(promote(values.dtype, FLOAT32), [Substitute(values)], values)
+        self._updater = updater
+        self._sparse: dict[bool, SparseSolve] = {}  # By direction.
 
-    def _result_dtype(self, b: DType) -> DType:
-        return self._prepared.result_dtype(b)
-
-    def solve_sparse(self, B: Any, trans: str = "N") -> Any:
+    def solve_sparse(self, B: ArrayLike, trans: str = "N") -> sp.csc_array:
         """Solve ``A X = B`` for a sparse B, visiting only the rows that B's entries reach.
 
         It runs on the host, whatever the solver's device, and rounds and scales as `solve` does.
@@ -137,9 +144,13 @@ class TriangularSolver(Inverse):
         >>> inverse.nnz, inverse.toarray().tolist()
         (3, [[0.5, 0.0], [-0.125, 0.25]])
         """
-        return self._prepared.solve_sparse(*as_mode(trans), *as_sparse_columns(B, self._n))
+        (transpose, conjugate), (columns, dtype) = as_mode(trans), as_sparse_columns(B, self._n)
+        values, options = self._values, self._values.options
+        if transpose not in self._sparse:
+            self._sparse.setdefault(transpose, SparseSolve(values.triangle, options, transpose))
+        return self._sparse[transpose].solve(columns, options.route(values.dtype, dtype), conjugate)
 
-    def with_values(self, A: Any) -> "TriangularSolver":
+    def with_values(self, A: ArrayLike) -> "TriangularSolver":
         """Return a solver for a matrix of the same pattern, sharing this one's analysis.
 
         Entries that A lacks count as stored zeros. This solver is unchanged. The call is
@@ -153,35 +164,32 @@ class TriangularSolver(Inverse):
         """
         try:
             with self._backend.active():
-                prepared = self._updater.prepared(as_matrix(A), self._prepared.options)
+                values = self._updater.values(as_matrix(A), self._values.options)
         except (LinAlgError, OverflowError) as error:
             with_same_options(error)
             raise
         solver = type(self).__new__(type(self))
-        solver._set_up(prepared, self._updater)
+        solver._set_up(values, self._updater)
         return solver
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: device, formats, parallelism, bytes, underflows. Its keys may change."""
-        held = host_bytes(self._prepared.arrays + self._updater.arrays)
-        return self._prepared.info | {"host_bytes": held}
+        return self._values.info | {"host_bytes": host_bytes(vars(self))}
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": VERSION,
-            "triangle": dump_triangle(self._prepared.triangle),
-            "order": self._prepared.sparsity.order,
+            "triangle": dump_triangle(self._values.triangle),
+            "order": self._values.analysis.sparsity.order,
             "unit_diagonal": self._updater.unit,
             "check_triangular": self._updater.check,
-            "options": dump_options(self._prepared),
+            "options": dump_options(self._values),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
         options = load_options(state["options"])
         triangle = load_triangle(state["triangle"], state["order"])
-        backend = backend_for(options)
-        with backend.active():
-            prepared = PreparedTriangle.of(triangle, options, backend)
-        self._set_up(prepared, Updater(prepared, state["unit_diagonal"], state["check_triangular"]))
+        flags = state["unit_diagonal"], state["check_triangular"]
+        self._analyse(triangle, options, backend_for(options), *flags)

@@ -1,16 +1,14 @@
-"""The solve for a sparse b, on the host: what ``pipeline`` does, on the stored entries alone."""
+"""The solve for a sparse b, on the host: what ``in_passes`` does, on the stored entries alone."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from .._backends.base import PEAK_EXPONENT
-from .._backends.cpu.backend import CpuBackend
 from .._backends.cpu.convert import convert
+from .._backends.cpu.ops import exponents_of, sizes_of
 from .._backends.cpu.reach import ReachPlan
-from .._backends.cpu.values import exponents_of, sizes_of
 from .._data.formats import Route, component
 from .._data.options import Options
 from .._data.sparsity import rows_of
@@ -18,12 +16,12 @@ from .._data.triangle import Triangle
 from .._data.validation import working_dtype
 from .._types import HostArray
 from ..kernels.cpu.convert import NO_PEAK
-from .rounding import round_transpose, round_triangle
+from .rounding import round_triangle
 
 
 def _shifts(
     by_row: HostArray | None, rows: HostArray, by_column: HostArray | None, indptr: HostArray
-) -> Any:
+) -> HostArray | None:
     """For each entry of CSC, the sum of its row's and its column's; None stands for zeros."""
     own = None if by_row is None else by_row[rows]
     if by_column is None:
@@ -35,33 +33,27 @@ class SparseSolve:
     """A triangle or its transpose, rounded and scaled as for a dense b."""
 
     def __init__(self, triangle: Triangle, options: Options, transpose: bool) -> None:
-        host, self._sparsity = CpuBackend(1), triangle.sparsity
-        rounded = (round_transpose if transpose else round_triangle)(triangle, options)
-        sparsity, data, weights = triangle.sparsity, rounded.data, None
-        if options.may_normalise:
-            weights = host.values.weights(data[sparsity.by_rows_of_a(sparsity.diagonal_offsets)])
-        self._scaling = rounded.scaling(sparsity, weights, host)
+        rounded = round_triangle(triangle, options, transpose)
+        sparsity, data = triangle.sparsity, rounded.data
+        self._scaling, self._permutation = rounded.scaling, sparsity.permutation
         if not transpose:
             sparsity, sources = sparsity.transposed()
             data = data[sources]
         self._plan = ReachPlan(sparsity, data)
 
-    @property
-    def arrays(self) -> list[Any]:
-        return [*self._scaling, *self._plan.arrays]
-
-    def _column_shifts(self, b: Any) -> HostArray:
-        """As from ``Backend.peaks``."""
+    def _column_shifts(self, b: sp.csc_array) -> HostArray:
+        """The exponent that scales each column, as ``ArrayOps.peaks`` leads to."""
+        assert self._scaling.weights is not None
         sizes, peaks = sizes_of(b.data), np.full(b.shape[1], NO_PEAK, np.int16)
         exponents = exponents_of(sizes) + self._scaling.weights[b.indices]
         np.maximum.at(peaks, rows_of(b.T)[sizes > 0], exponents[sizes > 0])
         return PEAK_EXPONENT - peaks
 
     def _substitute(
-        self, b: Any, rhs: HostArray, route: Route
+        self, b: sp.csc_array, rhs: HostArray, route: Route
     ) -> tuple[HostArray, HostArray, HostArray]:
-        """For the values ``rhs`` at b's positions. Rows are in the order of A's on both sides."""
-        order, rank = self._sparsity.order, self._sparsity.rank
+        """Solve for the values ``rhs`` at b's positions. Both sides have the order of A's rows."""
+        order, rank = self._permutation or (None, None)
         rows = b.indices.astype(np.int32) if rank is None else rank[b.indices]
         pattern = b.indptr.astype(np.int64), rows
         if route.split:
@@ -75,8 +67,8 @@ class SparseSolve:
             indptr, rows, x = self._plan.substitute((*pattern, rhs), route.x)
         return indptr, rows if order is None else order[rows], x
 
-    def solve(self, b: Any, route: Route, conjugate: bool) -> Any:
-        """For CSC without duplicates. ``conjugate`` solves with conj(A)."""
+    def solve(self, b: sp.csc_array, route: Route, conjugate: bool) -> sp.csc_array:
+        """Solve for CSC without duplicates. ``conjugate`` solves with conj(A)."""
         rescaled = partial(convert, conjugate=conjugate and route.x.kind == "c")
         columns = self._column_shifts(b) if route.normalise else None
         shifts = _shifts(self._scaling.rows, b.indices, columns, b.indptr)
@@ -86,6 +78,6 @@ class SparseSolve:
         x = convert(rescaled(x, route.result, shifts=shifts), working_dtype(route.result))
         indptr = indptr.astype(sp.get_index_dtype(maxval=max(len(x), *b.shape)))
         result = sp.csc_array((x, rows, indptr), shape=b.shape)
-        if self._sparsity.order is not None:
+        if self._permutation:
             result.sort_indices()
         return result

@@ -8,43 +8,36 @@ import numpy as np
 
 from ..._data.arrays import to_host
 from ..._data.sparsity import Sparsity
-from ..._types import DType, HostArray
+from ..._types import Array, DType, HostArray
 from ...kernels.cpu.lanes import COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
-from .convert import convert, find_peaks
 from .direct import DirectPlan
+from .ops import HostOps
 from .plan import PackedPlan
 from .products import multiply, sample
 from .tilings import choose
-from .values import HostValues
 
 # More columns pay for lanes of their own, and the matrix's own order streams them best.
 PACKED_COLUMNS = 3
 _NO_CONTEXT = nullcontext()
 
 
-class CpuBackend:
+class CpuBackend(HostOps):
     """See ``Backend``."""
 
     name = "cpu"
     folds_order = False
-    values = HostValues()
     to_device = staticmethod(to_host)
-    convert = staticmethod(convert)
-    peaks = staticmethod(find_peaks)
     sample = staticmethod(sample)
     multiply = staticmethod(multiply)
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         return _NO_CONTEXT
 
-    aside = active
-
-    def persistent(self, array: HostArray) -> HostArray:
-        return array
+    setup_stream = active
 
     def synchronize(self) -> None:
         """Work on the host is done when its call returns."""
@@ -52,15 +45,19 @@ class CpuBackend:
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
         if columns == 1:
             return PackedPlan.build(sparsity, choose(sparsity), self._threads)
-        return DirectPlan(Compressed.of(sparsity), self._threads)
+        return DirectPlan(Compressed.of(sparsity), self._threads, sparsity.permutation)
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Packing the values takes longer than it saves in one solve."""
         return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
 
-    def direct(self, matrix: Compressed, data: Any, b: HostArray, dtype: DType) -> HostArray:
-        indptr, indices, data = (np.ascontiguousarray(to_host(a)) for a in (*matrix[:2], data))
+    def direct(
+        self, matrix: Compressed, data: Array, b: HostArray, dtype: DType, out: None = None
+    ) -> HostArray:
+        indptr, indices, data = (
+            np.ascontiguousarray(to_host(a)) for a in (matrix.indptr, matrix.indices, data)
+        )
         if indptr[0] != 0:
             raise NeedsValidationError
-        plan = DirectPlan(Compressed(indptr, indices, *matrix[2:]), self._threads)
+        plan = DirectPlan(matrix._replace(indptr=indptr, indices=indices), self._threads)
         return plan.substitute(data, b, dtype)

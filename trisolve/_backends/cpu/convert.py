@@ -1,4 +1,4 @@
-"""Scaling, rounding and permuting NumPy arrays; see ``Backend.convert`` and ``Backend.peaks``."""
+"""Scaling, rounding and permuting on the host; see ``ArrayOps``."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from ..._data.formats import carrier, complex_if, component, holds, own_format
 from ..._data.sparsity import taken
 from ..._types import DType, HostArray
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
+from ...kernels.cpu.gather import take
 from ..base import PEAK_EXPONENT
 
 
@@ -27,17 +28,10 @@ def _delivered(array: HostArray, dtype: DType, out: HostArray | None) -> HostArr
     return out
 
 
-def _taken(source: HostArray, take: HostArray) -> HostArray:
-    if source.ndim > 1 or source.dtype.char not in "fdFD" or not source.flags.carray:
-        return source.take(take, axis=max(source.ndim - 2, 0))
-    return taken(source, take)
-
-
 def convert(
     source: HostArray,
     dtype: DType,
     *,
-    take: HostArray | None = None,
     shifts: HostArray | None = None,
     peaks: HostArray | None = None,
     undo: bool = False,
@@ -46,11 +40,9 @@ def convert(
     out: HostArray | None = None,
 ) -> HostArray:
     """Without ``shifts`` and ``peaks``, the source may be a batch of shape (..., n, k)."""
-    if take is not None:
-        source = _taken(source, take)
+    unscaled = shifts is None and peaks is None
     if conjugate and source.dtype.kind == "c":
         source = source.conj()
-    unscaled = shifts is None and peaks is None
     if unscaled and source.dtype == dtype:
         return _delivered(source, dtype, out)
     source = _floating(source, dtype.kind == "c")
@@ -65,6 +57,15 @@ def convert(
         )
     rescale(parts, shifts, columns, round_to_odd, _real_columns(result))
     return _delivered(result, dtype, out)
+
+
+def permute(source: HostArray, order: HostArray, dtype: DType, out: HostArray | None) -> HostArray:
+    if source.ndim > 1 or source.dtype != dtype or source.itemsize < 4 or not source.flags.carray:
+        return convert(source.take(order, axis=max(source.ndim - 2, 0)), dtype, out=out)
+    if out is not None and not out.flags.carray:
+        return _delivered(taken(source, order), dtype, out)
+    take(source, order, x := np.empty(len(order), dtype) if out is None else out)
+    return x
 
 
 def find_peaks(b: HostArray, weights: HostArray) -> HostArray:

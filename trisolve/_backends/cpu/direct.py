@@ -1,17 +1,19 @@
 """Substitution on CSR or CSC as it is: for blocks, batches, and values that are used once."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from ..._data.arrays import Layout
 from ..._data.formats import Route, carrier
-from ..._data.sparsity import Sparsity
+from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray
 from ...kernels.cpu.batch import solve_across, solve_in_turn
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
 from ...kernels.cpu.lanes import COLUMNS, WIDTH
-from ..base import BarePlan, Compressed, NeedsValidationError
+from ..base import Call, Compressed, NeedsValidationError, Plan, PlanSolve, Scaling
+from ..passes import in_passes
+from .ops import HOST
 from .threads import in_ranges, threads_for
 
 # With fewer entries in a row, a block's time goes to streaming b and x, and threads that split its
@@ -21,25 +23,30 @@ FEWEST_ACROSS = WIDTH // 2  # The items that pay for a whole vector of lanes.
 ACROSS_GAIN = 3  # With lanes across the items, an entry takes so many times less.
 
 
-class DirectPlan(BarePlan):
-    def __init__(self, matrix: Compressed, threads: int | None) -> None:
-        self._matrix, self._threads = matrix, threads
+class DirectPlan(Plan):
+    """It visits the rows in the matrix's own order, so its values are the matrix's."""
+
+    def __init__(
+        self, matrix: Compressed, threads: int | None, permutation: Permutation | None = None
+    ) -> None:
+        self._matrix, self._threads, self._permutation = matrix, threads, permutation
         upper, unit = None if matrix.lower else True, matrix.unit or None
         self._reading = matrix.indptr, matrix.indices, upper, unit, matrix.check, matrix.regular
-
-    @property
-    def arrays(self) -> list[Any]:
-        return [self._matrix.indptr, self._matrix.indices]
 
     def sources(self, sparsity: Sparsity) -> None:
         return None
 
+    def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
+        return in_passes(
+            HOST, self.substitute, scaling, call.route, call.conjugate, self._permutation
+        )
+
     def takes(self, route: Route) -> bool:
-        """CSC adds up in x, so it needs x in the arithmetic's format."""
+        """Whether it can solve by this route. CSC adds up in x, so x cannot be narrow."""
         return self._matrix.by_rows or not route.rounds_x
 
     def substitute(
-        self, values: HostArray, b: HostArray, dtype: DType, out: Any = None
+        self, values: HostArray, b: HostArray, dtype: DType, out: HostArray | None = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
         if not self._matrix.by_rows:

@@ -3,13 +3,13 @@
 import math
 import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..._data.arrays import Layout
 from ..._data.formats import carrier
-from ..._data.sparsity import Sparsity
+from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
@@ -18,7 +18,9 @@ from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
 from ...kernels.cpu.sources import find_sources
 from ...kernels.cpu.tickets import DONE
 from ...kernels.cpu.tiles import CODE, LINE_BITS, LINES, VALUES, list_lines
-from ..base import BarePlan
+from ..base import Call, Plan, PlanSolve, Scaling
+from ..passes import in_passes
+from .ops import HOST
 from .threads import share, threads_that_pay, usable_cores
 from .tilings import Tiling
 
@@ -39,11 +41,14 @@ def _lines(order: HostArray, tiles: HostArray) -> HostArray:
 
 
 @dataclass(frozen=True, eq=False)
-class PackedPlan(BarePlan):
+class PackedPlan(Plan):
+    """Tiles of slices, as ``kernels/cpu/encode.py`` describes them."""
+
     tiles: HostArray
     lines: HostArray
     code: HostArray
     tickets: tuple[HostArray, HostArray]
+    permutation: Permutation | None
     tiling: str
     parallelism: float
     most_threads: int
@@ -56,16 +61,13 @@ class PackedPlan(BarePlan):
         arrays = tiling.tiles, _lines(order, tiling.tiles), _code(sparsity, order, tiling)
         most = threads_that_pay(sparsity.nnz, parallelism)
         most = min(threads, math.ceil(parallelism)) if threads else most
-        return cls(*arrays, tiling.tickets(), tiling.name, parallelism, most, bool(threads))
+        threading = parallelism, most, bool(threads)
+        return cls(*arrays, tiling.tickets(), sparsity.permutation, tiling.name, *threading)
 
     def sources(self, sparsity: Sparsity) -> HostArray:
         sources = np.full(self.tiles[-1, VALUES], ZERO, sparsity.offset_dtype)
         find_sources(*sparsity.csr, self.tiles, self.code, sources)
         return sources
-
-    @property
-    def arrays(self) -> list[Any]:
-        return [self.tiles, self.lines, self.code, *self.tickets]
 
     @property
     def info(self) -> dict[str, Any]:
@@ -77,7 +79,7 @@ class PackedPlan(BarePlan):
         }
 
     def _threads(self) -> int:
-        """For a solve that starts now, since the affinity can change."""
+        """The threads for a solve that starts now, since the affinity can change."""
         return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
 
     def _solve_together(self, *arguments: HostArray) -> None:
@@ -92,16 +94,20 @@ class PackedPlan(BarePlan):
 
         share(take_tickets, threads)
 
-    def kernel(self, values: HostArray) -> Any:
-        solve = solve_tiles if self.most_threads == 1 else self._solve_together
-        return partial(solve, self.tiles, self.lines, self.code, carrier(values))
+    def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
+        return in_passes(
+            HOST, self.substitute, scaling, call.route, call.conjugate, self.permutation
+        )
 
     def substitute(
-        self, values: HostArray, b: HostArray, dtype: DType, out: Any = None
+        self, values: HostArray, b: HostArray, dtype: DType, out: HostArray | None = None
     ) -> HostArray:
-        if b.ndim == 2 and b.shape[1] > 1:
-            columns = [self.substitute(values, column.copy(), dtype) for column in b.T]
-            return np.stack(columns, axis=1, out=out)
         x = np.empty(b.shape, dtype) if out is None else out
-        self.kernel(values)(b.ravel(), carrier(x).ravel())
+        if b.ndim == 1:
+            solve = solve_tiles if self.most_threads == 1 else self._solve_together
+            solve(self.tiles, self.lines, self.code, carrier(values), b, carrier(x))
+        elif b.shape[1] == 1:
+            self.substitute(values, b.ravel(), dtype, x.ravel())
+        else:
+            np.stack([self.substitute(values, column.copy(), dtype) for column in b.T], 1, out=x)
         return x

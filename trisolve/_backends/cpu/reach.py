@@ -1,7 +1,5 @@
 """Substitution for sparse columns: the memory around ``kernels/cpu/reach.py``."""
 
-from typing import Any
-
 import numpy as np
 
 from ..._data.arrays import grown
@@ -14,7 +12,7 @@ FIRST_ROOM = 1 << 12  # Entries of x. The room doubles whenever it is full.
 
 
 class ReachPlan:
-    """For the triangle whose columns are the rows of ``columns``.
+    """Solves with the triangle whose columns are the rows of ``columns``.
 
     Scratch arrays of n items are kept from call to call, so that no call has to clear them. Each
     caller takes its own, and one that is interrupted does not give them back.
@@ -24,11 +22,6 @@ class ReachPlan:
         self._matrix = columns.indptr, columns.indices, carrier(data)
         self._n, self._lower = columns.n, not columns.lower
         self._spare: dict[DType, list[tuple[HostArray, HostArray, HostArray]]] = {}
-
-    @property
-    def arrays(self) -> list[Any]:
-        spare = [scratch for kept in self._spare.copy().values() for scratch in kept]
-        return [array for part in (self._matrix, *spare) for array in part]
 
     def substitute(self, b: Csc, dtype: DType) -> Csc:
         """Sorted x of that dtype, for a b in the arithmetic's that has no duplicates."""

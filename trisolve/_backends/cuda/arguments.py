@@ -1,25 +1,29 @@
 """CuPy arrays as ``arrays.cuh`` takes them."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._types import DType, HostArray
+from ..._data.arrays import Layout
+from ..._types import DeviceArray, DType, HostArray
 
 
 def format_of(dtype: DType) -> int:
     return ord(dtype.kind) << 8 | dtype.itemsize
 
 
-def strided(array: Any) -> tuple[int, ...]:
-    """The format, and the strides between rows and between columns, of a vector or of blocks."""
-    return format_of(array.dtype), *(array.strides[-2:] if array.ndim > 1 else (*array.strides, 0))
+def strided(array: DeviceArray | Layout, prefix: str = "") -> dict[str, int]:
+    """The arguments for a ``Strided``, of a vector or of blocks. Their names get the prefix."""
+    rows, columns = array.strides[-2:] if len(array.shape) > 1 else (*array.strides, 0)
+    fields = {"format": format_of(array.dtype), "row_stride": rows, "column_stride": columns}
+    return {prefix + name: value for name, value in fields.items()}
 
 
-def extent(array: Any) -> tuple[int, ...]:
-    """Its rows and columns."""
-    return array.shape[-2:] if array.ndim > 1 else (array.size, 1)
+def extent(array: DeviceArray | Layout) -> tuple[int, ...]:
+    """The rows and columns of a vector or of blocks."""
+    return array.shape[-2:] if len(array.shape) > 1 else (*array.shape, 1)
 
 
 class Items(NamedTuple):
@@ -29,8 +33,8 @@ class Items(NamedTuple):
     offsets: HostArray | None = None
 
     @classmethod
-    def of(cls, array: Any, batch: tuple[int, ...], item_axes: int) -> "Items":
-        """For an array whose leading axes broadcast to the shape ``batch``."""
+    def of(cls, array: DeviceArray | Layout, batch: tuple[int, ...], item_axes: int) -> "Items":
+        """The items of an array whose leading axes broadcast to the shape ``batch``."""
         own = [*zip(array.shape, array.strides, strict=True)][:-item_axes]
         strides = [0] * (len(batch) - len(own)) + [stride * (size > 1) for size, stride in own]
         axes = [axis for axis in zip(batch, strides, strict=True) if axis[0] > 1]
@@ -39,6 +43,6 @@ class Items(NamedTuple):
         steps = np.ix_(*(np.arange(size) * stride for size, stride in axes))
         return cls(0, np.ravel(sum(steps)))
 
-    def table(self, cupy: Any) -> Any:
-        """``asarray`` copies through pinned memory, so it does not wait for the stream."""
+    def table(self, cupy: ModuleType) -> DeviceArray | None:
+        """The table on the GPU. ``asarray`` copies through pinned memory, so it does not wait."""
         return None if self.offsets is None else cupy.asarray(self.offsets)

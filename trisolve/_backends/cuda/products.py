@@ -1,26 +1,32 @@
 """The launches of ``products.cu``; see ``Backend.sample`` and ``Backend.multiply``."""
 
 import math
-from typing import Any
 
+from ..._types import DeviceArray, DType
 from .arguments import Items
 from .planner.layout import THREADS, WARP
 from .runtime import Gpu
 from .source import KernelSpec
 
 
-def _launch(gpu: Gpu, name: str, dtype: Any, threads: int, *arguments: Any) -> None:
+def _launch(gpu: Gpu, name: str, dtype: DType, threads: int, *arguments: object) -> None:
     gpu.kernel(KernelSpec("products", dtype, dtype), name).launch(
         -(-threads // THREADS), *arguments
     )
 
 
-def _batch(gpu: Gpu, array: Any, item_axes: int) -> tuple[Any, ...]:
+def _batch(gpu: Gpu, array: DeviceArray, item_axes: int) -> tuple[object, ...]:
     items = Items.of(array, array.shape[:-item_axes], item_axes)
     return array, *array.strides[-item_axes:], items.stride, items.table(gpu.cupy)
 
 
-def sample(gpu: Gpu, entries: tuple[Any, ...], left: Any, right: Any, out: Any) -> None:
+def sample(
+    gpu: Gpu,
+    entries: tuple[DeviceArray, ...],
+    left: DeviceArray,
+    right: DeviceArray,
+    out: DeviceArray,
+) -> None:
     (*batch, size), k = out.shape, left.shape[-1]
     log_lanes = (min(k or 1, WARP) - 1).bit_length()
     arrays = *entries, *_batch(gpu, left, 2), *_batch(gpu, right, 2), out
@@ -28,7 +34,9 @@ def sample(gpu: Gpu, entries: tuple[Any, ...], left: Any, right: Any, out: Any) 
     _launch(gpu, "sample", out.dtype, out.size << log_lanes, *arrays, *sizes)
 
 
-def multiply(gpu: Gpu, groups: tuple[Any, ...], values: Any, x: Any, out: Any) -> None:
+def multiply(
+    gpu: Gpu, groups: tuple[DeviceArray, ...], values: DeviceArray, x: DeviceArray, out: DeviceArray
+) -> None:
     *batch, n, k = out.shape
     arrays = *groups, *_batch(gpu, values, 1), *_batch(gpu, x, 2), out
     _launch(gpu, "multiply", out.dtype, out.size, *arrays, math.prod(batch), n, k)

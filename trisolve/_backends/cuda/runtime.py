@@ -1,4 +1,4 @@
-"""Everything that touches CuPy's runtime: finding a GPU, lasting memory, compiling and launching.
+"""Everything that touches CuPy's runtime: finding a GPU, memory, compiling and launching.
 
 The CUDA back end uses allocation, transfers, memset and its own kernels, and none of CuPy's.
 """
@@ -9,13 +9,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
 
-from ..._types import HostArray
+from numpy.typing import DTypeLike
+
+from ..._types import DeviceArray, DType, HostArray
 from ...kernels.cpu.jit import import_late
 from .planner.layout import THREADS
 from .source import COMPILE_OPTIONS, KernelSpec
+
+if TYPE_CHECKING:
+    from cupy import RawModule
+    from cupy.cuda import Event, MemoryPointer, Stream
 
 _INSTALL = (
     "install trisolve with the extra [cuda12] or [cuda13], whichever CUDA version nvidia-smi "
@@ -30,7 +36,7 @@ class NoGpuError(RuntimeError):
     """A GPU was asked for and none works."""
 
 
-def _cupy() -> Any:
+def _cupy() -> ModuleType:
     try:
         return import_late("cupy")
     except ImportError as error:
@@ -38,7 +44,7 @@ def _cupy() -> Any:
 
 
 @cache
-def _module(spec: KernelSpec) -> Any:
+def _module(spec: KernelSpec) -> "RawModule":
     return _cupy().RawModule(code=spec.source(), options=COMPILE_OPTIONS)
 
 
@@ -47,6 +53,7 @@ class Kernel:
 
     def __init__(self, spec: KernelSpec, name: str | None, processors: int) -> None:
         self._function = _module(spec).get_function(name or spec.kernel).kernel
+        self._parameters = spec.parameters(name)
         occupancy = _cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         self.resident_blocks: int = processors * occupancy(self._function.ptr, THREADS, 0)
 
@@ -54,7 +61,7 @@ class Kernel:
         """That many blocks, or as many as the GPU can hold at once: they share the work."""
         return min(blocks, self.resident_blocks)
 
-    def launch(self, blocks: int, *arguments: Any) -> None:
+    def launch(self, blocks: int, *arguments: object) -> None:
         """Start the kernel on the ``grid`` for that many blocks.
 
         CuPy checks no argument, so every parameter is 8 bytes: a pointer, an i64 or a double. Pass
@@ -62,12 +69,16 @@ class Kernel:
         """
         self._function((self.grid(blocks),), (THREADS,), arguments)
 
-    def prepared(self, blocks: int, *last: Any) -> Launch:
-        """A launch that lacks only its first arguments. Integers are slow to pack, so do it now."""
+    def bind(self, blocks: int, **last: object) -> Launch:
+        """A launch that lacks only its first arguments. The last go by their names in the source.
+
+        Integers are slow to pack, so that is done now.
+        """
         function, grid, block = self._function, (self.grid(blocks),), (THREADS,)
         pack = _cupy().cuda.function.CIntptr
-        last = tuple(pack(value) if type(value) is int else value for value in last)
-        return lambda *first: function(grid, block, first + last)
+        named = (last[name] for name in self._parameters[-len(last) :])
+        packed = tuple(pack(value) if type(value) is int else value for value in named)
+        return lambda *first: function(grid, block, first + packed)
 
 
 class _Activation:
@@ -111,15 +122,16 @@ class Gpu:
         self.cupy, self.ordinal = _cupy(), ordinal
         cuda = self.cupy.cuda
         self.current_device, self.set_device = cuda.runtime.getDevice, cuda.runtime.setDevice
-        self.current_stream, self._allocate = cuda.get_current_stream, cuda.alloc
+        self.current_stream = cuda.get_current_stream
+        self.allocate = cuda.alloc  # Bare memory from the pool is quicker to get than an array.
         self.active = partial(_Activation, self)
         self._kernels: dict[tuple[KernelSpec, str | None], Kernel] = {}
-        self._busy: deque[tuple[Any, Any]] = deque()  # (event, stream)
+        self._busy: deque[tuple[Event, Stream]] = deque()
         self._lock = threading.Lock()
         try:
             with self.active():
                 self._processors = cuda.Device(ordinal).attributes["MultiProcessorCount"]
-                self._aside = cuda.Stream(non_blocking=True)
+                self._setup_stream = cuda.Stream(non_blocking=True)
                 self._check_compiler()
         except cuda.runtime.CUDARuntimeError as error:
             raise NoGpuError(
@@ -135,7 +147,7 @@ class Gpu:
                 f"capability 7.5 or later, and NVRTC: {_INSTALL}"
             ) from error
 
-    def hold(self, stream: Any) -> None:
+    def hold(self, stream: "Stream") -> None:
         """Keep a stream alive until the work now queued on it is done.
 
         The pool files freed scratch memory under the stream's handle, which the driver may give to
@@ -151,19 +163,21 @@ class Gpu:
     def synchronize(self) -> None:
         self.current_stream().synchronize()
 
-    def filled(self, shape: Any, dtype: Any, byte: int) -> Any:
-        array = self.cupy.ndarray(shape, dtype)
-        array.data.memset_async(byte, array.nbytes, self.current_stream(self.ordinal))
+    def fill_with_sentinel(self, memory: "MemoryPointer", size: int) -> None:
+        """Set every bit of so many bytes. That is the sentinel in each format, for an unsolved x.
+
+        Tickets, flags and peaks start from all ones too, so that one call can serve them and x.
+        """
+        memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
+
+    def all_ones(self, size: int, dtype: DTypeLike) -> DeviceArray:
+        """New tickets, flags or peaks, in their starting state."""
+        array = self.cupy.ndarray(size, dtype)
+        self.fill_with_sentinel(array.data, array.nbytes)
         return array
 
-    def scratch(self, size: int) -> Any:
-        """So many bytes of all ones. Bare memory is quicker to get than an array."""
-        memory = self._allocate(size)
-        memory.memset_async(0xFF, size, self.current_stream(self.ordinal))
-        return memory
-
     @contextmanager
-    def _using(self, stream: Any) -> Iterator[None]:
+    def _using(self, stream: "Stream") -> Iterator[None]:
         """Leaving ``with stream`` would not bring back a stream that was chosen by ``use()``."""
         previous = self.current_stream(self.ordinal)
         try:
@@ -172,9 +186,9 @@ class Gpu:
         finally:
             previous.use()
 
-    def aside(self) -> AbstractContextManager[None]:
+    def setup_stream(self) -> AbstractContextManager[None]:
         """Work on a stream of its own, which does not wait for the caller's."""
-        return self._using(self._aside)
+        return self._using(self._setup_stream)
 
     @contextmanager
     def on_stream(self, handle: int) -> Iterator[None]:
@@ -185,23 +199,25 @@ class Gpu:
         with cuda.Device(self.ordinal), self._using(cuda.Stream.from_external(owner)):
             yield
 
-    def borrowed(self, address: int, shape: tuple[int, ...], dtype: Any, strides: list[int]) -> Any:
+    def borrowed(
+        self, address: int, shape: tuple[int, ...], dtype: DType, strides: list[int]
+    ) -> DeviceArray:
         """A view of memory that another library keeps alive. Strides are bytes, none negative."""
         reach = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         size = 0 if 0 in shape else reach + dtype.itemsize
         memory = self.cupy.cuda.UnownedMemory(address, size, None, self.ordinal)
         return self.cupy.ndarray(shape, dtype, self.cupy.cuda.MemoryPointer(memory, 0), strides)
 
-    def persistent(self, array: HostArray) -> Any:
-        """A lasting copy, which any stream may read at once."""
-        result = self.lasting(array.shape, array.dtype)
+    def persistent(self, array: HostArray) -> DeviceArray:
+        """An unpooled copy, which any stream may read at once."""
+        result = self.unpooled(array.shape, array.dtype)
         if array.size:
-            result.set(array, self._aside)
-            self._aside.synchronize()
+            result.set(array, self._setup_stream)
+            self._setup_stream.synchronize()
         return result
 
-    def lasting(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """An empty array that outlasts the kernels reading it.
+    def unpooled(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """An empty array from outside CuPy's pool, which outlasts the kernels reading it.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
         it. cudaFree waits for the device instead.

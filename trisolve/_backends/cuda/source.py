@@ -1,5 +1,6 @@
 """Putting the CUDA source together. CuPy's cache ignores included files, so it is one string."""
 
+import re
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -63,6 +64,13 @@ class KernelSpec(NamedTuple):
         """The name of a solve kernel, as a profiler shows it."""
         width = f"_x{self.columns}" if self.columns > 1 else ""
         return f"{self.file}_{self.stored.name}_{self.solved.name}{width}"
+
+    def parameters(self, name: str | None = None) -> list[str]:
+        """The names of a kernel's parameters, in order; by default those of the solve kernel."""
+        (declared,) = re.findall(
+            rf"^    {name or 'KERNEL'}\((.*?)\) {{", read(f"{self.file}.cu"), re.M | re.S
+        )
+        return re.findall(r"(\w+)(?:,|$)", declared)
 
     def source(self) -> str:
         is_complex = self.stored.kind == "c"

@@ -44,6 +44,14 @@ def take(vector: HostArray, offsets: HostArray, result: HostArray) -> None:
 
 
 @kernel
+def invert(sources: HostArray, slots: HostArray) -> None:
+    """slots[sources[t]] = t, for each source that is an offset."""
+    for at in range(sources.size):
+        if word(sources, at) >= 0:
+            slots[np.uint64(word(sources, at))] = at
+
+
+@kernel
 def differ(first: HostArray, second: HostArray) -> bool:
     """For integer arrays of one size, in one pass and with no array of results."""
     found = False

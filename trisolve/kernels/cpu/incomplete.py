@@ -1,7 +1,7 @@
 """Incomplete Cholesky and LU on any pattern, a row at a time, in one pass over A and the factors.
 
 A ``Part`` is a triangle of the pattern (see ``ordering``): indptr, indices, the offset of each
-entry among A's values or ``ZERO``, and its place in the result. A row is formed in ``dense``, where
+entry among A's values or ``ZERO``, and its slot in the result. A row is formed in ``dense``, where
 updates outside its pattern land too, and are never read. Finished rows of U stay in ``recent``, at
 their offset modulo ``window``, for as long as a later row may need them.
 
@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numpy import uint64 as at_
 
 from ..._types import HostArray
-from .digits import rounded, unbounded
+from .digits import Digits, rounded, unbounded
 from .intrinsics import I64, Value, keep_loops_rolled, operation, word
 from .jit import helper, kernel
 from .triangles import Span, find
@@ -45,7 +45,7 @@ def _value(builder: Any, values: Value, source: Value) -> Any:
 
 
 @helper
-def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Any) -> None:
+def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Digits | None) -> None:
     """dense -= factor times these entries of U, whose values begin at recent[start]."""
     (dense, recent, _), (columns, at, end) = work, pivots
     start -= at
@@ -57,7 +57,7 @@ def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Any
 
 @helper
 def _subtract_where(
-    wanted: Span, work: Work, factor: complex, pivots: Span, start: int, digits: Any
+    wanted: Span, work: Work, factor: complex, pivots: Span, start: int, digits: Digits | None
 ) -> None:
     """The same in the wanted columns alone, so that a dense row costs its readers little."""
     for at in range(wanted[1], wanted[2]):
@@ -75,7 +75,7 @@ def _compensation(
     u_indptr: HostArray,
     work: Work,
     modification: Modification,
-    digits: Any,
+    digits: Digits | None,
 ) -> complex:
     """The share of (L U - A) v in a row, over v[row]: of the updates that fell outside its spans.
 
@@ -86,8 +86,8 @@ def _compensation(
         for at in range(begin, end):
             marks[at_(word(columns, at))] = row
     total, longest = 0 * dense[row], _SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
-    for place in range(left[1], left[2]):
-        k = word(left[0], place)
+    for entry in range(left[1], left[2]):
+        k = word(left[0], entry)
         first, stop = word(u_indptr, k), word(u_indptr, k + 1)
         start, dropped = (first & wrap) - first, 0 * total
         if stop - first <= longest:
@@ -108,7 +108,9 @@ def _compensation(
 
 
 @helper
-def _add_up(row: int, right: Span, work: Work, modification: Modification, digits: Any) -> None:
+def _add_up(
+    row: int, right: Span, work: Work, modification: Modification, digits: Digits | None
+) -> None:
     """A finished row of U times v, without its diagonal."""
     (columns, first, end), (_, recent, wrap), (_, v, sums, _) = right, work, modification
     start, sums[row] = (first & wrap) - first, 0
@@ -124,11 +126,11 @@ def cholesky(
     upper: Part,
     results: tuple[HostArray, HostArray],
     work: Work,
+    modification: Modification | None,
+    digits: Digits | None,
     cursors: HostArray,
     shift: float,
     reading: tuple[bool, float],
-    modification: Modification | None,
-    digits: Any,
 ) -> tuple[int, bool]:
     """L and U = L^T, with L L^H = A + shift diag(A) on the pattern.
 
@@ -137,7 +139,7 @@ def cholesky(
     second result is whether some pair does. cursors[k] is how much of U's row k has been used.
     """
     keep_loops_rolled()
-    (indptr, indices, sources, places), (u_indptr, columns, mirrors, u_places) = lower, upper
+    (indptr, indices, sources, slots), (u_indptr, columns, mirrors, u_slots) = lower, upper
     (dense, recent, wrap), (both, tolerance), unequal = work, reading, False
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.
     for row in range(indptr.size - 1):
@@ -164,7 +166,7 @@ def cholesky(
             cursors[at_(k)] = used + 1
             pivots = columns, start + used + 1, word(u_indptr, k + 1)
             start = (start & wrap) + used
-            results[0][at_(word(places, at))] = value = recent[at_(start)]
+            results[0][at_(word(slots, at))] = value = recent[at_(start)]
             pivot = rounded(pivot - rounded((value * value.conjugate()).real, digits), digits)
             if modification is not None:
                 dense[at_(k)] = value.conjugate()
@@ -179,11 +181,11 @@ def cholesky(
         if not _ROUNDING * abs(diagonal) < pivot < np.inf:
             return row, unequal
         root, start = rounded(np.sqrt(pivot), digits), (first & wrap) - first
-        results[0][at_(word(places, last))] = results[1][at_(word(u_places, first))] = root
+        results[0][at_(word(slots, last))] = results[1][at_(word(u_slots, first))] = root
         cursors[at_(row)] = 1
         for at in range(first + 1, end):
             value = rounded(dense[at_(word(columns, at))] / root, digits)
-            recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
+            recent[at_(start + at)] = results[1][at_(word(u_slots, at))] = value
         if modification is not None:
             _add_up(row, right, work, modification, wide)
     return -1, unequal
@@ -197,11 +199,11 @@ def lu(
     results: tuple[HostArray, HostArray],
     work: Work,
     modification: Modification | None,
-    digits: Any,
+    digits: Digits | None,
 ) -> tuple[int, bool]:
     """A unit L and U, with L U = A on the pattern. The second result is whether all is finite."""
     keep_loops_rolled()
-    (indptr, indices, sources, places), (u_indptr, columns, u_sources, u_places) = lower, upper
+    (indptr, indices, sources, slots), (u_indptr, columns, u_sources, u_slots) = lower, upper
     dense, recent, wrap = work
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.
     for row in range(indptr.size - 1):
@@ -219,7 +221,7 @@ def lu(
             start = word(u_indptr, k)
             pivots, start = (columns, start + 1, word(u_indptr, k + 1)), start & wrap
             factor = rounded(dense[at_(k)] / recent[at_(start)], digits)
-            results[0][at_(word(places, at))] = factor
+            results[0][at_(word(slots, at))] = factor
             zero += factor - factor  # It stays zero for as long as all is finite.
             if modification is not None:
                 dense[at_(k)] = factor
@@ -232,10 +234,10 @@ def lu(
         if modification is not None:
             dropped = _compensation(row, (left, right), u_indptr, work, modification, wide)
             dense[row] = rounded(dense[row] - dropped, digits)
-        results[0][at_(word(places, last))], start = 1, (first & wrap) - first
+        results[0][at_(word(slots, last))], start = 1, (first & wrap) - first
         for at in range(first, end):
             value = dense[at_(word(columns, at))]
-            recent[at_(start + at)] = results[1][at_(word(u_places, at))] = value
+            recent[at_(start + at)] = results[1][at_(word(u_slots, at))] = value
             zero += value - value
         if modification is not None:
             _add_up(row, right, work, modification, wide)

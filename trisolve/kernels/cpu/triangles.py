@@ -75,7 +75,7 @@ def find(column: int, span: Span) -> int:
 def locate(
     indptr: HostArray, indices: HostArray, rows: HostArray, columns: HostArray, offsets: HostArray
 ) -> None:
-    """offsets[e] = that of the entry (rows[e], columns[e]), or -1. No row is empty."""
+    """offsets[e] = that of the entry (rows[e], columns[e]), or -1. Those rows are not empty."""
     for entry in range(offsets.size):
         row, column = word(rows, entry), word(columns, entry)
         offsets[entry] = find(column, (indices, word(indptr, row), word(indptr, row + 1)))

@@ -63,8 +63,8 @@ INLINE OwnRows stage_plan(const Tile &tile, const Step *steps, const int *ends, 
 // Each item has k right-hand sides, and all have `count`. The items of x lie one after another.
 extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
     KERNEL(const Stored *all_values, const void *b, void *x, void *scratch, const int *peaks,
-           const short *b_shifts, const short *x_shifts, const i64 *value_offsets,
-           const i64 *b_offsets, const Origin *origins, const Step *steps, const int *rows,
+           const i64 *value_offsets, const i64 *b_offsets, const short *b_shifts,
+           const short *x_shifts, const Origin *tiles, const Step *steps, const int *rows,
            const int *ends, const u32 *links, const int *places, i64 tile_count, i64 diagonal_start,
            i64 value_stride, i64 b_format, i64 b_row_stride, i64 b_column_stride, i64 b_item_stride,
            i64 x_format, i64 x_row_stride, i64 x_column_stride, i64 n, i64 k, i64 count,
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
         const i64 wanted = work.group * COLUMNS + threadIdx.x;
         const i64 own = min(wanted, count - 1);
         const i64 item = k == count ? 0 : k == 1 ? own : own / k, j = own - item * k;
-        const Origin origin = origins[work.tile], next = origins[work.tile + 1];
+        const Origin origin = tiles[work.tile], next = tiles[work.tile + 1];
         const i64 values = u64(value_items[item]) / sizeof(Stored), b_bytes = b_items[item];
         const int peak = peak_of(peaks, j >> vectors.split());
         if (threadIdx.x == 0) staged.origins[0] = origin, staged.origins[1] = next;

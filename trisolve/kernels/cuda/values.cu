@@ -1,4 +1,4 @@
-// Work on a matrix's values where they lie. The host's counterpart is _backends/cpu/values.py.
+// Work on a matrix's values where they lie. The host's counterpart is _backends/cpu/ops.py.
 
 // The map of _data/maps.py. Null sources are the identity.
 struct EntryMap {

@@ -41,7 +41,7 @@ PLACE, STEP, ENTRY, VALUE, TILE_FIELDS = range(5)
 
 
 class Arrays(NamedTuple):
-    """The pattern's part of a plan, in the order of the kernel's arguments.
+    """The pattern's part of a plan, under the names of the kernel's parameters.
 
     The values come as one more array: for each tile its entries and then its links, row by row
     and farthest first; and after the last tile the diagonal, by place.

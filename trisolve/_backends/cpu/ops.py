@@ -1,16 +1,19 @@
-"""Work on a matrix's values in the host's memory."""
+"""Work on arrays in the host's memory."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 
 import numpy as np
 
+from ..._data.arrays import packed
 from ..._data.formats import carrier
 from ..._data.maps import EntryMap
 from ..._types import DType, HostArray
 from ...kernels.cpu.gather import differ, gather
 from ..base import WEIGHTLESS
-from .convert import convert
+from .convert import convert, find_peaks, permute
 
 
 def sizes_of(values: HostArray) -> HostArray:
@@ -31,13 +34,21 @@ def _constants(dtype: DType) -> HostArray:
     return carrier(np.array([0, 1], dtype))
 
 
-class HostValues:
-    """See ``Values``."""
+class HostOps:
+    """See ``ArrayOps``."""
+
+    packed = staticmethod(packed)
+    permute = staticmethod(permute)
+    convert = staticmethod(convert)
+    peaks = staticmethod(find_peaks)
+
+    def persistent(self, array: HostArray) -> HostArray:
+        return array
 
     def gather(
-        self, values: HostArray, entries: EntryMap | None, dtype: DType, lasting: bool
+        self, values: HostArray, entries: EntryMap | None, dtype: DType, persistent: bool = False
     ) -> HostArray:
-        values = convert(values, dtype)
+        values = (packed if values.dtype == dtype else convert)(values, dtype)
         if entries is None:
             return values
         batch, size = values.shape[:-1], len(entries.sources)
@@ -46,8 +57,8 @@ class HostValues:
         gather(carrier(given), *entries, _constants(dtype), carrier(taken))
         return result
 
-    def equal(self, first: HostArray, second: HostArray) -> bool:
-        return not differ(first, second)
+    def equal(self, pairs: Sequence[tuple[HostArray, HostArray]]) -> bool:
+        return not any(starmap(differ, pairs))
 
     def has_zero(self, values: HostArray) -> bool:
         return bool(np.count_nonzero(values == 0))
@@ -63,3 +74,6 @@ class HostValues:
     def weights(self, diagonal: HostArray) -> HostArray:
         sizes = sizes_of(diagonal)
         return np.where(sizes == 0, np.int16(WEIGHTLESS), -exponents_of(sizes))
+
+
+HOST = HostOps()

@@ -1,0 +1,118 @@
+"""Work on arrays in a GPU's memory: the launches of ``values.cu`` and ``convert.cu``."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._data.arrays import Layout, to_host
+from ..._data.maps import EntryMap
+from ..._types import DeviceArray, DType
+from .arguments import Items, extent, format_of, strided
+from .planner.layout import THREADS
+from .runtime import Gpu, Launch
+from .source import KernelSpec
+
+_VALUES, _CONVERT = KernelSpec("values"), KernelSpec("convert")
+
+
+def peak_finder(gpu: Gpu, b: DeviceArray | Layout) -> Launch:
+    """The launch of ``peaks``, which takes an array laid out as b, weights, and all ones."""
+    kernel, (n, k) = gpu.kernel(_CONVERT, "raise_peaks"), extent(b)
+    spread = min(n, max(kernel.resident_blocks * THREADS // k, 1))
+    return kernel.bind(-(-spread * k // THREADS), **strided(b), n=n, k=k, spread=spread)
+
+
+class DeviceOps:
+    """See ``ArrayOps``. Each question waits for its answer, which is all that it downloads."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.persistent = gpu, gpu.persistent
+
+    def _launch(self, spec: KernelSpec, name: str, threads: int, *arguments: object) -> None:
+        if threads:
+            self.gpu.kernel(spec, name).launch(-(-threads // THREADS), *arguments)
+
+    def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> list[bool]:
+        """Whether there is a zero, a nonzero, and a size outside the range."""
+        flags, size = self.gpu.all_ones(3, np.uint32), values.size
+        arguments = values, format_of(values.dtype), size, low, high, flags
+        self._launch(_VALUES, "survey", size, *arguments)
+        return (to_host(flags) == 0).tolist()
+
+    def _rescale(
+        self, source: DeviceArray, dtype: DType, out: DeviceArray | None, *last: object
+    ) -> DeviceArray:
+        """Launch ``rescale``, whose last arguments are those from ``take`` on."""
+        x = self.gpu.cupy.ndarray(source.shape, dtype) if out is None else out
+        arrays = source, *strided(source).values(), x, *strided(x).values(), *extent(source)
+        self._launch(_CONVERT, "rescale", source.size, *arrays, *last)
+        return x
+
+    def permute(
+        self, source: DeviceArray, order: DeviceArray, dtype: DType, out: DeviceArray | None
+    ) -> DeviceArray:
+        return self._rescale(source, dtype, out, order, None, None, 1, 0, 0)
+
+    def packed(self, array: DeviceArray, dtype: DType) -> DeviceArray:
+        return self.convert(array, dtype)
+
+    def gather(
+        self, values: DeviceArray, entries: EntryMap | None, dtype: DType, persistent: bool = False
+    ) -> DeviceArray:
+        gpu, batch = self.gpu, values.shape[:-1]
+        size = values.shape[-1] if entries is None else entries.sources.size
+        result = (gpu.unpooled if persistent else gpu.cupy.ndarray)((*batch, size), dtype)
+        items, wide = Items.of(values, batch, 1), entries and entries.sources.itemsize == 8
+        source = values, format_of(values.dtype), values.strides[-1], items.stride
+        sizes, maps = (math.prod(batch), size), (*(entries or (None,) * 3), int(bool(wide)))
+        arguments = *source, items.table(gpu.cupy), *sizes, *maps, result, format_of(dtype)
+        self._launch(_VALUES, "gather", result.size, *arguments)
+        if persistent:
+            gpu.synchronize()
+        return result
+
+    def equal(self, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> bool:
+        flag = self.gpu.all_ones(1, np.uint32)
+        for first, second in pairs:
+            arrays = first, first.strides[0], second, second.strides[0], format_of(first.dtype)
+            self._launch(_VALUES, "compare", first.size, *arrays, first.size, flag)
+        return bool(to_host(flag)[0])
+
+    def has_zero(self, values: DeviceArray) -> bool:
+        return self._survey(values)[0]
+
+    def has_nonzero(self, values: DeviceArray) -> bool:
+        return self._survey(values)[1]
+
+    def exceeds(self, values: DeviceArray, low: float, high: float) -> bool:
+        return self._survey(values, low, high)[2]
+
+    def weights(self, diagonal: DeviceArray) -> DeviceArray:
+        size, result = diagonal.size, self.gpu.unpooled(diagonal.shape, np.dtype(np.int16))
+        self._launch(_VALUES, "weigh", size, diagonal, format_of(diagonal.dtype), size, result)
+        self.gpu.synchronize()
+        return result
+
+    def peaks(self, b: DeviceArray, weights: DeviceArray) -> DeviceArray:
+        peaks = self.gpu.all_ones(b.size // len(b), np.int32)
+        peak_finder(self.gpu, b)(b, weights, peaks)
+        return peaks
+
+    def convert(
+        self,
+        source: DeviceArray,
+        dtype: DType,
+        *,
+        shifts: DeviceArray | None = None,
+        peaks: DeviceArray | None = None,
+        undo: bool = False,
+        conjugate: bool = False,
+        round_to_odd: bool = False,
+        out: DeviceArray | None = None,
+    ) -> DeviceArray:
+        unchanged = shifts is None and peaks is None and not conjugate
+        if unchanged and out is None and source.dtype == dtype and source.flags.c_contiguous:
+            return source
+        flags = -1 if undo else 1, int(conjugate), int(round_to_odd)
+        return self._rescale(source, dtype, out, None, shifts, peaks, *flags)

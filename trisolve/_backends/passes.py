@@ -1,0 +1,64 @@
+"""A solve in separate passes, around a kernel that only substitutes: scale, round and permute."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from .._data.arrays import on_device
+from .._data.formats import Route, component
+from .._data.sparsity import Permutation
+from .._data.validation import too_large
+from .._types import Array, DType
+from .base import ArrayOps, PlanSolve, Scaling
+
+# (values, b, dtype, out) -> x of that dtype, for b in the arithmetic's. All are row-major.
+Substitute: TypeAlias = Callable[..., Array]
+
+
+def _reordered(ops: ArrayOps, substitute: Substitute, permutation: Permutation) -> Substitute:
+    def reordered(values: Array, b: Array, dtype: DType, out: Array | None) -> Array:
+        x = ops.permute(b, permutation.order, b.dtype, None)
+        x = substitute(values, x, dtype, x if x.dtype == dtype else None)
+        return ops.permute(x, permutation.rank, dtype, out)
+
+    return reordered
+
+
+def in_passes(
+    ops: ArrayOps,
+    substitute: Substitute,
+    scaling: Scaling,
+    route: Route,
+    conjugate: bool = False,
+    permutation: Permutation | None = None,
+) -> PlanSolve:
+    """Return the whole solve; see ``Plan.bind``. A pass with nothing to do is left out."""
+    substitute = substitute if permutation is None else _reordered(ops, substitute, permutation)
+    conjugate, dtype = conjugate and route.x.kind == "c", route.x
+    convert, packed = ops.convert, ops.packed
+    unscaled = route.plain and not conjugate and scaling.rows is scaling.columns is None
+
+    def scaled(values: Array, b: Array, out: Array | None) -> Array:
+        peaks = ops.peaks(b, scaling.weights) if route.normalise else None
+        rescale = partial(convert, peaks=peaks, conjugate=conjugate)
+        rhs = rescale(b, route.arithmetic, shifts=scaling.rows, round_to_odd=dtype.itemsize == 2)
+        if route.split:
+            parts = (rhs if b.ndim > 1 else rhs[:, None]).view(component(rhs.dtype))
+            # No 16-bit format has a complex dtype, so the parts are widened before they are paired.
+            x = convert(substitute(values, parts, dtype, None), component(route.result))
+            x = x.view(route.result).reshape(b.shape)
+        else:
+            x = substitute(values, rhs, dtype, None)
+        return rescale(x, route.result, shifts=scaling.columns, undo=True, out=out)
+
+    def solve(values: Array, b: Array, out: Array | None) -> Array:
+        try:
+            if unscaled and (out is None or out.flags.carray):
+                return substitute(values, packed(b, dtype), dtype, out)
+            return scaled(values, b, out)
+        except MemoryError as error:
+            if on_device(b) or b.ndim != 2:
+                raise
+            raise too_large(b.shape) from error
+
+    return solve
