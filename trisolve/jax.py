@@ -1,5 +1,6 @@
 """Differentiable solves for JAX arrays, on the CPU and on CUDA."""
 
+from collections.abc import Sequence
 from functools import partial
 from operator import add
 from typing import Any
@@ -17,9 +18,10 @@ from ._data.formats import numeric
 from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
 from ._frameworks.arguments import check_pattern, check_shapes, unflipped
-from ._frameworks.operations import result_shape, run
+from ._frameworks.operations import Owner, result_shape, run
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
+from ._types import ArrayLike
 
 __all__ = ["apply", "solve"]
 
@@ -31,7 +33,7 @@ _USUAL_MODE = FloatMode()
 _primitive = Primitive("trisolve")
 
 
-def _whole(operand: Any, varying: frozenset[Any]) -> Any:
+def _whole(operand: jax.Array, varying: frozenset[Any]) -> jax.Array:
     """Not split among devices; and inside ``shard_map``, varying along these axes of the mesh.
 
     Without that cast, JAX would not sum the gradient of what the shards have in common.
@@ -43,13 +45,13 @@ def _whole(operand: Any, varying: frozenset[Any]) -> Any:
     return jax.lax.pcast(operand, lacking, to="varying") if lacking else operand
 
 
-def _call(owner: Any, name: str, transpose: bool, *operands: Any) -> Any:
+def _call(owner: Owner, name: str, transpose: bool, *operands: jax.Array) -> jax.Array:
     varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in operands))
     alike = (_whole(operand, varying) for operand in operands)
     return _primitive.bind(*alike, owner=owner, name=name, transpose=transpose)
 
 
-def _run(name: str, owner: Any, transpose: bool, context: Any, out: Any, *operands: Any) -> None:
+def _run(name: str, owner: Owner, transpose: bool, context: Any, out: Any, *operands: Any) -> None:
     """XLA orders every use of these buffers, their reuse included, on the context's stream."""
     kind, ordinal = out.__dlpack_device__()
     with _USUAL_MODE.adopted():
@@ -61,25 +63,27 @@ def _run(name: str, owner: Any, transpose: bool, context: Any, out: Any, *operan
 
 
 @_primitive.def_abstract_eval
-def _result(*operands: Any, owner: Any, name: str, transpose: bool) -> Any:
+def _result(*operands: Any, owner: Owner, name: str, transpose: bool) -> Any:
     last = operands[-1]
     shape = result_shape(name, getattr(owner, "nnz", 0), last.shape)
     return last.update(shape=shape, weak_type=False, sharding=last.sharding.update(spec=_UNSPLIT))
 
 
-def _lowered(*operands: Any, owner: Any, name: str, transpose: bool) -> Any:
+def _lowered(*operands: jax.Array, owner: Owner, name: str, transpose: bool) -> jax.Array:
     result = _result(*map(jax.typeof, operands), owner=owner, name=name, transpose=transpose)
     return buffer_callback(partial(_run, name, owner, transpose), result)(*operands)
 
 
-def _jvp(operands: Any, tangents: Any, *, owner: Any, name: str, transpose: bool) -> Any:
+def _jvp(
+    operands: Sequence[jax.Array], tangents: Any, *, owner: Owner, name: str, transpose: bool
+) -> tuple[jax.Array, jax.Array]:
     call, tangents = partial(_call, owner), [None if type(t) is ad.Zero else t for t in tangents]
     result = call(name, transpose, *operands)
     kept = rules.kept(name, operands, result)
     return result, rules.tangent(call, name, transpose, kept, tangents, add)
 
 
-def _transpose(cotangent: Any, *operands: Any, owner: Any, name: str, transpose: bool) -> Any:
+def _transpose(cotangent: Any, *operands: Any, owner: Owner, name: str, transpose: bool) -> Any:
     linear = [*map(ad.is_undefined_primal, operands)]
     if sum(linear) > 1 or (name == "solve" and linear[0]):
         raise TypeError("a solve is not linear in its values; use jax.vjp, not linear_transpose")
@@ -88,12 +92,19 @@ def _transpose(cotangent: Any, *operands: Any, owner: Any, name: str, transpose:
     return rules.cotangents(partial(_call, owner), name, transpose, operands, cotangent, linear)
 
 
-def _mapped(operands: Any, axes: Any, *, owner: Any, name: str, transpose: bool) -> Any:
+def _mapped(
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    owner: Owner,
+    name: str,
+    transpose: bool,
+) -> tuple[jax.Array, int]:
     return rules.mapped(jnp, partial(_call, owner), name, transpose, operands, axes), 0
 
 
 @partial(jax.jit, static_argnames=("owner", "name", "transpose"))
-def _compiled(*operands: Any, **parameters: Any) -> Any:
+def _compiled(*operands: jax.Array, **parameters: Any) -> jax.Array:
     return _lowered(*operands, **parameters)
 
 
@@ -105,19 +116,25 @@ batching.primitive_batchers[_primitive] = _mapped
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _broadcast(owner: Any, name: str, transpose: bool, conjugate: bool, *operands: Any) -> Any:
-    dtype = jnp.result_type(*operands, 1j if name == "apply" and owner._is_complex else 1.0)
+def _broadcast(
+    owner: Owner, name: str, transpose: bool, conjugate: bool, *operands: jax.Array
+) -> jax.Array:
+    dtype = jnp.result_type(
+        *operands, 1j if isinstance(owner, Inverse) and owner._is_complex else 1.0
+    )
     *first, b = (operand.astype(numeric(dtype, "an array")) for operand in operands)
     b = b.conj() if conjugate else b
     x = rules.broadcast(jnp, partial(_call, owner), name, transpose, *first, b)
     return x.conj() if conjugate else x
 
 
-def _array(given: Any, name: str) -> Any:
+def _array(given: jax.Array | ArrayLike, name: str) -> jax.Array:
     return given if isinstance(given, jax.Array) else jnp.asarray(as_array(given, name))
 
 
-def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> jax.Array:
+def solve(
+    P: Pattern, values: jax.Array | ArrayLike, b: jax.Array | ArrayLike, trans: str = "N"
+) -> jax.Array:
     """`Pattern.solve` for JAX, differentiable in `values` and b, in both modes and any order.
 
     Parameters
@@ -147,7 +164,7 @@ def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> jax.Array:
     return _broadcast(P, "solve", *mode, values, b)
 
 
-def apply(M: Inverse, b: Any) -> jax.Array:
+def apply(M: Inverse, b: jax.Array | ArrayLike) -> jax.Array:
     """``M @ b`` for JAX, differentiable in b. ``partial(apply, M)`` is an M for JAX's own solvers.
 
     Parameters

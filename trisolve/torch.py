@@ -4,6 +4,7 @@ Each operation is called as (name, owner, nnz, transpose, *operands). The owner 
 solver, or in a graph a tensor that stands for it and keeps it alive until the backward pass.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
 from types import SimpleNamespace
@@ -14,16 +15,17 @@ import torch
 from torch import _C, Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
-from ._backends.cuda.runtime import find_gpu
+from ._backends.cuda.runtime import Gpu, find_gpu
 from ._data.foreign import needs_gradient, numpy_view
 from ._data.formats import as_dtype
 from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
 from ._frameworks.arguments import check_operands, check_pattern, check_shapes, unflipped
-from ._frameworks.operations import OPERATIONS, result_shape, run
+from ._frameworks.operations import OPERATIONS, Owner, result_shape, run
 from ._solve.keys import hold_keys_as, owner_of, pinned
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
+from ._types import ArrayLike, DeviceArray
 
 __all__ = ["apply", "solve"]
 
@@ -34,11 +36,13 @@ _XP = SimpleNamespace(broadcast_shapes=torch.broadcast_shapes, broadcast_to=torc
 _XP.moveaxis = torch.movedim  # Its alias, torch.moveaxis, fails inside vmap.
 
 
-def _empty(name: str, owner: Any, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
+def _empty(
+    name: str, owner: Owner | Tensor, nnz: int, transpose: bool, *operands: Tensor
+) -> Tensor:
     return operands[-1].new_empty(result_shape(name, nnz, operands[-1].shape))
 
 
-def _borrowed(gpu: Any, tensor: Tensor, stream: Any) -> Any:
+def _borrowed(gpu: Gpu, tensor: Tensor, stream: torch.cuda.Stream) -> DeviceArray:
     # So its memory is not given out again until the kernel has run. The allocator cudaMallocAsync
     # warns if that is the tensor's own stream and fails on another library's memory, and a tensor
     # tells neither. There the caller records streams, as for PyTorch's own operations.
@@ -48,7 +52,7 @@ def _borrowed(gpu: Any, tensor: Tensor, stream: Any) -> Any:
     return gpu.borrowed(tensor.data_ptr(), tuple(tensor.shape), as_dtype(tensor.dtype), strides)
 
 
-def _run(name: str, owner: Any, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
+def _run(name: str, owner: Owner | Tensor, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
     if isinstance(owner, Tensor):
         check_operands(name, owner := owner_of(owner.item()), nnz, operands)
     out = _empty(name, owner, nnz, transpose, *operands)
@@ -69,12 +73,12 @@ def _is_usual(operands: tuple[Tensor, ...]) -> bool:
     return not keys & ~_USUAL.raw_repr()
 
 
-def _dispatched(name: str, owner: Any, *rest: Any) -> Tensor:
+def _dispatched(name: str, owner: Owner | Tensor, *rest: Any) -> Tensor:
     owner = owner if isinstance(owner, Tensor) else torch.ops.trisolve.pin(owner._key)
     return getattr(torch.ops.trisolve, name).default(owner, *rest)
 
 
-def _call(owner: Any, nnz: int, name: str, transpose: bool, *operands: Tensor) -> Tensor:
+def _call(owner: Owner | Tensor, nnz: int, name: str, transpose: bool, *operands: Tensor) -> Tensor:
     if _is_usual(operands):  # The dispatcher would cost several times as much as a small solve.
         call = _record if any(map(needs_gradient, operands)) else _run
     else:  # torch.func must meet the Function first, and every other mode the operator.
@@ -82,7 +86,7 @@ def _call(owner: Any, nnz: int, name: str, transpose: bool, *operands: Tensor) -
     return call(name, owner, nnz, transpose, *operands)
 
 
-def _conjugate(tensor: Any) -> Any:
+def _conjugate(tensor: Tensor | None) -> Tensor | None:
     """Under vmap, ``conj_physical`` would be a loop."""
     return tensor.conj().resolve_conj() if tensor is not None and tensor.is_complex() else tensor
 
@@ -98,7 +102,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Operation(torch.autograd.Function):
-    """In place of ``register_autograd``, which silently gives zeros in forward mode."""
+    """An operation's derivatives. ``register_autograd`` silently gives zeros in forward mode."""
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
@@ -125,11 +129,18 @@ class _Operation(torch.autograd.Function):
         """PyTorch's gradient is the conjugate of the cotangent for the conjugate."""
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        given = *ctx.operation, ctx.saved_tensors, _conjugate(gradient), ctx.needs_input_grad[4:]
+        given: Any = (
+            *ctx.operation,
+            ctx.saved_tensors,
+            _conjugate(gradient),
+            ctx.needs_input_grad[4:],
+        )
         return None, None, None, None, *map(_conjugate, rules.cotangents(*given))
 
     @staticmethod
-    def vmap(info: Any, axes: Any, name: str, owner: Any, nnz: int, *rest: Any) -> tuple[Any, int]:
+    def vmap(
+        info: Any, axes: Any, name: str, owner: Owner | Tensor, nnz: int, *rest: Any
+    ) -> tuple[Any, int]:
         return rules.mapped(_XP, partial(_call, owner, nnz), name, rest[0], rest[1:], axes[4:]), 0
 
 
@@ -137,7 +148,9 @@ _record = super(torch.autograd.Function, _Operation).apply  # Without the part f
 _library = torch.library.Library("trisolve", "DEF")
 
 
-def _define(name: str, parameters: str, real: Any, fake: Any) -> None:
+def _define(
+    name: str, parameters: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> None:
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"trisolve::{name}", fake, lib=_library)
@@ -160,13 +173,13 @@ def _in_graph(key: int, nnz: int, *rest: Any) -> Tensor:
     return rules.broadcast(_XP, partial(_call, torch.ops.trisolve.pin(key), nnz), *rest)
 
 
-def _broadcast(owner: Any, nnz: int, *rest: Any) -> Tensor:
+def _broadcast(owner: Owner, nnz: int, *rest: Any) -> Tensor:
     if torch.compiler.is_compiling():
         return _in_graph(owner._key, nnz, *rest)
     return rules.broadcast(_XP, partial(_call, owner, nnz), *rest)
 
 
-def _tensor(given: Any, name: str, beside: Any = None) -> Tensor:
+def _tensor(given: Tensor | ArrayLike, name: str, beside: object = None) -> Tensor:
     if isinstance(given, Tensor):
         return given if given.layout == torch.strided else given.to_dense()
     device = beside.device if isinstance(beside, Tensor) else None
@@ -176,7 +189,7 @@ def _tensor(given: Any, name: str, beside: Any = None) -> Tensor:
     return torch.as_tensor(as_array(given, name).copy(), device=device)
 
 
-def _sizes(owner: Any, b: Tensor, nnz: int = 0) -> tuple[int, int]:
+def _sizes(owner: Owner, b: Tensor, nnz: int = 0) -> tuple[int, int]:
     """The rows and values that operands must have. A graph checks those as it runs instead.
 
     Read from a module's attribute, each size would be compiled for.
@@ -186,7 +199,7 @@ def _sizes(owner: Any, b: Tensor, nnz: int = 0) -> tuple[int, int]:
     return owner._n, getattr(owner, "nnz", 0)
 
 
-def _as(dtype: Any, *tensors: Tensor) -> list[Tensor]:
+def _as(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
     dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
     if dtype not in _DTYPES:
         raise TypeError(f"{dtype} is not supported; convert it with .float() or .cfloat()")
@@ -197,7 +210,9 @@ def _as(dtype: Any, *tensors: Tensor) -> list[Tensor]:
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
 
 
-def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> Tensor:
+def solve(
+    P: Pattern, values: Tensor | ArrayLike, b: Tensor | ArrayLike, trans: str = "N"
+) -> Tensor:
     """`Pattern.solve` for tensors, differentiable in `values` and b, in both modes and any order.
 
     Parameters
@@ -225,11 +240,11 @@ def solve(P: Pattern, values: Any, b: Any, trans: str = "N") -> Tensor:
     check_pattern(P)
     check_shapes(values, b, *_sizes(P, b, *values.shape[-1:]))
     values, b = _as(torch.promote_types(values.dtype, b.dtype), values, b)
-    values = _conjugate(values) if conjugate else values
-    return _broadcast(P, values.shape[-1], "solve", transpose, values, b)
+    given = _conjugate(values) if conjugate else values
+    return _broadcast(P, values.shape[-1], "solve", transpose, given, b)
 
 
-def apply(M: Inverse, b: Any) -> Tensor:
+def apply(M: Inverse, b: Tensor | ArrayLike) -> Tensor:
     """``M @ b`` for a tensor, differentiable in b.
 
     Parameters

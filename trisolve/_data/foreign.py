@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._types import HostArray
 from ..kernels.cpu.jit import import_late
 
 _SPARSE_CLASSES = {"jax.experimental.sparse": "JAXSparse", "sparse": "SparseArray"}
@@ -22,7 +23,7 @@ class RawMatrix(SimpleNamespace):
     """
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def _is(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -32,7 +33,7 @@ def _sparse_library(A: Any) -> str | None:
     return next((module for module, name in _SPARSE_CLASSES.items() if _is(A, module, name)), None)
 
 
-def is_foreign_sparse(A: Any) -> bool:
+def is_foreign_sparse(A: object) -> bool:
     return _sparse_library(A) is not None
 
 
@@ -57,7 +58,7 @@ def _refuse_gradients(given: Any, name: str) -> None:
         )
 
 
-def numpy_view(tensor: Any) -> Any:
+def numpy_view(tensor: Any) -> HostArray:
     """A tensor as NumPy's array, which shares its memory if that is the host's."""
     torch = sys.modules["torch"]
     if tensor.dtype != torch.bfloat16:
@@ -135,7 +136,9 @@ def _gpu_of(array: Any) -> int | None:
     return min((d.local_hardware_id for d in devices if d.platform == "gpu"), default=None)
 
 
-def _listed(A: Any, name: str, arrays: tuple[Any, ...], data: Any, gpu: int | None) -> Any:
+def _listed(
+    A: Any, name: str, arrays: tuple[Any, ...], data: HostArray, gpu: int | None
+) -> RawMatrix:
     if getattr(A, "fill_value", 0) != 0:
         raise ValueError(
             f"{name} has the fill value {A.fill_value}, so it is not sparse; pass {name}.todense()"
@@ -153,7 +156,7 @@ def _listed(A: Any, name: str, arrays: tuple[Any, ...], data: Any, gpu: int | No
 
 
 def foreign_matrix(A: Any, name: str) -> RawMatrix:
-    """For a sparse matrix of two axes, in any format."""
+    """The arrays of a sparse matrix of two axes, in any format."""
     _refuse_gradients(A, name)
     library = _sparse_library(A)
     arrays: Any = _arrays(A, library) or _arrays(_as_coo(A, library, name), library)
@@ -161,7 +164,7 @@ def foreign_matrix(A: Any, name: str) -> RawMatrix:
 
 
 def foreign_positions(A: Any) -> RawMatrix:
-    """Its ``data`` means nothing: A's own values may be traced or need a gradient."""
+    """A's index arrays, with ``data`` that means nothing: A's own may need a gradient."""
     library = _sparse_library(A)
     if (arrays := _arrays(A, library)) is None:
         remedy = "A.asformat('coo')"

@@ -59,7 +59,7 @@ OPERATIONS: dict[str, Callable[..., None]] = {
 
 
 def result_shape(name: str, nnz: int, last: tuple[int, ...]) -> tuple[int, ...]:
-    """From the shape of the last operand."""
+    """The shape of an operation's result, from that of its last operand."""
     return (*last[:-2], nnz) if name == "sample" else tuple(last)
 
 

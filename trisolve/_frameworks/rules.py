@@ -37,7 +37,7 @@ def tangent(
 def cotangents(
     call: Call, name: str, transpose: bool, kept: Sequence[Any], given: Any, needed: Sequence[bool]
 ) -> list[Any]:
-    """Those of the operands that are needed, from the result's. It is ``tangent``, transposed."""
+    """The cotangents of the operands that need one, from the result's: ``tangent``, transposed."""
     if name == "apply":
         return [call(name, not transpose, given)]
     if name == "sample":

@@ -37,7 +37,7 @@ class Contents(NamedTuple):
 
 
 def permutations_of(order: HostArray | None) -> Permutations:
-    """Those of factors of A[order][:, order]."""
+    """``perm_r`` and ``perm_c`` for the factors of A[order][:, order]."""
     return None if order is None else (rank := inverted(order), rank)
 
 

@@ -109,7 +109,7 @@ def _levels_up_to(
 
 
 def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.csr_array:
-    """As ``_levels_up_to``, but sorted, by transposing the result for A's transpose.
+    """Sorted CSR of L + U whose values say which entries are fill, from A's transpose.
 
     Entries of level l meet each other from level 2 l + 1 on, and where there are too many of them,
     that takes far longer than finding them. So such lower levels are tried first.
@@ -172,7 +172,7 @@ def _window(lower: Sparsity, upper: Sparsity) -> int:
 
 
 class FactorMap(NamedTuple):
-    """From the entries of one sorted CSR pattern to those of a structure.
+    """Where the entries of one sorted CSR pattern go in the factors of a structure.
 
     See ``kernels.cpu.incomplete`` for ``sources`` and ``window``.
     """

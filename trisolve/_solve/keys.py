@@ -13,11 +13,11 @@ _key_type = int
 
 
 class _Pinned(np.ndarray):
-    owner: Any
+    owner: object
 
 
-def new_key(owner: Any) -> int:
-    """It is random, so a graph that another process saved finds nothing instead of a stranger."""
+def new_key(owner: object) -> int:
+    """A new number for the owner. It is random, so another process's graph finds no stranger."""
     key = int.from_bytes(os.urandom(7))
     _owners[key] = owner
     return _key_type(key)

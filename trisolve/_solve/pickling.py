@@ -1,7 +1,7 @@
 """The stored form of solvers: a version, host triangles and options, in plain types only.
 
 Whatever a release wrote must load in every later one. A change of layout takes a new ``VERSION``,
-a migration in ``checked_state`` and a new fixture in ``tests/data``.
+a migration in ``checked_state`` and a new fixture in ``tests/pickles``.
 """
 
 import pickle

@@ -22,7 +22,7 @@ from .rounding import round_triangle
 def _shifts(
     by_row: HostArray | None, rows: HostArray, by_column: HostArray | None, indptr: HostArray
 ) -> HostArray | None:
-    """For each entry of CSC, the sum of its row's and its column's; None stands for zeros."""
+    """The exponent for each entry of CSC: its row's plus its column's; None stands for zeros."""
     own = None if by_row is None else by_row[rows]
     if by_column is None:
         return own

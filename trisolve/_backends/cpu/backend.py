@@ -23,7 +23,7 @@ _NO_CONTEXT = nullcontext()
 
 
 class CpuBackend(HostOps):
-    """See ``Backend``."""
+    """The ``Backend`` of the host, which uses up to so many threads; for None, as many as pay."""
 
     name = "cpu"
     folds_order = False
@@ -48,7 +48,7 @@ class CpuBackend(HostOps):
         return DirectPlan(Compressed.of(sparsity), self._threads, sparsity.permutation)
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
-        """Packing the values takes longer than it saves in one solve."""
+        """Choose the packed plan for few columns, unless packing would serve a single solve."""
         return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
 
     def direct(

@@ -39,7 +39,7 @@ def convert(
     round_to_odd: bool = False,
     out: HostArray | None = None,
 ) -> HostArray:
-    """Without ``shifts`` and ``peaks``, the source may be a batch of shape (..., n, k)."""
+    """``ArrayOps.convert``. With no ``shifts`` or ``peaks``, it also takes a batch (..., n, k)."""
     unscaled = shifts is None and peaks is None
     if conjugate and source.dtype.kind == "c":
         source = source.conj()

@@ -24,7 +24,7 @@ ACROSS_GAIN = 3  # With lanes across the items, an entry takes so many times les
 
 
 class DirectPlan(Plan):
-    """It visits the rows in the matrix's own order, so its values are the matrix's."""
+    """The plan that visits rows in the matrix's own order, and so reads its values as they are."""
 
     def __init__(
         self, matrix: Compressed, threads: int | None, permutation: Permutation | None = None
@@ -74,7 +74,7 @@ class DirectPlan(Plan):
         return all(in_ranges(solve, groups, self._threads or threads_for(work)))
 
     def _batch(self, values: HostArray, b: HostArray, x: HostArray, k: int | None) -> bool:
-        """Only a ``Pattern`` has batches, so the matrix has been validated."""
+        """Solve each item of a batch. Only a ``Pattern`` has those, so the matrix is valid."""
         own = np.arange(math.prod(values.shape[:-1])).reshape(values.shape[:-1])
         which = np.broadcast_to(own, b.shape[:-2]).flatten()
         values = values.reshape(own.size, values.shape[-1])

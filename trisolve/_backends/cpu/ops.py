@@ -35,7 +35,7 @@ def _constants(dtype: DType) -> HostArray:
 
 
 class HostOps:
-    """See ``ArrayOps``."""
+    """The ``ArrayOps`` for NumPy arrays."""
 
     packed = staticmethod(packed)
     permute = staticmethod(permute)

@@ -20,14 +20,14 @@ _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
 def usable_cores() -> int:
-    """Those of the calling thread's affinity, up to ``OMP_NUM_THREADS``."""
+    """The number of cores in the calling thread's affinity, up to ``OMP_NUM_THREADS``."""
     cores = len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(limit) or cores) if limit.isdecimal() else cores
 
 
 def threads_that_pay(entries: int, parallelism: float = MAX_THREADS) -> int:
-    """With cores to spare, for so much work, which is ``parallelism`` times its critical path."""
+    """The threads that pay on idle cores, for work of ``parallelism`` times its critical path."""
     off_the_path = int(entries - entries / parallelism)
     return max(min(off_the_path // WORK_PER_THREAD, int(parallelism + 0.25)), 1)
 
@@ -71,7 +71,7 @@ class _Job:
 
 
 class _Pool:
-    """As many helpers as one call has asked for, so many callers do not multiply them.
+    """The helpers: as many as the largest call has asked for, however many callers there are.
 
     An idle helper is blocked on the queue. The standard library's pool takes twice as long to hand
     work over, and its ``Thread.start`` waits for ever on a thread that dies as it starts. Here a

@@ -52,7 +52,7 @@ class Cells(NamedTuple):
 
 
 def _grouped(sparsity: Sparsity, cell: HostArray, least: int = MAX_TILE) -> Cells:
-    """For a number that never falls along a dependency."""
+    """The rows grouped by ``cell``, a number that never falls along a dependency."""
     sizes = np.bincount(cell)
     order = sorted_by(dependency_order(sparsity.n, sparsity.lower), cell)
     return Cells(order, np.cumsum(sizes[sizes > 0]), _NO_GAPS, least)
@@ -173,7 +173,7 @@ class Tiling(NamedTuple):
 
 
 def choose(sparsity: Sparsity) -> Tiling:
-    """Only a triangle with work for several threads is searched for independent tiles."""
+    """Choose a tiling. Only a triangle with work for several threads is searched for the best."""
     large = threads_that_pay(sparsity.nnz) > 1
     best = plain = Tiling.cut("runs", sparsity, runs(sparsity, large))
     if not large or best.parallelism >= AMPLE:

@@ -21,7 +21,7 @@ Planner = Callable[[Sparsity, int], Candidate]  # For so many columns at a time.
 
 
 class CudaBackend(DeviceOps):
-    """See ``Backend``.
+    """The ``Backend`` of the GPU with this number, or of the current one.
 
     Benchmarks and tests pass a ``planner`` that picks another candidate, or ``sleeps`` for the
     other back-off of ``KernelSpec``.

@@ -24,7 +24,7 @@ def peak_finder(gpu: Gpu, b: DeviceArray | Layout) -> Launch:
 
 
 class DeviceOps:
-    """See ``ArrayOps``. Each question waits for its answer, which is all that it downloads."""
+    """The ``ArrayOps`` for CuPy arrays. A question waits for its answer, and downloads no more."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.persistent = gpu, gpu.persistent

@@ -17,7 +17,7 @@ from .source import KernelSpec
 
 
 class CudaPlan(Plan):
-    """Its kernel does all of a solve, on b and ``out`` as they lie."""
+    """A plan whose kernel does all of a solve, on b and ``out`` as they lie."""
 
     def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate, sleeps: bool) -> None:
         self._gpu, self.estimate, self._sleeps = gpu, candidate.estimate, sleeps

@@ -15,7 +15,7 @@ class Team(NamedTuple):
 
     @classmethod
     def of(cls, n: int, entries: int, k: int, resident_blocks: int) -> "Team":
-        """For n rows and k columns, on a GPU that holds so many blocks at once.
+        """The team for n rows and k columns, on a GPU that holds so many blocks at once.
 
         Only resident rows can run side by side. So an average row gets a lane for each batch of
         its entries only as long as all rows are resident even then.

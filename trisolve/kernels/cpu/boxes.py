@@ -34,15 +34,15 @@ def find_strides(indptr: HostArray, indices: HostArray) -> list[int]:
     rows = np.searchsorted(indptr, entries, "right") - 1
     distances = np.sort(abs(rows - indices[entries]))
     distances = distances[distances > 0]
-    # A gap may hold a few strays, such as the entries of a periodic or ragged boundary.
-    strays = len(distances) // 50 + 1
+    # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.
+    outliers = len(distances) // 50 + 1
     gaps: list[int] = []
-    ratios = distances[strays:] / distances[:-strays]
-    ratios[: 2 * strays] = 0  # The few smallest distances of any matrix lie far apart.
+    ratios = distances[outliers:] / distances[:-outliers]
+    ratios[: 2 * outliers] = 0  # The few smallest distances of any matrix lie far apart.
     while len(gaps) < 2 and ratios.max(initial=0) >= GAP:
         at = int(ratios.argmax())
-        gaps.append(isqrt(int(distances[at]) * int(distances[at + strays])) + 1)
-        ratios[max(at - strays, 0) : at + strays + 1] = 0
+        gaps.append(isqrt(int(distances[at]) * int(distances[at + outliers])) + 1)
+        ratios[max(at - outliers, 0) : at + outliers + 1] = 0
     return sorted(gaps)
 
 

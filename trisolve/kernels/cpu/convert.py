@@ -1,8 +1,7 @@
 """Scaling by powers of two and rounding on the host: the counterpart of ``convert.cu``."""
 
-from typing import Any
-
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from ..._types import HostArray
@@ -14,13 +13,13 @@ NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
 
 
 @operation(lambda array, at: types.float64)
-def _read(builder: Any, array: Value, at: Value) -> Any:
+def _read(builder: ir.IRBuilder, array: Value, at: Value) -> ir.Value:
     found = builder.load(builder.gep(array.ir, [at.ir]))
     return convert(builder, found, array.kind.dtype, types.float64)
 
 
 @operation(lambda array, at, value, to_odd: types.none)
-def _write(builder: Any, array: Value, at: Value, value: Value, to_odd: Value) -> None:
+def _write(builder: ir.IRBuilder, array: Value, at: Value, value: Value, to_odd: Value) -> None:
     dtype = array.kind.dtype
     narrow = convert(builder, value.ir, types.float64, dtype)
     if dtype == types.float32:

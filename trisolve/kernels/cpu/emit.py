@@ -4,8 +4,6 @@ Every function takes a scalar or a vector. Numba has no 16-bit floats, so float1
 and bfloat16 as int16. This file is the host's counterpart of ``formats.cuh``.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
@@ -16,30 +14,30 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 
 
-def component(dtype: Any) -> Any:
+def component(dtype: types.Type) -> types.Type:
     """The Numba type of one real part of dtype."""
     return getattr(dtype, "underlying_float", dtype)
 
 
-def element(dtype: Any) -> Any:
+def element(dtype: types.Type) -> ir.Type:
     """The IR type of one real part of dtype."""
     part = component(dtype)
     return {types.float32: F32, types.float64: F64}.get(part) or ir.IntType(part.bitwidth)
 
 
-def shaped(scalar: Any, like: Any) -> Any:
+def shaped(scalar: ir.Type, like: ir.Value) -> ir.Type:
     """The IR type with the shape of the value ``like`` and elements of type ``scalar``."""
     is_vector = isinstance(like.type, ir.VectorType)
     return ir.VectorType(scalar, like.type.count) if is_vector else scalar
 
 
-def filled(like: Any, number: float) -> Any:
+def filled(like: ir.Value, number: float) -> ir.Value:
     """A constant of the type of ``like``."""
     is_vector = isinstance(like.type, ir.VectorType)
     return ir.Constant(like.type, [number] * like.type.count if is_vector else number)
 
 
-def magnitude(builder: Any, value: Any) -> Any:
+def magnitude(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return call(builder, "llvm.fabs", value.type, [value.type], value)
 
 
@@ -53,7 +51,7 @@ def _converts_halves() -> bool:
     return target_has("f16c") or target_has("fp-armv8")
 
 
-def _half_to_float(builder: Any, bits: Any) -> Any:
+def _half_to_float(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     single = shaped(F32, bits)
     if _converts_halves():
         return builder.fpext(builder.bitcast(bits, shaped(ir.HalfType(), bits)), single)
@@ -68,14 +66,14 @@ def _half_to_float(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.or_(body, sign), single)
 
 
-def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
+def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
     """bits >> count, rounded to nearest even."""
     odd = builder.and_(builder.lshr(bits, filled(bits, count)), filled(bits, 1))
     biased = builder.add(builder.add(bits, odd), filled(bits, (1 << (count - 1)) - 1))
     return builder.lshr(biased, filled(bits, count))
 
 
-def _float_to_half(builder: Any, value: Any) -> Any:
+def _float_to_half(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     short = shaped(I16, value)
     if _converts_halves():
         return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), short)
@@ -94,14 +92,14 @@ def _float_to_half(builder: Any, value: Any) -> Any:
     return builder.trunc(builder.or_(result, builder.lshr(sign, filled(bits, 16))), short)
 
 
-def _float_to_bfloat(builder: Any, value: Any) -> Any:
+def _float_to_bfloat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     bits = builder.bitcast(value, shaped(I32, value))
     is_nan = builder.fcmp_unordered("uno", value, value)
     result = builder.select(is_nan, filled(bits, 0x7FC0), _drop_bits(builder, bits, 16))
     return builder.trunc(result, shaped(I16, value))
 
 
-def round_to_odd(builder: Any, value: Any) -> Any:
+def round_to_odd(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """float64 to float32 such that rounding on to 16 bits equals rounding there at once.
 
     An inexact result takes the neighbour whose last bit is set, and so cannot pass for a tie.
@@ -118,7 +116,9 @@ def round_to_odd(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.select(inexact, odd, bits), nearest.type)
 
 
-def convert(builder: Any, value: Any, source: Any, target: Any) -> Any:
+def convert(
+    builder: ir.IRBuilder, value: ir.Value, source: types.Type, target: types.Type
+) -> ir.Value:
     """Convert between the formats of two Numba types: exactly, or with one rounding to even."""
     source, target = component(source), component(target)
     if source == target:
@@ -137,7 +137,7 @@ def convert(builder: Any, value: Any, source: Any, target: Any) -> Any:
     return (_float_to_half if target == FLOAT16 else _float_to_bfloat)(builder, single)
 
 
-def escape(builder: Any, value: Any, dtype: Any) -> Any:
+def escape(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Replace the sentinel, all ones, by the quiet NaN that differs from it in the sign."""
     width = component(dtype).bitwidth
     bits = builder.bitcast(value, shaped(ir.IntType(width), value))

@@ -9,8 +9,6 @@ their offset modulo ``window``, for as long as a later row may need them.
 kernel returns the first row that breaks down, or -1.
 """
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
@@ -33,7 +31,7 @@ _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row th
 
 
 @operation(lambda values, source: values.dtype)
-def _value(builder: Any, values: Value, source: Value) -> Any:
+def _value(builder: ir.IRBuilder, values: Value, source: Value) -> ir.Value:
     """values[source], or 0 for ``ZERO``. A branch would often be mispredicted."""
     mask = builder.not_(builder.ashr(source.ir, I64(63)))
     address = builder.gep(values.ir, [builder.and_(source.ir, mask)])

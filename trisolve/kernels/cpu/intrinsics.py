@@ -20,12 +20,12 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
             pairs = zip(signature.args, values, strict=True)
             result = emit(builder, *(Value(context, builder, *pair) for pair in pairs))
             return context.get_dummy_value() if result is None else result
 
-        def typer(_: Any, *kinds: Any) -> Any:
+        def typer(_: Any, *kinds: types.Type) -> Any:
             return returns(*kinds)(*kinds), generate
 
         typer.__name__ = typer.__qualname__ = emit.__name__
@@ -38,7 +38,9 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
 class Value:
     """An argument of an operation. Integers arrive as int64."""
 
-    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+    def __init__(
+        self, context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
+    ) -> None:
         self.kind, self.ir = kind, value
         if isinstance(kind, types.Array):
             self.ir = context.make_array(kind)(context, builder, value).data
@@ -46,10 +48,12 @@ class Value:
             self.ir = context.cast(builder, value, kind, types.int64)
 
 
-def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: Any) -> Any:
+def call(
+    builder: ir.IRBuilder, name: str, returns: ir.Type, overloads: list[ir.Type], *values: ir.Value
+) -> ir.Value:
     """Call a C function, or an LLVM intrinsic, whose name the types of ``overloads`` complete."""
 
-    def suffix(kind: Any) -> str:
+    def suffix(kind: ir.Type) -> str:
         if isinstance(kind, ir.VectorType):
             return f"v{kind.count}{suffix(kind.element)}"
         return "p0" + suffix(kind.pointee) if kind.is_pointer else kind.intrinsic_name
@@ -62,20 +66,20 @@ def call(builder: Any, name: str, returns: Any, overloads: list[Any], *values: A
 
 
 @operation(lambda array, at: types.int64)
-def word(builder: Any, array: Value, at: Value) -> Any:
+def word(builder: ir.IRBuilder, array: Value, at: Value) -> ir.Value:
     """array[at], for integers, without Numba's test for a negative index."""
     extend = builder.sext if array.kind.dtype.signed else builder.zext
     return extend(builder.load(builder.gep(array.ir, [at.ir])), I64)
 
 
 @operation(lambda array, at: types.none)
-def prefetch(builder: Any, array: Value, at: Value) -> None:
+def prefetch(builder: ir.IRBuilder, array: Value, at: Value) -> None:
     """Ask for the cache line of array[at], which may lie outside the array."""
     address = builder.bitcast(builder.gep(array.ir, [at.ir]), ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
 
 
 @operation(lambda: types.none)
-def keep_loops_rolled(builder: Any) -> None:
+def keep_loops_rolled(builder: ir.IRBuilder) -> None:
     """For a kernel whose loops take a few turns each, which is less than unrolling costs."""
     builder.function.attributes.add("optsize")

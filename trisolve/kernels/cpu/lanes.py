@@ -6,7 +6,7 @@ dtype of the array ``like`` and stores round to the array's own. Indices count e
 flattened array and are not checked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -22,7 +22,7 @@ COLUMNS = 16  # Lanes across right-hand sides.
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any, count: int) -> None:
+    def __init__(self, dtype: types.Type, count: int) -> None:
         self.dtype, self.count = dtype, count
         super().__init__(f"Lanes({dtype}, {count})")
 
@@ -33,34 +33,34 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, _vector(kind.dtype, kind.count))
 
 
-def _parts(dtype: Any) -> int:
+def _parts(dtype: types.Type) -> int:
     return 2 if isinstance(dtype, types.Complex) else 1
 
 
-def _vector(dtype: Any, count: int) -> Any:
+def _vector(dtype: types.Type, count: int) -> ir.VectorType:
     return ir.VectorType(element(dtype), count * _parts(dtype))
 
 
-def _integers(numbers: Any, kind: Any = I32) -> Any:
+def _integers(numbers: Iterable[int], kind: ir.Type = I32) -> ir.Value:
     numbers = list(numbers)
     return ir.Constant(ir.VectorType(kind, len(numbers)), numbers)
 
 
-def _pick(builder: Any, vector: Any, places: Any) -> Any:
+def _pick(builder: ir.IRBuilder, vector: ir.Value, places: Iterable[int]) -> ir.Value:
     return builder.shuffle_vector(vector, vector, _integers(places))
 
 
-def _splat(builder: Any, scalar: Any, count: int) -> Any:
+def _splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
     one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
     return _pick(builder, one, [0] * count)
 
 
-def _repeated(builder: Any, vector: Any, like: Any) -> Any:
+def _repeated(builder: ir.IRBuilder, vector: ir.Value, like: ir.Value) -> ir.Value:
     """One number, real or complex, in every lane of ``like``."""
     return _pick(builder, vector, (i % vector.type.count for i in range(like.type.count)))
 
 
-def _any(builder: Any, flags: Any) -> Any:
+def _any(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
     word = builder.bitcast(flags, ir.IntType(flags.type.count))
     return builder.icmp_unsigned("!=", word, filled(word, 0))
 
@@ -69,27 +69,31 @@ def _size(array: Value) -> int:
     return component(array.kind.dtype).bitwidth // 8
 
 
-def _address(builder: Any, array: Value, at: Any, pointee: Any) -> Any:
+def _address(builder: ir.IRBuilder, array: Value, at: ir.Value, pointee: ir.Type) -> ir.Value:
     return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
 
 
-def _part_addresses(builder: Any, array: Value, base: Value, places: Value) -> list[Any]:
+def _part_addresses(
+    builder: ir.IRBuilder, array: Value, base: Value, places: Value
+) -> list[ir.Value]:
     dtype, origin = array.kind.dtype, builder.gep(array.ir, [base.ir])
     entries = (builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir))
     starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in entries)
     return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
 
 
-def _read(builder: Any, array: Value, at: Any, count: int) -> Any:
+def _read(builder: ir.IRBuilder, array: Value, at: ir.Value, count: int) -> ir.Value:
     address = _address(builder, array, at, _vector(array.kind.dtype, count))
     return builder.load(address, align=_size(array))
 
 
-def _widened(builder: Any, vector: Any, array: Value, like: Value) -> Any:
+def _widened(builder: ir.IRBuilder, vector: ir.Value, array: Value, like: Value) -> ir.Value:
     return convert(builder, vector, array.kind.dtype, like.kind.dtype)
 
 
-def _rarely(builder: Any, condition: Any, usual: Any, mend: Callable[[], Any]) -> Any:
+def _rarely(
+    builder: ir.IRBuilder, condition: ir.Value, usual: ir.Value, mend: Callable[[], ir.Value]
+) -> ir.Value:
     """``mend()`` if the condition holds. Unlike a select, a branch is off the critical path."""
     before = builder.block
     with builder.if_then(condition, likely=False):
@@ -100,42 +104,42 @@ def _rarely(builder: Any, condition: Any, usual: Any, mend: Callable[[], Any]) -
     return result
 
 
-def _is_nan(builder: Any, vector: Any) -> Any:
+def _is_nan(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return _any(builder, builder.fcmp_unordered("uno", vector, vector))
 
 
-def _publishable(builder: Any, value: Value, array: Value) -> Any:
+def _publishable(builder: ir.IRBuilder, value: Value, array: Value) -> ir.Value:
     narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
     is_nan = _is_nan(builder, value.ir)
     return _rarely(builder, is_nan, narrow, lambda: escape(builder, narrow, array.kind.dtype))
 
 
-def _as_read(builder: Any, value: Value, array: Value) -> Any:
+def _as_read(builder: ir.IRBuilder, value: Value, array: Value) -> ir.Value:
     narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
     return _widened(builder, narrow, array, value)
 
 
-def _first(builder: Any, live: Value, dtype: Any) -> Any:
+def _first(builder: ir.IRBuilder, live: Value, dtype: types.Type) -> ir.Value:
     """The mask of the first ``live`` lanes."""
     lanes = _integers((i // _parts(dtype) for i in range(COLUMNS * _parts(dtype))), I64)
     return builder.icmp_signed("<", lanes, _splat(builder, live.ir, lanes.type.count))
 
 
 @operation(lambda array, at, like, count: Lanes(like.dtype, count.literal_value))
-def load(builder: Any, array: Value, at: Value, like: Value, count: Value) -> Any:
+def load(builder: ir.IRBuilder, array: Value, at: Value, like: Value, count: Value) -> ir.Value:
     """array[at : at + count]."""
     return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def words(builder: Any, code: Value, at: Value) -> Any:
+def words(builder: ir.IRBuilder, code: Value, at: Value) -> ir.Value:
     """code[at : at + WIDTH], none of which is negative."""
     places = (builder.gep(code.ir, [builder.add(at.ir, I64(lane))]) for lane in range(WIDTH))
     return cgutils.pack_array(builder, [builder.zext(builder.load(p), I64) for p in places])
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def paired_words(builder: Any, code: Value, at: Value) -> Any:
+def paired_words(builder: ir.IRBuilder, code: Value, at: Value) -> ir.Value:
     """``words``, loaded in little-endian pairs, since loads are what a gather waits for."""
     bits, found = code.kind.dtype.bitwidth, []
     single, double = ir.IntType(bits), ir.IntType(2 * bits)
@@ -148,7 +152,9 @@ def paired_words(builder: Any, code: Value, at: Value) -> Any:
 
 
 @operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
-def gather(builder: Any, array: Value, base: Value, places: Value, like: Value) -> Any:
+def gather(
+    builder: ir.IRBuilder, array: Value, base: Value, places: Value, like: Value
+) -> ir.Value:
     """array[base + places]."""
     found = ir.Constant(_vector(array.kind.dtype, WIDTH), None)
     for lane, address in enumerate(_part_addresses(builder, array, base, places)):
@@ -157,7 +163,9 @@ def gather(builder: Any, array: Value, base: Value, places: Value, like: Value) 
 
 
 @operation(lambda value, code, at, rows: value)
-def unless_padding(builder: Any, value: Value, code: Value, at: Value, rows: Value) -> Any:
+def unless_padding(
+    builder: ir.IRBuilder, value: Value, code: Value, at: Value, rows: Value
+) -> ir.Value:
     """Zero the lanes whose column, code[at + lane], is their own row, code[rows + lane]."""
     columns, own = (_read(builder, code, start.ir, WIDTH) for start in (at, rows))
     parts = _parts(value.kind.dtype)
@@ -167,7 +175,9 @@ def unless_padding(builder: Any, value: Value, code: Value, at: Value, rows: Val
 
 
 @operation(lambda array, at, like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
-def load_columns(builder: Any, array: Value, at: Value, like: Value, live: Value) -> Any:
+def load_columns(
+    builder: ir.IRBuilder, array: Value, at: Value, like: Value, live: Value
+) -> ir.Value:
     """array[at : at + min(live, COLUMNS)], then zeros; one number if ``live`` is None."""
     if live.kind == types.none:
         return _widened(builder, _read(builder, array, at.ir, 1), array, like)
@@ -184,12 +194,14 @@ def load_columns(builder: Any, array: Value, at: Value, like: Value, live: Value
     return _widened(builder, builder.load(found), array, like)
 
 
-def _is_whole(builder: Any, live: Value) -> Any:
+def _is_whole(builder: ir.IRBuilder, live: Value) -> ir.Value:
     # A masked access is slow even when its mask is full.
     return builder.icmp_signed(">=", live.ir, I64(COLUMNS))
 
 
-def _write_columns(builder: Any, x: Value, at: Value, vector: Any, live: Value) -> None:
+def _write_columns(
+    builder: ir.IRBuilder, x: Value, at: Value, vector: ir.Value, live: Value
+) -> None:
     address = _address(builder, x, at.ir, vector.type)
     if live.kind == types.none:
         builder.store(vector, address, align=_size(x))
@@ -204,20 +216,22 @@ def _write_columns(builder: Any, x: Value, at: Value, vector: Any, live: Value) 
 
 
 @operation(lambda x, at, value, live: types.none)
-def store_columns(builder: Any, x: Value, at: Value, value: Value, live: Value) -> None:
+def store_columns(builder: ir.IRBuilder, x: Value, at: Value, value: Value, live: Value) -> None:
     """The inverse of ``load_columns``, for a partial sum in x's own dtype."""
     _write_columns(builder, x, at, value.ir, live)
 
 
 @operation(lambda x, at, value, live: value)
-def publish_columns(builder: Any, x: Value, at: Value, value: Value, live: Value) -> Any:
+def publish_columns(
+    builder: ir.IRBuilder, x: Value, at: Value, value: Value, live: Value
+) -> ir.Value:
     """``store_columns`` for a result. Returns the value as a reader would see it."""
     _write_columns(builder, x, at, _publishable(builder, value, x), live)
     return _as_read(builder, value, x)
 
 
 @operation(lambda x, at, value: value)
-def publish(builder: Any, x: Value, at: Value, value: Value) -> Any:
+def publish(builder: ir.IRBuilder, x: Value, at: Value, value: Value) -> ir.Value:
     """x[at : at + lanes] = value. Returns the value as a reader would see it."""
     vector = _publishable(builder, value, x)
     builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
@@ -225,7 +239,7 @@ def publish(builder: Any, x: Value, at: Value, value: Value) -> Any:
 
 
 @operation(lambda x, base, places, value: types.none)
-def scatter(builder: Any, x: Value, base: Value, places: Value, value: Value) -> None:
+def scatter(builder: ir.IRBuilder, x: Value, base: Value, places: Value, value: Value) -> None:
     """x[base + places] = value. Where two lanes have one place, the later one stays."""
     vector = _publishable(builder, value, x)
     for lane, address in enumerate(_part_addresses(builder, x, base, places)):
@@ -233,7 +247,7 @@ def scatter(builder: Any, x: Value, base: Value, places: Value, value: Value) ->
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
-def constant(builder: Any, like: Value, number: Value, count: Value) -> Any:
+def constant(builder: ir.IRBuilder, like: Value, number: Value, count: Value) -> ir.Value:
     """A real whole number in every lane."""
     lane = [float(number.kind.literal_value), 0.0][: _parts(like.kind.dtype)]
     lanes = count.kind.literal_value
@@ -241,18 +255,20 @@ def constant(builder: Any, like: Value, number: Value, count: Value) -> Any:
 
 
 @operation(lambda like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
-def zero_columns(builder: Any, like: Value, live: Value) -> Any:
+def zero_columns(builder: ir.IRBuilder, like: Value, live: Value) -> ir.Value:
     """Zeros, as many as ``load_columns`` gives."""
     return _vector(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
 
 
 @operation(lambda value: types.boolean)
-def is_nonzero(builder: Any, value: Value) -> Any:
+def is_nonzero(builder: ir.IRBuilder, value: Value) -> ir.Value:
     return _any(builder, builder.fcmp_unordered("!=", value.ir, filled(value.ir, 0.0)))
 
 
-def _multiply_add(builder: Any, a: Any, x: Any, addend: Any, dtype: Any) -> Any:
-    def fused(*operands: Any) -> Any:
+def _multiply_add(
+    builder: ir.IRBuilder, a: ir.Value, x: ir.Value, addend: ir.Value, dtype: types.Type
+) -> ir.Value:
+    def fused(*operands: ir.Value) -> ir.Value:
         return call(builder, "llvm.fmuladd", x.type, [x.type], *operands)
 
     if _parts(dtype) == 1:
@@ -265,14 +281,14 @@ def _multiply_add(builder: Any, a: Any, x: Any, addend: Any, dtype: Any) -> Any:
 
 
 @operation(lambda total, a, x: total)
-def minus_product(builder: Any, total: Value, a: Value, x: Value) -> Any:
+def minus_product(builder: ir.IRBuilder, total: Value, a: Value, x: Value) -> ir.Value:
     """total - a x, fused where the processor can. A single a serves every lane."""
     factor = builder.fneg(_repeated(builder, a.ir, x.ir))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
 
 
 @operation(lambda total, partial: total)
-def plus_lanes(builder: Any, total: Value, partial: Value) -> Any:
+def plus_lanes(builder: ir.IRBuilder, total: Value, partial: Value) -> ir.Value:
     """One number plus the pairwise sum of the lanes of ``partial``."""
     vector = partial.ir
     while (half := vector.type.count // 2) >= total.ir.type.count:
@@ -281,7 +297,9 @@ def plus_lanes(builder: Any, total: Value, partial: Value) -> Any:
     return builder.fadd(total.ir, vector)
 
 
-def _divide_real(builder: Any, total: Any, diagonal: Any, limit: float) -> Any:
+def _divide_real(
+    builder: ir.IRBuilder, total: ir.Value, diagonal: ir.Value, limit: float
+) -> ir.Value:
     size = magnitude(builder, diagonal)
     extreme = builder.or_(
         builder.fcmp_ordered("<", size, filled(size, 1 / limit)),
@@ -290,14 +308,16 @@ def _divide_real(builder: Any, total: Any, diagonal: Any, limit: float) -> Any:
     reciprocal = builder.fdiv(filled(diagonal, 1.0), diagonal)
     product = builder.fmul(total, _repeated(builder, reciprocal, total))
 
-    def mend() -> Any:
+    def mend() -> ir.Value:
         quotient = builder.fdiv(total, _repeated(builder, diagonal, total))
         return quotient if extreme.type.count == 1 else builder.select(extreme, quotient, product)
 
     return _rarely(builder, _any(builder, extreme), product, mend)
 
 
-def _divide_complex(builder: Any, total: Any, diagonal: Any, dtype: Any) -> Any:
+def _divide_complex(
+    builder: ir.IRBuilder, total: ir.Value, diagonal: ir.Value, dtype: types.Type
+) -> ir.Value:
     width = component(dtype).bitwidth
     unit, top = (1 << 52, 2046) if width == 64 else (1 << 23, 254)
     swap = [i ^ 1 for i in range(diagonal.type.count)]
@@ -321,7 +341,7 @@ def _divide_complex(builder: Any, total: Any, diagonal: Any, dtype: Any) -> Any:
 
 
 @operation(lambda total, diagonal: total)
-def divided(builder: Any, total: Value, diagonal: Value) -> Any:
+def divided(builder: ir.IRBuilder, total: Value, diagonal: Value) -> ir.Value:
     """total / diagonal. A single diagonal serves every lane.
 
     The reciprocal does not wait for ``total``, which takes the division off the critical path. It

@@ -7,8 +7,8 @@ is stored with release and loaded with acquire, which orders the plain accesses 
 """
 
 import sys
-from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from ..._types import HostArray
@@ -22,12 +22,12 @@ NONE_LEFT, NOT_READY = -1, -2
 
 
 @operation(lambda progress, at: types.int64)
-def _acquire(builder: Any, progress: Value, at: Value) -> Any:
+def _acquire(builder: ir.IRBuilder, progress: Value, at: Value) -> ir.Value:
     return builder.load_atomic(builder.gep(progress.ir, [at.ir]), "acquire", 8)
 
 
 @operation(lambda progress, ticket: types.boolean)
-def _claim(builder: Any, progress: Value, ticket: Value) -> Any:
+def _claim(builder: ir.IRBuilder, progress: Value, ticket: Value) -> ir.Value:
     following = builder.add(ticket.ir, I64(1))
     outcome = builder.cmpxchg(
         builder.gep(progress.ir, [I64(NEXT)]), ticket.ir, following, "monotonic"
@@ -36,13 +36,13 @@ def _claim(builder: Any, progress: Value, ticket: Value) -> Any:
 
 
 @operation(lambda progress, ticket: types.none)
-def mark_done(builder: Any, progress: Value, ticket: Value) -> None:
+def mark_done(builder: ir.IRBuilder, progress: Value, ticket: Value) -> None:
     flag = builder.gep(progress.ir, [builder.add(ticket.ir, I64(DONE))])
     builder.store_atomic(I64(1), flag, "release", 8)
 
 
 @operation(lambda: types.none)
-def _give_way(builder: Any) -> None:
+def _give_way(builder: ir.IRBuilder) -> None:
     call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32, [])
 
 

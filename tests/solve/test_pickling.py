@@ -15,7 +15,7 @@ from scipy.sparse.linalg import splu
 import trisolve
 from trisolve._solve.pickling import VERSION
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "pickles"
 A = sp.csr_array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]])
 b = np.array([1.0, 2, 3])
 MIXED = sp.coo_array(([2.0, 1, 4, 3, 1, 1], ([2, 1, 0, 1, 1, 1], [2, 1, 0, 2, 0, 1])))
@@ -23,7 +23,7 @@ ONE_SIDED = sp.csr_array(([4.0, 0, 5, 6], [0, 2, 1, 2], [0, 2, 3, 4]))  # It sto
 
 
 def operators(version=VERSION):
-    """``data/version_N.pickle`` is this dictionary as format N wrote it. Never rewrite one."""
+    """``pickles/version_N.pickle`` is this dictionary as format N wrote it. Never rewrite one."""
     flags = {"lower": False, "unit_diagonal": True, "check_triangular": False}
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
     if version > 2:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from processes import python
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 DOOMED = """
 import os
 
@@ -24,7 +24,7 @@ def without_this_runs_options(monkeypatch):
 
 
 def test_a_failure_is_printed_before_a_later_test_ends_the_run(tmp_path):
-    shutil.copy(HERE / "conftest.py", tmp_path)
+    shutil.copy(TESTS / "conftest.py", tmp_path)
     (tmp_path / "test_doomed.py").write_text(DOOMED)
     for options in [], ["--failures-at-once"]:
         output = python("-m", "pytest", "--gpu", *options, cwd=tmp_path)
@@ -33,6 +33,6 @@ def test_a_failure_is_printed_before_a_later_test_ends_the_run(tmp_path):
 
 def test_no_stream_is_held_up_without_the_pool(cuda):
     """There cudaFree would wait for it."""
-    collect = "-m", "pytest", "--gpu", "--collect-only", "-q", "test_pattern.py"
+    collect = "-m", "pytest", "--gpu", "--collect-only", "-q", "solve/test_pattern.py"
     for options in [], ["--no-pool"]:
-        assert ("is_held_up" in python(*collect, *options, cwd=HERE)) == (not options)
+        assert ("is_held_up" in python(*collect, *options, cwd=TESTS)) == (not options)

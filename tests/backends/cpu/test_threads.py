@@ -233,7 +233,7 @@ def test_an_interrupt_waits_for_the_helpers(interrupts):
 
 
 def test_each_range_is_taken_once(monkeypatch):
-    """It is free-threaded Python that can fail this."""
+    """Only free-threaded Python can fail this, so CI runs it there too."""
     monkeypatch.setattr(threads, "MAX_THREADS", 2)
     for _ in range(20):
         firsts = threads.in_ranges(lambda first, stop: first, 50_000, 50_000)
