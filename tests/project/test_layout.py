@@ -68,4 +68,4 @@ def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
             for module, name in imports(folder)
             if not checked & {module, module.rpartition(".")[0]}
         }
-        assert others <= {"Sparsity", "HostArray"}
+        assert others <= {"Sparsity", "Array"}

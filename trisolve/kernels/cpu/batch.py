@@ -3,7 +3,7 @@
 The arguments are as in ``direct``, with one row of b and x for each item.
 """
 
-from ..._types import HostArray
+from ..._types import Array
 from .direct import solve_by_columns, solve_by_rows
 from .intrinsics import word
 from .jit import kernel
@@ -14,16 +14,16 @@ from .lanes import WIDTH, divided, gather, load, minus_product, publish, scatter
 def solve_in_turn(
     by_rows: bool | None,
     by_columns: bool | None,
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: HostArray,
-    which: HostArray,
-    b: HostArray,
-    x: HostArray,
+    data: Array,
+    which: Array,
+    b: Array,
+    x: Array,
     k: int | None,
 ) -> bool:
     """One item after another. Of the first two arguments, one is None."""
@@ -43,16 +43,16 @@ def solve_in_turn(
 
 @kernel
 def solve_across(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     upper: bool | None,
     unit: bool | None,
-    data: HostArray,
-    which: HostArray,
-    b: HostArray,
-    x: HostArray,
-    starts: HostArray,
-    solved: HostArray,
+    data: Array,
+    which: Array,
+    b: Array,
+    x: Array,
+    starts: Array,
+    solved: Array,
 ) -> None:
     """With lanes across the items, for one column and CSR that is known to be a sorted triangle.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import kernel
 from .ordering import off_diagonal
@@ -20,15 +20,15 @@ GAP = 2.5  # Distances this many times apart, with none between, belong to diffe
 
 
 class Space(NamedTuple):
-    coordinates: tuple[HostArray, HostArray, HostArray]  # By row.
+    coordinates: tuple[Array, Array, Array]  # By row.
     extents: list[int]
 
 
-def _sample(size: int) -> HostArray:
+def _sample(size: int) -> Array:
     return (SAMPLE * size).astype(np.int64)
 
 
-def find_strides(indptr: HostArray, indices: HostArray) -> list[int]:
+def find_strides(indptr: Array, indices: Array) -> list[int]:
     """Up to two distances from the diagonal that separate the directions of a grid."""
     entries = _sample(len(indices)).astype(indptr.dtype)
     rows = np.searchsorted(indptr, entries, "right") - 1
@@ -48,15 +48,15 @@ def find_strides(indptr: HostArray, indices: HostArray) -> list[int]:
 
 @kernel
 def _find_paths(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     lower: bool,
-    heads: HostArray,
-    successor: HostArray,
+    heads: Array,
+    successor: Array,
     near: int,
     far: int,
-    second: HostArray,
-    third: HostArray,
+    second: Array,
+    third: Array,
 ) -> None:
     for chain in range(heads.size):
         row, y, z = word(heads, chain), 0, 0
@@ -74,12 +74,12 @@ def _find_paths(
 
 
 def find_coordinates(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     lower: bool,
-    heads: HostArray,
-    successor: HostArray,
-    levels: HostArray,
+    heads: Array,
+    successor: Array,
+    levels: Array,
     strides: list[int],
 ) -> Space:
     """The levels, and the longest paths that count only the entries beyond each stride.
@@ -94,7 +94,7 @@ def find_coordinates(
     return Space(coordinates, [int(coordinate.max()) + 1 for coordinate in coordinates])
 
 
-def cross_section(space: Space) -> tuple[HostArray, int]:
+def cross_section(space: Space) -> tuple[Array, int]:
     """The rows of a typical level, and the number of distinct points that they lie on."""
     levels, second, third = space.coordinates
     middle = np.flatnonzero(levels == np.sort(levels[_sample(len(levels))])[len(SAMPLE) // 2])
@@ -117,7 +117,7 @@ def best_sides(space: Space, most_points: int, volume: int) -> tuple[int, int, i
 
 @kernel
 def _find_boxes(
-    coordinates: tuple[HostArray, ...], sides: tuple[int, ...], occupied: HostArray, box: HostArray
+    coordinates: tuple[Array, ...], sides: tuple[int, ...], occupied: Array, box: Array
 ) -> None:
     for row in range(box.size):
         x = np.uint32(coordinates[0][row]) // np.uint32(sides[0])
@@ -127,7 +127,7 @@ def _find_boxes(
         box[row] = (x * occupied.shape[1] + y) * occupied.shape[2] + z
 
 
-def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[HostArray, HostArray] | None:
+def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[Array, Array] | None:
     """Each row's box, as a flat index into the 3-D array that says which boxes are occupied.
 
     Returns those two, or None if there are more boxes than rows. It overwrites the second

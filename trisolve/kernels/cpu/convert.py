@@ -4,7 +4,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ..._types import HostArray
+from ..._types import Array
 from .emit import convert, escape, round_to_odd
 from .intrinsics import Value, operation, word
 from .jit import helper, kernel
@@ -45,9 +45,7 @@ def _exponent(value: float) -> int:
 
 
 @kernel
-def rescale(
-    source: HostArray, rows: HostArray | None, columns: HostArray, to_odd: bool, result: HostArray
-) -> None:
+def rescale(source: Array, rows: Array | None, columns: Array, to_odd: bool, result: Array) -> None:
     """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``to_odd``."""
     n, k = source.shape
     if k == 1:  # A loop of its own, so that it is vectorised along the rows.
@@ -64,7 +62,7 @@ def rescale(
 
 
 @kernel
-def raise_peaks(source: HostArray, weights: HostArray, peaks: HostArray) -> None:
+def raise_peaks(source: Array, weights: Array, peaks: Array) -> None:
     """peaks[j] = max(peaks[j], exponent of source[i, j] + weights[i]) over finite nonzeros."""
     n, k = source.shape
     if k == 1:

@@ -10,7 +10,7 @@ share one loop. ``upper`` and ``unit`` are None or True, so that each gets its o
 Along a chain, the value that the next row needs stays in a register.
 """
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import prefetch, word
 from .jit import helper, kernel
 from .lanes import (
@@ -30,9 +30,7 @@ PER_LINE = 8  # The float64 numbers in a cache line.
 
 
 @helper
-def _look_ahead(
-    indices: HostArray, data: HostArray, x: HostArray, at: int, row: int, step: int
-) -> None:
+def _look_ahead(indices: Array, data: Array, x: Array, at: int, row: int, step: int) -> None:
     """Prefetch one or two kilobytes ahead in each stream."""
     prefetch(data, at + step * 256)
     prefetch(indices, at + step * 512)
@@ -41,15 +39,15 @@ def _look_ahead(
 
 @kernel
 def solve_by_rows(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: HostArray,
-    b: HostArray,
-    x: HostArray,
+    data: Array,
+    b: Array,
+    x: Array,
     k: int | None,
     width: int,
 ) -> bool:
@@ -111,14 +109,14 @@ def solve_by_rows(
 
 @kernel
 def solve_by_columns(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     upper: bool | None,
     unit: bool | None,
     check: bool,
     regular: bool,
-    data: HostArray,
-    x: HostArray,
+    data: Array,
+    x: Array,
     k: int | None,
     width: int,
 ) -> bool:

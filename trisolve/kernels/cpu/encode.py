@@ -27,7 +27,7 @@ the nearest, which is the last to be solved.
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import helper, kernel
 from .lanes import WIDTH
@@ -43,25 +43,23 @@ FAR_APART = 1 << 15  # A pack's columns at such distances span more than the sec
 
 
 @helper
-def kind_at(code: HostArray, at: int) -> int:
+def kind_at(code: Array, at: int) -> int:
     return word(code, at) & (1 << KIND_BITS) - 1
 
 
 @helper
-def length_at(code: HostArray, at: int) -> int:
+def length_at(code: Array, at: int) -> int:
     return word(code, at) >> KIND_BITS
 
 
 @helper
-def is_run(indices: HostArray, low: int, left: int) -> bool:
+def is_run(indices: Array, low: int, left: int) -> bool:
     # The nearest column stays out of runs: a vector load of a value just stored would stall.
     return left > WIDTH and word(indices, low + WIDTH - 1) - word(indices, low) == WIDTH - 1
 
 
 @helper
-def _packed_rows(
-    indptr: HostArray, order: HostArray, stage: HostArray, place: int, stop: int
-) -> int:
+def _packed_rows(indptr: Array, order: Array, stage: Array, place: int, stop: int) -> int:
     """How many rows from order[place] on make a pack, of which at most a quarter is padding."""
     first, rows, stored = word(order, place), 0, 0
     own, longest = word(stage, first), word(indptr, first + 1) - word(indptr, first)
@@ -75,7 +73,7 @@ def _packed_rows(
 
 @helper
 def _chained_rows(
-    indptr: HostArray, indices: HostArray, lower: bool, order: HostArray, place: int, stop: int
+    indptr: Array, indices: Array, lower: bool, order: Array, place: int, stop: int
 ) -> int:
     """How many rows from order[place] on make a chain."""
     row, step, rows = word(order, place), 1 if lower else -1, 0
@@ -89,13 +87,13 @@ def _chained_rows(
 
 @helper
 def _write_lane(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     lower: bool,
     row: int,
     length: int,
     base: int,
-    code: HostArray,
+    code: Array,
     at: int,
 ) -> None:
     begin, end = off_diagonal(indptr, row, lower)
@@ -106,7 +104,7 @@ def _write_lane(
 
 
 @helper
-def _is_stencil(code: HostArray, rows: int, length: int) -> bool:
+def _is_stencil(code: Array, rows: int, length: int) -> bool:
     """For a pack. Its first row is its longest, so one with padding is no stencil."""
     for columns in range(rows + WIDTH, rows + (length + 1) * WIDTH, WIDTH):
         distance, differ = word(code, columns) - word(code, rows), 0
@@ -118,7 +116,7 @@ def _is_stencil(code: HostArray, rows: int, length: int) -> bool:
 
 
 @helper
-def _close_pack(code: HostArray, at: int, length: int) -> int:
+def _close_pack(code: Array, at: int, length: int) -> int:
     """Write the header of the pack at ``at``, and return where it ends."""
     middle, far = at + 1 + (length + 1) // 2 * WIDTH, 0
     for lane in range(middle + 1, middle + WIDTH):
@@ -128,7 +126,7 @@ def _close_pack(code: HostArray, at: int, length: int) -> int:
 
 
 @helper
-def _close_stencil(code: HostArray, at: int, length: int, lower: bool) -> int:
+def _close_stencil(code: Array, at: int, length: int, lower: bool) -> int:
     """As ``_close_pack``, and drop the words that a stencil or a strip does not need."""
     step, is_strip = 1 if lower else -1, True
     for lane in range(at + 1, at + WIDTH):
@@ -143,13 +141,7 @@ def _close_stencil(code: HostArray, at: int, length: int, lower: bool) -> int:
 
 @helper
 def _write_row(
-    indptr: HostArray,
-    indices: HostArray,
-    lower: bool,
-    row: int,
-    base: int,
-    code: HostArray,
-    at: int,
+    indptr: Array, indices: Array, lower: bool, row: int, base: int, code: Array, at: int
 ) -> int:
     begin, end = off_diagonal(indptr, row, lower)
     header, length, runs = at, end - begin, 0
@@ -175,13 +167,13 @@ def _write_row(
 
 @kernel
 def encode(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     lower: bool,
-    order: HostArray,
-    stage: HostArray,
-    tiles: HostArray,
-    code: HostArray,
+    order: Array,
+    stage: Array,
+    tiles: Array,
+    code: Array,
 ) -> None:
     """Write ``code`` for rows sorted by stage and then longest first, and each tile's offsets."""
     place = at = values = 0

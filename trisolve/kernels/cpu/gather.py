@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import prefetch, word
 from .jit import kernel
 
@@ -12,12 +12,12 @@ AHEAD = 512  # Even within a tile, a plan jumps about too much for the processor
 
 @kernel
 def gather(
-    values: HostArray,
-    sources: HostArray,
-    starts: HostArray | None,
-    members: HostArray | None,
-    constants: HostArray,
-    result: HostArray,
+    values: Array,
+    sources: Array,
+    starts: Array | None,
+    members: Array | None,
+    constants: Array,
+    result: Array,
 ) -> None:
     """result[i, t] = values[i, sources[t]]. ``constants`` is a zero and a one."""
     for item in range(len(result)):
@@ -37,14 +37,14 @@ def gather(
 
 
 @kernel
-def take(vector: HostArray, offsets: HostArray, result: HostArray) -> None:
+def take(vector: Array, offsets: Array, result: Array) -> None:
     """result = vector[offsets]. NumPy would widen and check the offsets on every call."""
     for at in range(offsets.size):
         result[at] = vector[np.uint64(word(offsets, at))]
 
 
 @kernel
-def invert(sources: HostArray, slots: HostArray) -> None:
+def invert(sources: Array, slots: Array) -> None:
     """slots[sources[t]] = t, for each source that is an offset."""
     for at in range(sources.size):
         if word(sources, at) >= 0:
@@ -52,7 +52,7 @@ def invert(sources: HostArray, slots: HostArray) -> None:
 
 
 @kernel
-def differ(first: HostArray, second: HostArray) -> bool:
+def differ(first: Array, second: Array) -> bool:
     """For integer arrays of one size, in one pass and with no array of results."""
     found = False
     for at in range(first.size):

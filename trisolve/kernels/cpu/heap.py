@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import helper
 
 
 @helper
-def push(heap: HostArray, size: int, key: int) -> int:
+def push(heap: Array, size: int, key: int) -> int:
     """Add a key to ``size`` others, and return the new size."""
     at = size
     while at > 0 and word(heap, (at - 1) >> 1) > key:
@@ -18,7 +18,7 @@ def push(heap: HostArray, size: int, key: int) -> int:
 
 
 @helper
-def pop(heap: HostArray, size: int) -> int:
+def pop(heap: Array, size: int) -> int:
     """Take the least key, and leave ``size``. The hole sinks to a leaf, with no branch on a key."""
     least, at, child = word(heap, 0), 0, 1
     while child < size:

@@ -14,17 +14,17 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy import uint64 as at_
 
-from ..._types import HostArray
+from ..._types import Array
 from .digits import Digits, rounded, unbounded
 from .intrinsics import I64, Value, keep_loops_rolled, operation, word
 from .jit import helper, kernel
 from .triangles import Span, find
 
-Part = tuple[HostArray, HostArray, HostArray, HostArray]
-Work = tuple[HostArray, HostArray, int]  # dense, recent and window - 1.
+Part = tuple[Array, Array, Array, Array]
+Work = tuple[Array, Array, int]  # dense, recent and window - 1.
 # The share of the dropped fill that goes onto the diagonal; powers of two, v, for which L U v
 # is to be A v; room for a sum for each row of U; and for each column, the last row that had it.
-Modification = tuple[float, HostArray, HostArray, HostArray]
+Modification = tuple[float, Array, Array, Array]
 
 _ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
 _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
@@ -70,7 +70,7 @@ def _subtract_where(
 def _compensation(
     row: int,
     spans: tuple[Span, Span],
-    u_indptr: HostArray,
+    u_indptr: Array,
     work: Work,
     modification: Modification,
     digits: Digits | None,
@@ -119,14 +119,14 @@ def _add_up(
 
 @kernel
 def cholesky(
-    values: HostArray,
+    values: Array,
     lower: Part,
     upper: Part,
-    results: tuple[HostArray, HostArray],
+    results: tuple[Array, Array],
     work: Work,
     modification: Modification | None,
     digits: Digits | None,
-    cursors: HostArray,
+    cursors: Array,
     shift: float,
     reading: tuple[bool, float],
 ) -> tuple[int, bool]:
@@ -191,10 +191,10 @@ def cholesky(
 
 @kernel
 def lu(
-    values: HostArray,
+    values: Array,
     lower: Part,
     upper: Part,
-    results: tuple[HostArray, HostArray],
+    results: tuple[Array, Array],
     work: Work,
     modification: Modification | None,
     digits: Digits | None,

@@ -6,19 +6,19 @@ Here and in the planners a triangle is sorted CSR whose every row holds its diag
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import helper, kernel
 
 
 @helper
-def off_diagonal(indptr: HostArray, row: int, lower: bool) -> tuple[int, int]:
+def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:
     """Where a row's entries other than the diagonal begin and end."""
     return word(indptr, row) + 1 - lower, word(indptr, row + 1) - lower
 
 
 @kernel
-def _place(items: HostArray, keys: HostArray, starts: HostArray, result: HostArray) -> None:
+def _place(items: Array, keys: Array, starts: Array, result: Array) -> None:
     for at in range(items.size):
         item = word(items, at)
         key = np.uint32(word(keys, item))
@@ -26,7 +26,7 @@ def _place(items: HostArray, keys: HostArray, starts: HostArray, result: HostArr
         starts[key] += 1
 
 
-def sorted_by(items: HostArray, keys: HostArray) -> HostArray:
+def sorted_by(items: Array, keys: Array) -> Array:
     """A permutation ``items`` of range(n), stably sorted by the small integers keys[item]."""
     counts = np.bincount(keys)
     result = np.empty_like(items)
@@ -34,15 +34,13 @@ def sorted_by(items: HostArray, keys: HostArray) -> HostArray:
     return result
 
 
-def dependency_order(n: int, lower: bool) -> HostArray:
+def dependency_order(n: int, lower: bool) -> Array:
     """The rows as substitution meets them."""
     return np.arange(*((0, n, 1) if lower else (n - 1, -1, -1)), dtype=np.int32)
 
 
 @kernel
-def _find_levels(
-    indptr: HostArray, indices: HostArray, lower: bool, block: int, levels: HostArray
-) -> None:
+def _find_levels(indptr: Array, indices: Array, lower: bool, block: int, levels: Array) -> None:
     n, top = levels.size, 0
     for first in range(0, n, block):
         floor = top
@@ -55,14 +53,14 @@ def _find_levels(
             levels[np.uint64(row)], top = level, max(top, level + 1)
 
 
-def levels_of(indptr: HostArray, indices: HostArray, lower: bool, block: int) -> HostArray:
+def levels_of(indptr: Array, indices: Array, lower: bool, block: int) -> Array:
     """Each row's level within its block of so many rows, counted on from the block before."""
     levels = np.empty(len(indptr) - 1, np.int32)
     _find_levels(indptr, indices, lower, max(block, 1), levels)
     return levels
 
 
-def shortness(indptr: HostArray) -> HostArray:
+def shortness(indptr: Array) -> Array:
     """A key that sorts rows longest first; past 255 entries the difference does not matter."""
     key = np.empty(len(indptr) - 1, np.int32)
     np.subtract(indptr[:-1], indptr[1:], out=key, casting="unsafe")
@@ -72,7 +70,7 @@ def shortness(indptr: HostArray) -> HostArray:
 
 @kernel
 def sort_topologically(
-    indptr: HostArray, indices: HostArray, cursors: HostArray, path: HostArray, order: HostArray
+    indptr: Array, indices: Array, cursors: Array, path: Array, order: Array
 ) -> tuple[int, int]:
     """Order the rows of any CSR so that each follows those that it needs, by depth-first search.
 

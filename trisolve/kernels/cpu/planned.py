@@ -4,7 +4,7 @@
 x may be b.
 """
 
-from ..._types import HostArray
+from ..._types import Array
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
 from .intrinsics import prefetch, word
 from .jit import helper, kernel
@@ -19,7 +19,7 @@ LINES_AHEAD, LINES_AHEAD_IN_ONE = 256, 128
 
 
 @helper
-def _prefetch_line(lines: HostArray, line: int, last: int, b: HostArray, x: HostArray) -> int:
+def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> int:
     """Never past the ``last``: another thread may be writing to the lines of the next tile."""
     row = word(lines, min(line, last))
     prefetch(b, row)
@@ -28,14 +28,7 @@ def _prefetch_line(lines: HostArray, line: int, last: int, b: HostArray, x: Host
 
 
 @kernel
-def solve_tiles(
-    tiles: HostArray,
-    lines: HostArray,
-    code: HostArray,
-    values: HostArray,
-    b: HostArray,
-    x: HostArray,
-) -> None:
+def solve_tiles(tiles: Array, lines: Array, code: Array, values: Array, b: Array, x: Array) -> None:
     """Solve these tiles in turn. The table's last line only says where they end.
 
     Each kind of slice has a loop of its own, in which it has the registers to itself.
@@ -70,15 +63,15 @@ def solve_tiles(
 
 @kernel
 def solve_by_ticket(
-    queue: HostArray,
-    needs: HostArray,
-    progress: HostArray,
-    tiles: HostArray,
-    lines: HostArray,
-    code: HostArray,
-    values: HostArray,
-    b: HostArray,
-    x: HostArray,
+    queue: Array,
+    needs: Array,
+    progress: Array,
+    tiles: Array,
+    lines: Array,
+    code: Array,
+    values: Array,
+    b: Array,
+    x: Array,
 ) -> bool:
     """Solve the tile queue[t] for each ticket t that this thread gets; see ``tickets``.
 

@@ -4,7 +4,7 @@ Each overwrites ``result``. Arrays have a row for each item of a batch. Vectors 
 ``k`` columns, None standing for one. Sums are in the dtype of ``like``, and are rounded once.
 """
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import kernel
 from .lanes import (
@@ -21,12 +21,12 @@ from .lanes import (
 
 @kernel
 def sample(
-    rows: HostArray,
-    columns: HostArray,
-    left: HostArray,
-    right: HostArray,
-    result: HostArray,
-    like: HostArray,
+    rows: Array,
+    columns: Array,
+    left: Array,
+    right: Array,
+    result: Array,
+    like: Array,
     k: int | None,
     first: int,
     stop: int,
@@ -48,13 +48,13 @@ def sample(
 
 @kernel
 def multiply(
-    starts: HostArray,
-    offsets: HostArray,
-    others: HostArray,
-    values: HostArray,
-    x: HostArray,
-    result: HostArray,
-    like: HostArray,
+    starts: Array,
+    offsets: Array,
+    others: Array,
+    values: Array,
+    x: Array,
+    result: Array,
+    like: Array,
     k: int | None,
     first: int,
     stop: int,

@@ -7,14 +7,14 @@ to its nearest, as in ``direct``. The heap holds ``row ^ flip``, which grows in 
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .heap import pop, push
 from .intrinsics import prefetch, word
 from .jit import kernel
 from .lanes import constant, divided, load, minus_product, publish, store_columns
 from .ordering import off_diagonal
 
-Csc = tuple[HostArray, HostArray, HostArray]  # indptr, indices and data.
+Csc = tuple[Array, Array, Array]  # indptr, indices and data.
 
 
 @kernel
@@ -22,10 +22,10 @@ def solve_reached(
     matrix: Csc,
     lower: bool,
     b: Csc,
-    scratch: tuple[HostArray, HostArray, HostArray],
-    ends: HostArray,
-    rows: HostArray,
-    x: HostArray,
+    scratch: tuple[Array, Array, Array],
+    ends: Array,
+    rows: Array,
+    x: Array,
     done: int,
     count: int,
     waiting: int,

@@ -6,7 +6,7 @@ in the values (``v``), and returns where it ends in both.
 
 from typing import Any
 
-from ..._types import HostArray
+from ..._types import Array
 from .encode import LONG, kind_at, length_at
 from .intrinsics import prefetch, word
 from .jit import helper
@@ -25,9 +25,7 @@ from .lanes import (
     words,
 )
 
-Tile = tuple[
-    HostArray, HostArray, HostArray, HostArray, int
-]  # The code, the values, b, x and the tile's base.
+Tile = tuple[Array, Array, Array, Array, int]  # The code, the values, b, x and the tile's base.
 
 # How far ahead the plan is prefetched. The processor's own prefetcher loses its two streams among
 # the scattered reads of x.
@@ -36,7 +34,7 @@ COLUMNS_AHEAD = 128  # How far ahead a spread pack prefetches x.
 
 
 @helper
-def _next_values(values: HostArray, v: int, like: HostArray) -> Any:
+def _next_values(values: Array, v: int, like: Array) -> Any:
     prefetch(values, v + VALUES_AHEAD)
     return load(values, v, like, WIDTH)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
 from .intrinsics import word
 from .jit import helper, kernel
@@ -13,13 +13,7 @@ from .tiles import BASE, CODE
 
 @helper
 def _row_sources(
-    indptr: HostArray,
-    indices: HostArray,
-    lower: bool,
-    row: int,
-    runs: int,
-    sources: HostArray,
-    out: int,
+    indptr: Array, indices: Array, lower: bool, row: int, runs: int, sources: Array, out: int
 ) -> int:
     begin, end = off_diagonal(indptr, row, lower)
     j, loose = 0, out + runs * WIDTH
@@ -40,7 +34,7 @@ def _row_sources(
 
 @helper
 def _lane_sources(
-    indptr: HostArray, lower: bool, row: int, length: int, sources: HostArray, out: int
+    indptr: Array, lower: bool, row: int, length: int, sources: Array, out: int
 ) -> None:
     begin, end = off_diagonal(indptr, row, lower)
     for j in range(end - begin):
@@ -50,12 +44,7 @@ def _lane_sources(
 
 @kernel
 def find_sources(
-    indptr: HostArray,
-    indices: HostArray,
-    lower: bool,
-    tiles: HostArray,
-    code: HostArray,
-    sources: HostArray,
+    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
 ) -> None:
     """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
     out = 0

@@ -6,7 +6,7 @@ Row i of the matrix that is factorised is row order[i] of A, and ``rank`` is the
 import numpy as np
 from numpy import uint64 as at_
 
-from ..._types import HostArray
+from ..._types import Array
 from .gather import ZERO
 from .heap import pop, push
 from .intrinsics import keep_loops_rolled, word
@@ -17,7 +17,7 @@ TOO_LARGE = -1
 
 
 @kernel
-def colour(indptr: HostArray, indices: HostArray, colours: HostArray, taken: HostArray) -> None:
+def colour(indptr: Array, indices: Array, colours: Array, taken: Array) -> None:
     """Give each vertex of a graph in turn the first colour that no earlier neighbour has.
 
     taken[c] is the last vertex that met colour c, and starts as -1.
@@ -33,7 +33,7 @@ def colour(indptr: HostArray, indices: HostArray, colours: HostArray, taken: Hos
 
 
 @kernel
-def count_below(graph: tuple[HostArray, ...], below: HostArray) -> None:
+def count_below(graph: tuple[Array, ...], below: Array) -> None:
     """Add to below[j] the entries of column j that lie under the diagonal."""
     indptr, indices, _, rank = graph
     for row in range(rank.size):
@@ -44,13 +44,13 @@ def count_below(graph: tuple[HostArray, ...], below: HostArray) -> None:
 
 @kernel
 def add_fill(
-    graph: tuple[HostArray, ...],
+    graph: tuple[Array, ...],
     fill: int,
     limit: int,
     first: int,
-    pattern: tuple[HostArray, ...],
-    pivots: tuple[HostArray, HostArray],
-    work: tuple[HostArray, ...],
+    pattern: tuple[Array, ...],
+    pivots: tuple[Array, Array],
+    work: tuple[Array, ...],
 ) -> int:
     """Write the rows of L + U from ``first`` on, unsorted, and mark the entries that are fill.
 
@@ -109,7 +109,7 @@ def add_fill(
 
 @kernel
 def find_sources(
-    graph: tuple[HostArray, ...], parts: tuple[tuple[HostArray, ...], ...], offsets: HostArray
+    graph: tuple[Array, ...], parts: tuple[tuple[Array, ...], ...], offsets: Array
 ) -> None:
     """For each entry of some patterns, its offset in A or ``ZERO``.
 

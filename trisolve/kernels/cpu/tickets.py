@@ -11,7 +11,7 @@ import sys
 from llvmlite import ir
 from numba import types
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import I32, I64, Value, call, operation, word
 from .jit import helper
 
@@ -47,7 +47,7 @@ def _give_way(builder: ir.IRBuilder) -> None:
 
 
 @helper
-def take_ticket(progress: HostArray, needs: HostArray, seen: int) -> tuple[int, int]:
+def take_ticket(progress: Array, needs: Array, seen: int) -> tuple[int, int]:
     """A ticket that is ready, or why there is none; and how many this thread has ``seen`` done."""
     waits = 0
     while waits < PATIENCE:

@@ -6,7 +6,7 @@ A table has a line for each tile, and one more for where their parts of the plan
 
 import numpy as np
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import kernel
 from .ordering import off_diagonal
@@ -29,7 +29,7 @@ def most_tiles(rows: int, entries: int, cells: int, least: int) -> int:
 
 
 @kernel
-def find_gaps(indptr: HostArray, indices: HostArray, lower: bool, gaps: HostArray) -> None:
+def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
     """gaps[t] = whether no entry ``NEAR`` the diagonal joins the first t + 1 rows to the others.
 
     Rows count in dependency order. There are gaps between the subtrees of a factor, for example.
@@ -48,16 +48,16 @@ def find_gaps(indptr: HostArray, indices: HostArray, lower: bool, gaps: HostArra
 
 @kernel
 def cut_tiles(
-    indptr: HostArray,
-    indices: HostArray,
+    indptr: Array,
+    indices: Array,
     lower: bool,
-    order: HostArray,
-    ends: HostArray,
-    gaps: HostArray,
+    order: Array,
+    ends: Array,
+    gaps: Array,
     least: int,
-    stage: HostArray,
-    finish: HostArray,
-    tiles: HostArray,
+    stage: Array,
+    finish: Array,
+    tiles: Array,
 ) -> int:
     """Cut rows in a dependency ``order`` into tiles, and return their number.
 
@@ -95,7 +95,7 @@ def cut_tiles(
 
 
 @kernel
-def list_lines(order: HostArray, tiles: HostArray, listed: HostArray, lines: HostArray) -> None:
+def list_lines(order: Array, tiles: Array, listed: Array, lines: Array) -> None:
     """For each tile, the rows of ``order`` that first touch a cache line of b and x.
 
     ``listed`` has a -1 for each line.

@@ -1,14 +1,14 @@
 """The two triangles of sorted CSR without duplicates: cutting, comparing and searching them."""
 
-from ..._types import HostArray
+from ..._types import Array
 from .intrinsics import word
 from .jit import helper, kernel
 
-Span = tuple[HostArray, int, int]  # Columns, and where those of a row begin and end.
+Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
 
 
 @kernel
-def cut(matrix: tuple[HostArray, ...], lower: bool, part: tuple[HostArray, ...]) -> int:
+def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
     """Write one triangle into ``part``, with a zero wherever the diagonal has no entry.
 
     Returns the offset of the first nonzero in the other triangle, or -1.
@@ -35,9 +35,7 @@ def cut(matrix: tuple[HostArray, ...], lower: bool, part: tuple[HostArray, ...])
 
 
 @kernel
-def find_asymmetry(
-    matrix: tuple[HostArray, ...], allowance: HostArray, cursors: HostArray
-) -> tuple[int, int]:
+def find_asymmetry(matrix: tuple[Array, ...], allowance: Array, cursors: Array) -> tuple[int, int]:
     """An (i, j) with |a[i, j] - conj(a[j, i])| > allowance[i] allowance[j], or (-1, -1).
 
     Rows ask for their mirror entries in ascending order, so each row is searched by a cursor that
@@ -72,9 +70,7 @@ def find(column: int, span: Span) -> int:
 
 
 @kernel
-def locate(
-    indptr: HostArray, indices: HostArray, rows: HostArray, columns: HostArray, offsets: HostArray
-) -> None:
+def locate(indptr: Array, indices: Array, rows: Array, columns: Array, offsets: Array) -> None:
     """offsets[e] = that of the entry (rows[e], columns[e]), or -1. Those rows are not empty."""
     for entry in range(offsets.size):
         row, column = word(rows, entry), word(columns, entry)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._types import HostArray
+from ...._types import Array
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
@@ -86,9 +86,7 @@ FAR = -1  # In place of ALONE, once the step's tile is over.
 
 
 @helper
-def _latest(
-    graph: Graph, rows: HostArray, step_of: HostArray, times: HostArray
-) -> tuple[float, float, bool]:
+def _latest(graph: Graph, rows: Array, step_of: Array, times: Array) -> tuple[float, float, bool]:
     """The times at which all that the rows need is there, and whether some of it is far."""
     clock = alone = least = 0.0
     for member in range(rows.size):
@@ -108,10 +106,10 @@ def _play(
     cut: Cut,
     costs: Costs,
     limit: float,
-    step_of: HostArray,
-    free: HostArray,
-    times: HostArray,
-    spans: HostArray,
+    step_of: Array,
+    free: Array,
+    times: Array,
+    spans: Array,
 ) -> None:
     """Each step's times into the next row of ``times``, and each tile's into ``spans``.
 

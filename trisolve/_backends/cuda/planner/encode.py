@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse as sp
 
-from ...._types import HostArray
+from ...._types import Array
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import helper, kernel
 from ....kernels.cpu.ordering import off_diagonal
@@ -15,7 +15,7 @@ ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest c
 
 
 @kernel
-def _write_steps(cut: Cut, headers: HostArray) -> None:
+def _write_steps(cut: Cut, headers: Array) -> None:
     for tile in range(len(cut.tiles) - 1):
         first = summed = link = links = 0
         for index in range(cut.tiles[tile, STEP], cut.tiles[tile + 1, STEP]):
@@ -30,7 +30,7 @@ def _write_steps(cut: Cut, headers: HostArray) -> None:
 
 
 @helper
-def _sort_by_age(graph: Graph, row: int, ages: HostArray, starts: HostArray) -> None:
+def _sort_by_age(graph: Graph, row: int, ages: Array, starts: Array) -> None:
     """starts[age] = where the row's entries of that age begin, with the oldest first."""
     begin, end = off_diagonal(graph.indptr, row, graph.lower)
     for age in range(starts.size):
@@ -44,12 +44,7 @@ def _sort_by_age(graph: Graph, row: int, ages: HostArray, starts: HostArray) -> 
 
 @kernel
 def _write_entries(
-    graph: Graph,
-    place_of: HostArray,
-    ages: HostArray,
-    starts: HostArray,
-    arrays: Arrays,
-    sources: HostArray,
+    graph: Graph, place_of: Array, ages: Array, starts: Array, arrays: Arrays, sources: Array
 ) -> None:
     """A row's entries go from the farthest to the nearest.
 
@@ -88,7 +83,7 @@ def _write_entries(
             arrays.ends[place] = done
 
 
-def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, HostArray]:
+def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     """The plan's arrays, and for each of its values the offset in the sparsity."""
     n, index = len(cut.rows), sp.get_index_dtype(maxval=len(graph.indices))
     arrays = Arrays(

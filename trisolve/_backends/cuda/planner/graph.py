@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._data.sparsity import Sparsity
-from ...._types import HostArray
+from ...._types import Array
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import kernel
 from ....kernels.cpu.ordering import dependency_order, levels_of, off_diagonal
@@ -20,14 +20,14 @@ LONGEST_CHAINED_ROW = TILE_ENTRIES // WARP  # So that any chain fits a tile.
 
 
 class Graph(NamedTuple):
-    indptr: HostArray
-    indices: HostArray
+    indptr: Array
+    indices: Array
     lower: bool
-    heads: HostArray  # Each chain's first row, in dependency order.
-    successor: HostArray  # By row: the next of its chain, or -1.
-    stage: HostArray  # By row.
-    outer: HostArray  # By row: its entries in the columns of other chains.
-    log_lanes: HostArray  # By row: log2 of the lanes that take those in one batch, up to a warp.
+    heads: Array  # Each chain's first row, in dependency order.
+    successor: Array  # By row: the next of its chain, or -1.
+    stage: Array  # By row.
+    outer: Array  # By row: its entries in the columns of other chains.
+    log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to a warp.
     stages: int
 
     @property
@@ -36,9 +36,7 @@ class Graph(NamedTuple):
 
 
 @kernel
-def _find_chains(
-    plain: Graph, head: HostArray, successor: HostArray, stage: HostArray, outer: HostArray
-) -> None:
+def _find_chains(plain: Graph, head: Array, successor: Array, stage: Array, outer: Array) -> None:
     """Append each row to the chain of its latest dependency, unless that would hold the chain up.
 
     So its other dependencies must come before the chain's head: in level, in stage, and in the
@@ -77,7 +75,7 @@ def _find_chains(
 
 
 @kernel
-def _find_lanes(outer: HostArray, log_lanes: HostArray) -> None:
+def _find_lanes(outer: Array, log_lanes: Array) -> None:
     for row in range(outer.size):
         doublings = 0
         for lanes in 1, 2, 4, 8, 16:
@@ -86,7 +84,7 @@ def _find_lanes(outer: HostArray, log_lanes: HostArray) -> None:
 
 
 def _graph(
-    of: Sparsity | Graph, heads: HostArray, successor: HostArray, stage: HostArray, outer: HostArray
+    of: Sparsity | Graph, heads: Array, successor: Array, stage: Array, outer: Array
 ) -> Graph:
     log_lanes, stages = np.empty(len(outer), np.int8), int(stage.max(initial=-1)) + 1
     _find_lanes(outer, log_lanes)

@@ -17,7 +17,7 @@ Nothing is padded: entries lie row after row, as in CSR.
 
 from typing import NamedTuple
 
-from ...._types import HostArray
+from ...._types import Array
 
 WARP = 32
 THREADS = 512  # In a block.
@@ -47,9 +47,9 @@ class Arrays(NamedTuple):
     and farthest first; and after the last tile the diagonal, by place.
     """
 
-    tiles: HostArray  # int64: each tile's first PLACE, STEP, ENTRY and VALUE; then all four's ends.
-    steps: HostArray  # uint32 headers.
-    rows: HostArray  # int32, by place: the row of the matrix.
-    ends: HostArray  # int32, by place: where the row's entries end, counted from the tile's first.
-    links: HostArray  # uint32, by place: bit r is a link to its chain's row r. Empty if none has.
-    places: HostArray  # int32, by entry: the place that it waits for.
+    tiles: Array  # int64: each tile's first PLACE, STEP, ENTRY and VALUE; then all four's ends.
+    steps: Array  # uint32 headers.
+    rows: Array  # int32, by place: the row of the matrix.
+    ends: Array  # int32, by place: where the row's entries end, counted from the tile's first.
+    links: Array  # uint32, by place: bit r is a link to its chain's row r. Empty if none has.
+    places: Array  # int32, by entry: the place that it waits for.

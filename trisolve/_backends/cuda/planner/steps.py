@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._types import HostArray
+from ...._types import Array
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import helper, kernel
 from .graph import Graph
@@ -46,13 +46,13 @@ class Limits(NamedTuple):
 
 
 class Cut(NamedTuple):
-    rows: HostArray  # By place.
-    steps: HostArray  # With STEP_FIELDS columns.
-    tiles: HostArray  # As the plan has them.
+    rows: Array  # By place.
+    steps: Array  # With STEP_FIELDS columns.
+    tiles: Array  # As the plan has them.
 
 
 @kernel
-def _sort(graph: Graph, layer: HostArray, ranks: int, ends: HostArray, order: HostArray) -> None:
+def _sort(graph: Graph, layer: Array, ranks: int, ends: Array, order: Array) -> None:
     """Sort the chains by layer, and then by rank: rows with the most lanes first, true chains last.
 
     ``ends`` starts as zeros, and is left with the end of each layer's each rank in ``order``.
@@ -75,8 +75,8 @@ def _sort(graph: Graph, layer: HostArray, ranks: int, ends: HostArray, order: Ho
 @helper
 def _add_passes(
     graph: Graph,
-    rows: HostArray,
-    steps: HostArray,
+    rows: Array,
+    steps: Array,
     count: int,
     begin: int,
     end: int,
@@ -107,7 +107,7 @@ def _add_passes(
 
 @helper
 def _pack_chains(
-    graph: Graph, heads: HostArray, at: int, end: int, rows: HostArray, first: int
+    graph: Graph, heads: Array, at: int, end: int, rows: Array, first: int
 ) -> tuple[int, int, int]:
     """Place the chains of one step. Returns the next chain and place, and its rounds."""
     place, lanes, rounds = first, 0, 0
@@ -125,13 +125,7 @@ def _pack_chains(
 
 @kernel
 def _cut_steps(
-    graph: Graph,
-    heads: HostArray,
-    ends: HostArray,
-    ranks: int,
-    log_slots: int,
-    rows: HostArray,
-    steps: HostArray,
+    graph: Graph, heads: Array, ends: Array, ranks: int, log_slots: int, rows: Array, steps: Array
 ) -> int:
     """Fill in the rows and the steps. Returns the number of steps."""
     at = place = count = 0
@@ -158,7 +152,7 @@ def _cut_steps(
 
 
 @helper
-def _starts_tile(steps: HostArray, first: int, at: int, end: int, lead: int) -> bool:
+def _starts_tile(steps: Array, first: int, at: int, end: int, lead: int) -> bool:
     """Whether steps[at:end] should start a new tile, not join the one that begins at ``first``."""
     cell = steps[at, CELL]
     if cell != steps[at - 1, CELL]:  # Cells share a tile only if each step gets a warp.
@@ -172,7 +166,7 @@ def _starts_tile(steps: HostArray, first: int, at: int, end: int, lead: int) -> 
 
 
 @kernel
-def _cut_tiles(steps: HostArray, limits: Limits, tiles: HostArray) -> int:
+def _cut_tiles(steps: Array, limits: Limits, tiles: Array) -> int:
     """Fill in the tiles, whose first row is zeros. Returns their number."""
     count = at = place = entry = value = 0
     while at < len(steps):
@@ -196,9 +190,7 @@ def _cut_tiles(steps: HostArray, limits: Limits, tiles: HostArray) -> int:
     return count
 
 
-def cut_steps(
-    graph: Graph, layer: HostArray, cell: HostArray, limits: Limits
-) -> tuple[HostArray, HostArray]:
+def cut_steps(graph: Graph, layer: Array, cell: Array, limits: Limits) -> tuple[Array, Array]:
     """The rows by place, and the table of steps."""
     n, ranks = len(graph.stage), min(int(graph.log_lanes.max(initial=0)), limits.log_slots) + 2
     ends = np.zeros(len(cell) * ranks, np.int32)
@@ -212,6 +204,6 @@ def cut_steps(
     return rows, steps
 
 
-def cut_tiles(rows: HostArray, steps: HostArray, limits: Limits) -> Cut:
+def cut_tiles(rows: Array, steps: Array, limits: Limits) -> Cut:
     tiles = np.zeros((len(steps) + 1, TILE_FIELDS), np.int64)
     return Cut(rows, steps, tiles[: _cut_tiles(steps, limits, tiles) + 1].copy())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._types import HostArray
+from ...._types import Array
 from ....kernels.cpu.boxes import (
     best_sides,
     cross_section,
@@ -28,8 +28,8 @@ BAND_DEPTH = WARPS
 
 
 class Cells(NamedTuple):
-    layer: HostArray  # By row; only that of a chain's head counts.
-    cell: HostArray  # By layer.
+    layer: Array  # By row; only that of a chain's head counts.
+    cell: Array  # By layer.
 
 
 def levels(graph: Graph, limits: Limits) -> Cells:
@@ -38,9 +38,7 @@ def levels(graph: Graph, limits: Limits) -> Cells:
 
 
 @kernel
-def _cut_bands(
-    graph: Graph, most_log_lanes: int, room: int, filled: HostArray, piece: HostArray
-) -> None:
+def _cut_bands(graph: Graph, most_log_lanes: int, room: int, filled: Array, piece: Array) -> None:
     for chain in range(graph.heads.size):
         row = word(graph.heads, chain)
         band = word(graph.stage, row) // BAND_DEPTH
