@@ -28,4 +28,6 @@ SparseMatrix: TypeAlias = sp.sparray | sp.spmatrix | DeviceMatrix
 Matrix: TypeAlias = SparseMatrix | Array  # What ``as_matrix`` returns.
 ArrayLike: TypeAlias = npt.ArrayLike | Matrix  # What a user may pass, sparse or dense.
 
-Solve: TypeAlias = Callable[[Array, Array | None], Array]  # (b, out) -> x
+Mode: TypeAlias = tuple[bool, bool]  # Whether to transpose, and whether to conjugate.
+Out: TypeAlias = Array | None  # Where a result goes; None for a new array.
+Solve: TypeAlias = Callable[[Array, Out], Array]  # (b, out) -> x

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from operator import add
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from ._solve.pattern import Pattern
 from ._types import ArrayLike
 
 __all__ = ["apply", "solve"]
+
+Arrays: TypeAlias = Sequence[jax.Array]
+Operand: TypeAlias = jax.Array | ArrayLike
 
 _HOST = 1  # DLPack's kDLCPU
 _UNSPLIT = jax.sharding.PartitionSpec()
@@ -74,9 +77,7 @@ def _lowered(*operands: jax.Array, owner: Owner, name: str, transpose: bool) -> 
     return buffer_callback(partial(_run, name, owner, transpose), result)(*operands)
 
 
-def _jvp(
-    operands: Sequence[jax.Array], tangents: Any, *, owner: Owner, name: str, transpose: bool
-) -> tuple[jax.Array, jax.Array]:
+def _jvp(operands: Arrays, tangents: Any, *, owner: Owner, name: str, transpose: bool) -> Arrays:
     call, tangents = partial(_call, owner), [None if type(t) is ad.Zero else t for t in tangents]
     result = call(name, transpose, *operands)
     kept = rules.kept(name, operands, result)
@@ -93,12 +94,7 @@ def _transpose(cotangent: Any, *operands: Any, owner: Owner, name: str, transpos
 
 
 def _mapped(
-    operands: Sequence[jax.Array],
-    axes: Sequence[int | None],
-    *,
-    owner: Owner,
-    name: str,
-    transpose: bool,
+    operands: Arrays, axes: Sequence[int | None], *, owner: Owner, name: str, transpose: bool
 ) -> tuple[jax.Array, int]:
     return rules.mapped(jnp, partial(_call, owner), name, transpose, operands, axes), 0
 
@@ -128,13 +124,11 @@ def _broadcast(
     return x.conj() if conjugate else x
 
 
-def _array(given: jax.Array | ArrayLike, name: str) -> jax.Array:
+def _array(given: Operand, name: str) -> jax.Array:
     return given if isinstance(given, jax.Array) else jnp.asarray(as_array(given, name))
 
 
-def solve(
-    P: Pattern, values: jax.Array | ArrayLike, b: jax.Array | ArrayLike, trans: str = "N"
-) -> jax.Array:
+def solve(P: Pattern, values: Operand, b: Operand, trans: str = "N") -> jax.Array:
     """`Pattern.solve` for JAX, differentiable in `values` and b, in both modes and any order.
 
     Parameters
@@ -164,7 +158,7 @@ def solve(
     return _broadcast(P, "solve", *mode, values, b)
 
 
-def apply(M: Inverse, b: jax.Array | ArrayLike) -> jax.Array:
+def apply(M: Inverse, b: Operand) -> jax.Array:
     """``M @ b`` for JAX, differentiable in b. ``partial(apply, M)`` is an M for JAX's own solvers.
 
     Parameters

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from operator import or_
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from ._types import ArrayLike, DeviceArray
 
 __all__ = ["apply", "solve"]
 
+Operand: TypeAlias = Tensor | ArrayLike
+Holder: TypeAlias = Owner | Tensor  # An owner, or in a graph the tensor that stands for it.
+
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.cdouble, torch.cfloat}
 _KEYS = "CPU CUDA AutogradCPU AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
 _USUAL = reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)) for key in _KEYS.split()))
@@ -36,9 +39,7 @@ _XP = SimpleNamespace(broadcast_shapes=torch.broadcast_shapes, broadcast_to=torc
 _XP.moveaxis = torch.movedim  # Its alias, torch.moveaxis, fails inside vmap.
 
 
-def _empty(
-    name: str, owner: Owner | Tensor, nnz: int, transpose: bool, *operands: Tensor
-) -> Tensor:
+def _empty(name: str, owner: Holder, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
     return operands[-1].new_empty(result_shape(name, nnz, operands[-1].shape))
 
 
@@ -52,7 +53,7 @@ def _borrowed(gpu: Gpu, tensor: Tensor, stream: torch.cuda.Stream) -> DeviceArra
     return gpu.borrowed(tensor.data_ptr(), tuple(tensor.shape), as_dtype(tensor.dtype), strides)
 
 
-def _run(name: str, owner: Owner | Tensor, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
+def _run(name: str, owner: Holder, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
     if isinstance(owner, Tensor):
         check_operands(name, owner := owner_of(owner.item()), nnz, operands)
     out = _empty(name, owner, nnz, transpose, *operands)
@@ -73,12 +74,12 @@ def _is_usual(operands: tuple[Tensor, ...]) -> bool:
     return not keys & ~_USUAL.raw_repr()
 
 
-def _dispatched(name: str, owner: Owner | Tensor, *rest: Any) -> Tensor:
+def _dispatched(name: str, owner: Holder, *rest: Any) -> Tensor:
     owner = owner if isinstance(owner, Tensor) else torch.ops.trisolve.pin(owner._key)
     return getattr(torch.ops.trisolve, name).default(owner, *rest)
 
 
-def _call(owner: Owner | Tensor, nnz: int, name: str, transpose: bool, *operands: Tensor) -> Tensor:
+def _call(owner: Holder, nnz: int, name: str, transpose: bool, *operands: Tensor) -> Tensor:
     if _is_usual(operands):  # The dispatcher would cost several times as much as a small solve.
         call = _record if any(map(needs_gradient, operands)) else _run
     else:  # torch.func must meet the Function first, and every other mode the operator.
@@ -139,7 +140,7 @@ class _Operation(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, axes: Any, name: str, owner: Owner | Tensor, nnz: int, *rest: Any
+        info: Any, axes: Any, name: str, owner: Holder, nnz: int, *rest: Any
     ) -> tuple[Any, int]:
         return rules.mapped(_XP, partial(_call, owner, nnz), name, rest[0], rest[1:], axes[4:]), 0
 
@@ -179,7 +180,7 @@ def _broadcast(owner: Owner, nnz: int, *rest: Any) -> Tensor:
     return rules.broadcast(_XP, partial(_call, owner, nnz), *rest)
 
 
-def _tensor(given: Tensor | ArrayLike, name: str, beside: object = None) -> Tensor:
+def _tensor(given: Operand, name: str, beside: object = None) -> Tensor:
     if isinstance(given, Tensor):
         return given if given.layout == torch.strided else given.to_dense()
     device = beside.device if isinstance(beside, Tensor) else None
@@ -210,9 +211,7 @@ def _as(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
 
 
-def solve(
-    P: Pattern, values: Tensor | ArrayLike, b: Tensor | ArrayLike, trans: str = "N"
-) -> Tensor:
+def solve(P: Pattern, values: Operand, b: Operand, trans: str = "N") -> Tensor:
     """`Pattern.solve` for tensors, differentiable in `values` and b, in both modes and any order.
 
     Parameters
@@ -244,7 +243,7 @@ def solve(
     return _broadcast(P, values.shape[-1], "solve", transpose, given, b)
 
 
-def apply(M: Inverse, b: Tensor | ArrayLike) -> Tensor:
+def apply(M: Inverse, b: Operand) -> Tensor:
     """``M @ b`` for a tensor, differentiable in b.
 
     Parameters

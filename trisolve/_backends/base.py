@@ -1,5 +1,6 @@
 """What a back end and its plans offer."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,14 +10,14 @@ from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, HostArray
+from .._types import Array, DType, HostArray, Out
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
 PEAK_EXPONENT = 4
 WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
 
-PlanSolve: TypeAlias = Callable[[Array, Array, Array | None], Array]  # (values, b, out) -> x
+PlanSolve: TypeAlias = Callable[[Array, Array, Out], Array]  # (values, b, out) -> x
 
 
 class Compressed(NamedTuple):
@@ -50,6 +51,9 @@ class Scaling(NamedTuple):
         return Scaling(*(None if array is None else move(array) for array in self))
 
 
+UNSCALED = Scaling()
+
+
 class Call(NamedTuple):
     """All that a bound solve knows of its calls: everything but the numbers."""
 
@@ -57,6 +61,15 @@ class Call(NamedTuple):
     conjugate: bool  # Whether it solves with conj(A).
     b: Layout  # Not empty. Its shape is (n,) or (..., n, k).
     x: Layout  # That of ``out``, which may be None if this is row-major.
+
+    @property
+    def k(self) -> int:
+        """The columns that the kernel sees in each item."""
+        return (self.b.shape[-1] if len(self.b.shape) > 1 else 1) << self.route.split
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.b.shape[:-2])
 
 
 class NeedsValidationError(Exception):
@@ -92,7 +105,7 @@ class ArrayOps(Protocol):
     def packed(self, array: Array, dtype: DType) -> Array:
         """The array as kernels take it, in a dtype that holds its values; itself if it is so."""
 
-    def permute(self, source: Array, order: Array, dtype: DType, out: Array | None) -> Array:
+    def permute(self, source: Array, order: Array, dtype: DType, out: Out) -> Array:
         """The rows source[order], rounded to ``dtype``. ``out`` is as for ``convert``."""
 
     def gather(
@@ -129,7 +142,7 @@ class ArrayOps(Protocol):
         undo: bool = False,
         conjugate: bool = False,
         round_to_odd: bool = False,
-        out: Array | None = None,
+        out: Out = None,
     ) -> Array:
         """Row-major round(source[i, j] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
 
@@ -165,9 +178,7 @@ class Backend(ArrayOps, Protocol):
         ``planned`` gives a plan by its columns. ``once`` says that the values serve no other solve.
         """
 
-    def direct(
-        self, matrix: Compressed, data: Array, b: Array, dtype: DType, out: None = None
-    ) -> Array:
+    def direct(self, matrix: Compressed, data: Array, b: Array, dtype: DType) -> Array:
         """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""
 
     def sample(self, entries: tuple[Array, ...], left: Array, right: Array, out: Array) -> None:

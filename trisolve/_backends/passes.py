@@ -8,15 +8,19 @@ from .._data.arrays import on_device
 from .._data.formats import Route, component
 from .._data.sparsity import Permutation
 from .._data.validation import too_large
-from .._types import Array, DType
+from .._types import Array, DType, Out
 from .base import ArrayOps, PlanSolve, Scaling
 
 # (values, b, dtype, out) -> x of that dtype, for b in the arithmetic's. All are row-major.
 Substitute: TypeAlias = Callable[..., Array]
 
 
-def _reordered(ops: ArrayOps, substitute: Substitute, permutation: Permutation) -> Substitute:
-    def reordered(values: Array, b: Array, dtype: DType, out: Array | None) -> Array:
+def in_order(ops: ArrayOps, substitute: Substitute, permutation: Permutation | None) -> Substitute:
+    """The substitution for vectors in the order of A's rows: permute, solve, permute."""
+    if permutation is None:
+        return substitute
+
+    def reordered(values: Array, b: Array, dtype: DType, out: Out) -> Array:
         x = ops.permute(b, permutation.order, b.dtype, None)
         x = substitute(values, x, dtype, x if x.dtype == dtype else None)
         return ops.permute(x, permutation.rank, dtype, out)
@@ -25,20 +29,14 @@ def _reordered(ops: ArrayOps, substitute: Substitute, permutation: Permutation) 
 
 
 def in_passes(
-    ops: ArrayOps,
-    substitute: Substitute,
-    scaling: Scaling,
-    route: Route,
-    conjugate: bool = False,
-    permutation: Permutation | None = None,
+    ops: ArrayOps, substitute: Substitute, scaling: Scaling, route: Route, conjugate: bool = False
 ) -> PlanSolve:
     """Return the whole solve; see ``Plan.bind``. A pass with nothing to do is left out."""
-    substitute = substitute if permutation is None else _reordered(ops, substitute, permutation)
     conjugate, dtype = conjugate and route.x.kind == "c", route.x
     convert, packed = ops.convert, ops.packed
     unscaled = route.plain and not conjugate and scaling.rows is scaling.columns is None
 
-    def scaled(values: Array, b: Array, out: Array | None) -> Array:
+    def scaled(values: Array, b: Array, out: Out) -> Array:
         peaks = ops.peaks(b, scaling.weights) if route.normalise else None
         rescale = partial(convert, peaks=peaks, conjugate=conjugate)
         rhs = rescale(b, route.arithmetic, shifts=scaling.rows, round_to_odd=dtype.itemsize == 2)
@@ -51,7 +49,7 @@ def in_passes(
             x = substitute(values, rhs, dtype, None)
         return rescale(x, route.result, shifts=scaling.columns, undo=True, out=out)
 
-    def solve(values: Array, b: Array, out: Array | None) -> Array:
+    def solve(values: Array, b: Array, out: Out) -> Array:
         try:
             if unscaled and (out is None or out.flags.carray):
                 return substitute(values, packed(b, dtype), dtype, out)

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from .._types import Array, HostArray
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO, gather
-from .sparsity import Positions, Sparsity, inverted
+from .sparsity import Sparsity, inverted
 
 
 class EntryMap(NamedTuple):
@@ -27,15 +27,20 @@ class EntryMap(NamedTuple):
         return EntryMap(move(self.sources), *(a if a is None else move(a) for a in self[1:]))
 
 
+def looked_up(first: HostArray | None, sources: HostArray | None) -> HostArray | None:
+    """first[sources], where ``ZERO`` stays ``ZERO`` and None is the identity."""
+    if first is None or sources is None:
+        return sources if first is None else first
+    found = np.empty(len(sources), first.dtype)
+    gather(first[None], sources, None, None, np.array([ZERO], first.dtype), found[None])
+    return found
+
+
 def composed(first: EntryMap | None, sources: HostArray | None) -> EntryMap | None:
-    """The map that takes ``sources``, which are offsets or ``ZERO``, from the result of another."""
-    if sources is None:
-        return first
+    """The map that takes ``sources`` from the result of another."""
     if first is None:
-        return EntryMap(sources)
-    found = np.empty((1, len(sources)), first.sources.dtype)
-    gather(first.sources[None], sources, None, None, np.array([ZERO], found.dtype), found)
-    return first._replace(sources=found[0])
+        return None if sources is None else EntryMap(sources)
+    return EntryMap(looked_up(first.sources, sources), *first[1:])
 
 
 def spread(entries: EntryMap, offsets: HostArray | None) -> EntryMap:
@@ -77,7 +82,7 @@ def _collected(
 
 
 def map_onto(
-    pattern: Positions, rows: HostArray, columns: HostArray, unit: bool = False
+    pattern: Sparsity | sp.csr_array, rows: HostArray, columns: HostArray, unit: bool = False
 ) -> tuple[EntryMap, HostArray]:
     """The map from these entries of A to a pattern's, and a mask of those that the pattern lacks.
 
@@ -88,9 +93,8 @@ def map_onto(
         at = pattern.permutation.rank[rows], pattern.permutation.rank[columns]
     triangles.locate(pattern.indptr, pattern.indices, *at, targets)
     inside = (targets >= 0) & (rows != columns) if unit else targets >= 0
-    entries = _collected(inside, targets[inside], pattern.nnz, rows, columns)
+    entries = _collected(inside, targets[inside], len(pattern.indices), rows, columns)
     if unit:
-        assert isinstance(pattern, Sparsity)
         entries.sources[pattern.diagonal_offsets] = ONE
     return entries, targets < 0
 

@@ -49,30 +49,13 @@ class Permutation(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Positions:
-    """The index arrays of sorted CSR without duplicates."""
+class Sparsity:
+    """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first."""
 
-    indptr: HostArray
-    indices: HostArray
-
-    @property
-    def n(self) -> int:
-        return len(self.indptr) - 1
-
-    @property
-    def nnz(self) -> int:
-        return len(self.indices)
-
-
-@dataclass(frozen=True, eq=False)
-class Sparsity(Positions):
-    """A triangle in which each row holds its diagonal: last if ``lower``, else first.
-
-    ``indptr`` is int64 and ``indices`` int32. With a ``permutation``, it is A[order][:, order].
-    """
-
+    indptr: HostArray  # int64
+    indices: HostArray  # int32
     lower: bool
-    permutation: Permutation | None = None
+    permutation: Permutation | None = None  # With one, the triangle is A[order][:, order].
 
     @classmethod
     def of(cls, matrix: sp.csr_array, lower: bool, copy: bool) -> "Sparsity":
@@ -83,6 +66,14 @@ class Sparsity(Positions):
     def in_order(self, permutation: Permutation | None) -> "Sparsity":
         """The same triangle, as that of a permuted A."""
         return replace(self, permutation=permutation)
+
+    @property
+    def n(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def nnz(self) -> int:
+        return len(self.indices)
 
     @property
     def csr(self) -> tuple[HostArray, HostArray, bool]:
@@ -97,11 +88,6 @@ class Sparsity(Positions):
     def diagonal_offsets(self) -> HostArray:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
-    @property
-    def order(self) -> HostArray | None:
-        """For each row of the triangle, its row in A. None stands for the same."""
-        return self.permutation.order if self.permutation else None
-
     def by_rows_of_a(self, array: HostArray) -> HostArray:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
         return array[self.permutation.rank] if self.permutation else array
@@ -113,8 +99,9 @@ class Sparsity(Positions):
     def entry(self, offset: int) -> tuple[int, int]:
         """The row and column in A."""
         row, column = entry_at(self, offset)
-        order = self.order
-        return (row, column) if order is None else (int(order[row]), int(order[column]))
+        if self.permutation:
+            row, column = self.permutation.order[[row, column]].tolist()
+        return row, column
 
     def to_scipy(self, data: HostArray, copy: bool = False) -> sp.csr_array:
         arrays = data, self.indices, self.indptr.astype(self.offset_dtype)

@@ -33,10 +33,6 @@ class Triangle:
     def diagonal(self) -> HostArray:
         return self.data[self.sparsity.diagonal_offsets]
 
-    def in_order(self, permutation: Permutation | None) -> "Triangle":
-        """The same triangle, as that of a permuted A."""
-        return replace(self, sparsity=self.sparsity.in_order(permutation))
-
     def to_scipy(self, copy: bool = True) -> sp.csr_array:
         return self.sparsity.to_scipy(self.data, copy)
 
@@ -138,7 +134,8 @@ def triangle_of(
     matrix, dtype = canonical(A, name), numeric(A.dtype, name)
     if reorder and (order := triangular_order(matrix)) is not None:
         permutation = Permutation.of(order)
-        triangle = cut_triangle(permuted(matrix, permutation), True, dtype)[0].in_order(permutation)
+        cut = cut_triangle(permuted(matrix, permutation), True, dtype)[0]
+        triangle = replace(cut, sparsity=cut.sparsity.in_order(permutation))
     else:
         triangle = _checked_cut(matrix, lower, check, dtype, name)
     if unit:

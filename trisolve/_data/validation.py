@@ -4,7 +4,6 @@ SciPy's and CuPy's conversions follow index arrays without checking them, so the
 Nothing here writes to the user's arrays or to the flags that their matrix caches.
 """
 
-import math
 from collections.abc import MutableSequence, Sequence
 from functools import cache
 from itertools import chain
@@ -149,10 +148,10 @@ def _check_length(array: HostArray, label: str, data: HostArray, ndim: int, name
 def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
     indptr, indices = (_index_array(getattr(A, key), key, name) for key in ("indptr", "indices"))
     _check_length(indices, "indices", data, 3 if A.format == "bsr" else 1, name)
-    block = data.shape[1:] or (1, 1)
-    if 0 in block or A.shape[0] % block[0] or A.shape[1] % block[1]:
+    block, (rows, columns) = data.shape[1:] or (1, 1), (1, *A.shape)[-2:]  # A vector is one row.
+    if 0 in block or rows % block[0] or columns % block[1]:
         raise _broken(name, f"blocks of shape {block} do not tile shape {A.shape}")
-    major, minor = A.shape[0] // block[0], A.shape[1] // block[1]
+    major, minor = rows // block[0], columns // block[1]
     if A.format == "csc":
         major, minor = minor, major
     if len(indptr) != major + 1:
@@ -168,24 +167,14 @@ def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
     return build((data[:used], indices[:used], indptr), shape=A.shape)
 
 
-def _coordinates(
-    arrays: Sequence[Array],
-    labels: Sequence[str],
-    shape: tuple[int, ...],
-    data: HostArray,
-    name: str,
-) -> tuple[HostArray, ...]:
-    coordinates = []
-    for array, label, stop in zip(arrays, labels, shape, strict=True):
-        coordinates.append(_index_array(array, label, name))
-        _check_length(coordinates[-1], label, data, 1, name)
-        _check_range(coordinates[-1], stop, label, name)
-    return tuple(coordinates)
-
-
 def _from_coordinates(A: SparseMatrix, data: HostArray, name: str) -> sp.coo_array:
-    coordinates = _coordinates((A.row, A.col), INDEX_ARRAYS["coo"], A.shape, data, name)
-    return sp.coo_array((data, coordinates), shape=A.shape)
+    listed = {"row": A.row, "col": A.col} if len(A.shape) == 2 else {}
+    listed = listed or {f"coords[{axis}]": array for axis, array in enumerate(A.coords)}
+    for (label, array), stop in zip(listed.items(), A.shape, strict=True):
+        listed[label] = array = _index_array(array, label, name)
+        _check_length(array, label, data, 1, name)
+        _check_range(array, stop, label, name)
+    return sp.coo_array((data, tuple(listed.values())), shape=A.shape)
 
 
 def _from_diagonals(A: SparseMatrix, data: HostArray, name: str) -> sp.dia_array:
@@ -211,9 +200,9 @@ def _rebuilt(A: SparseMatrix, name: str, dtype: DType) -> sp.sparray:
 
 
 def _summed(A: Matrix, name: str, dtype: DType, form: str) -> sp.sparray:
-    if not is_sparse(A):
-        return sp.csr_array(to_host(A).astype(dtype, copy=False)).asformat(form)
-    result = _rebuilt(A, name, dtype).asformat(form)
+    safe = _rebuilt(A, name, dtype) if is_sparse(A) else to_host(A).astype(dtype, copy=False)
+    columns: Any = safe if safe.ndim == 2 else safe.reshape(-1, 1)  # It follows the indices.
+    result = (columns if is_sparse(A) else sp.csr_array(columns)).asformat(form)
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()
@@ -228,27 +217,15 @@ def canonical(A: Matrix, name: str = "A") -> sp.csr_array:
     return _summed(A, name, working_dtype(numeric(A.dtype, name)), "csr")
 
 
-def _as_column(b: Matrix, name: str) -> Matrix:
-    """An array that has not two axes as one column. SciPy's ``reshape`` trusts the indices."""
-    if not is_sparse(b):
-        return b.reshape(-1, 1)
-    b = b.tocoo() if b.format == "dok" else b
-    fields = {"shape": (math.prod(b.shape), 1), "data": b.data}
-    if b.format == "csr":
-        return RawMatrix(format="csc", indptr=b.indptr, indices=b.indices, **fields)
-    labels = [f"coords[{axis}]" for axis in range(b.ndim)]
-    rows = np.ravel_multi_index(_coordinates(b.coords, labels, b.shape, b.data, name), b.shape)
-    return RawMatrix(format="coo", row=rows, col=np.zeros_like(rows), **fields)
-
-
 def summed_columns(b: Matrix, name: str, form: str) -> sp.sparray:
     """Right-hand sides as ``canonical`` has a matrix, but in CSR or CSC and with integers kept.
 
-    In float64 the largest of them would round to a number that their dtype does not hold.
+    An array that has not two axes becomes one column. In float64, the largest integers would round
+    to a number that their dtype does not hold.
     """
     dtype = numeric(b.dtype, name)
     dtype = dtype if dtype.kind in "biu" else working_dtype(dtype)
-    return _summed(b if len(b.shape) == 2 else _as_column(b, name), name, dtype, form)
+    return _summed(b, name, dtype, form)
 
 
 def positions(A: SparseMatrix, name: str = "A") -> tuple[HostArray, HostArray]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from .._types import Array, ArrayLike, DType
+from .._types import Array, ArrayLike, DType, Mode
 from .arrays import on_device, to_host
 from .foreign import foreign_matrix, is_foreign_sparse
 from .formats import numeric
@@ -15,7 +15,7 @@ from .validation import as_dense, is_sparse, summed_columns, working_dtype
 _MODES = {"N": (False, False), "T": (True, False), "H": (True, True)}
 
 
-def as_mode(trans: str) -> tuple[bool, bool]:
+def as_mode(trans: str) -> Mode:
     """Whether to transpose, and whether to conjugate."""
     if not isinstance(trans, str) or trans not in _MODES:
         raise ValueError(f"trans={trans!r} is not known; use 'N', 'T' or 'H'")

@@ -33,12 +33,12 @@ def _multiply(
     P: Pattern, backend: Backend, transpose: bool, values: Array, x: Array, out: Array
 ) -> None:
     """-A x, without the ones of a unit diagonal."""
-    backend.multiply(P._products.groups(backend, transpose), values, _block(x), _block(out))
+    backend.multiply(P._entries.on(backend, transpose), values, _block(x), _block(out))
 
 
 def _sample(P: Pattern, backend: Backend, transpose: bool, y: Array, x: Array, out: Array) -> None:
     """-y x^T at A's entries alone, and zero for each value that a solve ignores."""
-    backend.sample(P._products.entries(backend, transpose), _block(y), _block(x), out)
+    backend.sample(P._entries.on(backend)[:: -1 if transpose else 1], _block(y), _block(x), out)
 
 
 def _apply(M: Inverse, backend: Backend, transpose: bool, b: Array, out: Array) -> None:

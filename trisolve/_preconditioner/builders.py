@@ -8,7 +8,7 @@ from .._data.validation import as_matrix
 from .._types import ArrayLike
 from .factorise import factorise, source_of, warn_if_unread
 from .methods import METHODS
-from .operator import Contents, Preconditioner, permutations_of
+from .operator import Contents, Preconditioner, orders_of
 from .recipe import Recipe
 from .structure import FactorMap, as_ordering, structure_of
 
@@ -24,7 +24,7 @@ def _from_matrix(
     warn_if_unread(source, factor_map, recipe)
     factors = factorise(source, factor_map, recipe, options.scale)
     del source, factor_map  # Planning needs the memory.
-    contents = Contents(factors, recipe, permutations_of(structure.order), structure)
+    contents = Contents(factors, recipe, orders_of(structure.order), structure)
     return Preconditioner(contents, options, backend)
 
 

@@ -68,11 +68,8 @@ def warn_if_unread(source: Source, factor_map: FactorMap, recipe: Recipe) -> Non
         offset = max(sources[1] for sources in factor_map.sources)
         if offset >= 0 and source.data[offset]:
             return
-    nonzero, unread = (
-        (source.data != 0) & (source.indices != rows_of(source)),
-        ignored(source, side),
-    )
-    if nonzero.any() and not (nonzero & ~unread).any():
+    nonzero = (source.data != 0) & (source.indices != rows_of(source))
+    if nonzero.any() and ignored(source, side)[nonzero].all():
         warnings.warn(
             f"A's nonzeros off the diagonal all lie in the triangle that lower={side} ignores, so "
             f"M is only a diagonal; build it with lower={not side}, or pass A.T.conj()",

@@ -15,7 +15,7 @@ from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, as_permutation
 from .._types import ArrayLike, HostArray
 from .factorise import Factors
-from .operator import Contents, Preconditioner, permutations_of
+from .operator import Contents, Preconditioner, orders_of
 from .recipe import Recipe
 
 
@@ -71,7 +71,7 @@ def from_factors(
     backend, factors, orders = backend_for(options, L), _given(L, U), None
     if perm is not None:
         remedy = "pass the array for which the factors are those of A[perm][:, perm]"
-        orders = permutations_of(as_permutation(perm, factors.lower.n, "perm", remedy))
+        orders = orders_of(as_permutation(perm, factors.lower.n, "perm", remedy))
     return Preconditioner(Contents(factors, Recipe("from_factors"), orders), options, backend)
 
 

@@ -13,9 +13,9 @@ from .._data.options import Options
 from .._data.sparsity import Permutation, inverted
 from .._data.validation import as_matrix, as_permutation
 from .._solve import pickling
-from .._solve.analysis import Analysis, Gatherer
+from .._solve.analysis import Analysis
 from .._solve.operator import Inverse, with_same_options
-from .._solve.pickling import damaged
+from .._solve.pickling import damaged, validating
 from .._solve.stages import Permute, Stage, Substitute
 from .._types import ArrayLike, HostArray
 from .factorise import Factors
@@ -24,7 +24,7 @@ from .recipe import Recipe
 from .structure import Structure
 from .update import Factored, Refactoriser
 
-Permutations: TypeAlias = tuple[HostArray, HostArray] | None  # SuperLU's perm_r and perm_c.
+Orders: TypeAlias = tuple[HostArray, HostArray] | None  # SuperLU's perm_r and perm_c.
 
 
 class Contents(NamedTuple):
@@ -32,22 +32,20 @@ class Contents(NamedTuple):
 
     factors: Factors
     recipe: Recipe
-    permutations: Permutations = None
-    structure: Structure | None = None  # None if the factors were given.
+    orders: Orders = None
+    structure: Structure | None = None  # By default that of the factors.
 
 
-def permutations_of(order: HostArray | None) -> Permutations:
+def orders_of(order: HostArray | None) -> Orders:
     """``perm_r`` and ``perm_c`` for the factors of A[order][:, order]."""
     return None if order is None else (rank := inverted(order), rank)
 
 
-def _permuting(
-    permutations: Permutations, backend: Backend
-) -> tuple[Permutation | None, list[Stage]]:
+def _permuting(orders: Orders, backend: Backend) -> tuple[Permutation | None, list[Stage]]:
     """The permutation for the plans to follow; or else the stages before and after the solves."""
-    if permutations is None:
+    if orders is None:
         return None, []
-    rows, columns = permutations
+    rows, columns = orders
     into = Permutation.of(rows).inverse
     if rows is columns and backend.folds_order:
         return into, []
@@ -83,33 +81,23 @@ class Preconditioner(Inverse):
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
 
     def __init__(self, contents: Contents, options: Options, backend: Backend) -> None:
-        factors, recipe, permutations, structure = contents
-        if permutations and np.array_equal(*permutations):
-            permutations = permutations[0], permutations[0]
-        sparsities = structure.triangles if structure else [t.sparsity for t in factors.triangles]
+        factors, recipe, orders, structure = contents
+        orders = (orders[0],) * 2 if orders and np.array_equal(*orders) else orders
+        upper = factors.upper.sparsity if factors.upper else None
+        structure = structure or Structure(factors.lower.sparsity, upper, None)
         with backend.active():
-            folded, ends = _permuting(permutations, backend)
-            analyses = [Analysis(sparsity.in_order(folded), backend) for sparsity in sparsities]
-            # Most preconditioners never get new values, so these gatherers are dropped.
-            factored = Factored.of(factors, analyses, options, lambda _: Gatherer())
-        refactoriser = Refactoriser(recipe, structure, analyses) if structure else None
-        self._set_up(factored, recipe, permutations, ends, refactoriser)
+            folded, ends = _permuting(orders, backend)
+            analyses = [Analysis(part.in_order(folded), backend) for part in structure.triangles]
+            shared = Refactoriser(recipe, structure, analyses)
+            self._set_up(shared.rounded(factors, options, again=False), shared, orders, ends)
 
     def _set_up(
-        self,
-        factored: Factored,
-        recipe: Recipe,
-        permutations: Permutations,
-        ends: list[Stage],
-        refactoriser: Refactoriser | None,
+        self, factored: Factored, shared: Refactoriser, orders: Orders, ends: list[Stage]
     ) -> None:
         lower, *upper = factored.values
-        second = (
-            Substitute(upper[0]) if upper else Substitute(lower, transpose=True, conjugate=True)
-        )
+        second = Substitute(upper[0]) if upper else Substitute(lower).flipped(True, True)
         super().__init__(lower.dtype, [*ends[:1], Substitute(lower), second, *ends[1:]], lower)
-        self._factored, self._recipe, self._permutations = factored, recipe, permutations
-        self._ends, self._refactoriser = ends, refactoriser
+        self._factored, self._shared, self._orders, self._ends = factored, shared, orders, ends
 
     @property
     def L(self) -> sp.csr_array:
@@ -122,11 +110,11 @@ class Preconditioner(Inverse):
 
     @property
     def perm_r(self) -> HostArray | None:
-        return self._permutations[0].copy() if self._permutations else None
+        return self._orders[0].copy() if self._orders else None
 
     @property
     def perm_c(self) -> HostArray | None:
-        return self._permutations[1].copy() if self._permutations else None
+        return self._orders[1].copy() if self._orders else None
 
     @property
     def shift(self) -> float | None:
@@ -135,12 +123,10 @@ class Preconditioner(Inverse):
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
-        parts = {
-            name: values.info for name, values in zip("LU", self._factored.values, strict=False)
-        }
+        parts = {"LU"[side]: values.info for side, values in enumerate(self._factored.values)}
         orders = sum(array.nbytes for array in arrays_in(self._ends))
         return {
-            "method": self._recipe.name,
+            "method": self._shared.recipe.name,
             "device": self._backend.name,
             "bytes": orders + sum(part["bytes"] for part in parts.values()),
             "host_bytes": host_bytes(vars(self)),
@@ -161,48 +147,46 @@ class Preconditioner(Inverse):
         ValueError
             If A has a nonzero outside the first matrix's pattern.
         """
-        if self._refactoriser is None:
+        if (method := self._shared.recipe.method) not in METHODS:
             raise TypeError(
-                "this preconditioner was not built from a matrix; "
-                f"call {self._recipe.method} with new factors"
+                f"this preconditioner was not built from a matrix; call {method} with new factors"
             )
         try:
             with self._backend.active():
-                refactoriser = self._refactoriser.completed_by(A := as_matrix(A))
-                factored = refactoriser.factorise(A, self._values.options)
+                shared = self._shared.completed_by(A := as_matrix(A))
+                factored = shared.factorise(A, self._values.options)
         except (LinAlgError, OverflowError) as error:
             with_same_options(error)
             raise
         new = type(self).__new__(type(self))
-        new._set_up(factored, self._recipe, self._permutations, self._ends, refactoriser)
+        new._set_up(factored, shared, self._orders, self._ends)
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        recipe, (values, shift, underflows) = self._recipe, self._factored
-        structure = self._refactoriser.structure if self._refactoriser else None
+        recipe, structure = self._shared.recipe, self._shared.structure
+        values, shift, underflows = self._factored
         triangles = [pickling.dump_triangle(own.triangle) for own in values]
-        spare = structure.upper if structure and len(values) == 1 else None
+        spare = structure.upper if len(values) == 1 else None  # SSOR may need a U again.
         return {
             "version": pickling.VERSION,
             "options": pickling.dump_options(self._values),
             "triangles": [*triangles, None][:2],
-            "upper_positions": spare
-            and pickling.dump_positions(spare),  # SSOR may need them again.
+            "upper_positions": spare and pickling.dump_positions(spare),
             "shift": shift,
             "underflows": underflows,
             "method": recipe.method,
             "parameter": recipe.parameter,
-            "permutations": self._permutations,
+            "permutations": self._orders,
             "reads_lower": recipe.reads_lower,
             "fill": recipe.fill,
-            "is_fill": list(structure.is_fill) if structure else [],
+            "is_fill": list(structure.is_fill),
             "modified": recipe.modified,
             "factor_precision": None if recipe.precision is None else recipe.precision.name,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)
-        options = pickling.load_options(state["options"])
+        options = Options.checked(**state["options"])
         Preconditioner.__init__(self, _load(state), options, backend_for(options))
 
 
@@ -210,18 +194,14 @@ def _load(state: dict[str, Any]) -> Contents:
     """The contents of a stored state, validated so that a damaged one reaches no kernel."""
     lower, upper = (stored and pickling.load_triangle(stored) for stored in state["triangles"])
     if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
-        fault = f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}"
-        raise damaged(fault)
+        raise damaged(f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}")
     spare = state["upper_positions"] and pickling.load_positions(state["upper_positions"])
     positions = upper.sparsity if upper else spare
     if not lower.sparsity.lower or (positions and (positions.lower or positions.n != lower.n)):
         raise damaged("its factors are not a lower and an upper triangle of one size")
     keys = "method", "parameter", "reads_lower", "fill", "modified", "factor_precision"
-    with pickling.validating():
-        recipe, orders = (
-            Recipe.checked(*(state[key] for key in keys)),
-            state["permutations"] or None,
-        )
+    with validating():
+        recipe, orders = Recipe.checked(*(state[key] for key in keys)), state["permutations"]
         if orders:
             rows, columns = (as_permutation(order, lower.n, "an order") for order in orders)
             orders = rows, columns
@@ -232,7 +212,9 @@ def _load(state: dict[str, Any]) -> Contents:
     if method := METHODS.get(recipe.method):
         fits &= not method.packs or (not spare and method.hermitian == (upper is None))
         fits &= not orders or np.array_equal(*orders)
-        structure = Structure(lower.sparsity, positions, orders and inverted(orders[0]), is_fill)
+        structure = Structure(
+            lower.sparsity, positions, inverted(orders[0]) if orders else None, is_fill
+        )
     if not fits:
         raise damaged(f"its factors are not those of {recipe.name}")
-    return Contents(factors, recipe, orders, structure)
+    return Contents(factors, recipe, orders or None, structure)

@@ -1,14 +1,15 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from .._backends.base import Plan
 from .._data.arrays import to_host
 from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
-from .._data.sparsity import Positions
-from .._data.triangle import check_size
+from .._data.triangle import Triangle, check_size
 from .._solve.analysis import PATTERN_ORDER, Analysis, Gatherer
 from .._solve.input_map import InputMap, Listing
 from .._solve.values import Values
@@ -22,33 +23,9 @@ from .structure import FactorMap, Structure, with_upper_of
 class Factored(NamedTuple):
     """A preconditioner's numbers."""
 
-    values: list[Values]  # Those of L, and of U unless it is the adjoint of L.
+    values: Sequence[Values]  # Those of L, and of U unless it is the adjoint of L.
     shift: float | None
     underflows: int = 0  # As in ``Factors``.
-
-    @classmethod
-    def of(
-        cls,
-        factors: Factors,
-        analyses: list[Analysis],
-        options: Options,
-        gatherer_for: Callable[[Analysis], Gatherer],
-    ) -> "Factored":
-        """Round the factors for their plans. No application is to wait for that of L^H."""
-        transposes = [False] if factors.upper else [False, True]
-        values = [
-            Values.rounded(analysis, t.data, t.dtype, options, gatherer_for(analysis), transposes)
-            for analysis, t in zip(analyses, factors.triangles, strict=False)
-        ]
-        return cls(values, factors.shift, factors.underflows)
-
-
-class _Known(NamedTuple):
-    """The maps from the last matrix to its own sorted pattern, and from there to the factors."""
-
-    input_map: InputMap
-    pattern: Positions
-    factor_map: FactorMap
 
 
 class Refactoriser:
@@ -59,31 +36,44 @@ class Refactoriser:
     """
 
     def __init__(self, recipe: Recipe, structure: Structure, analyses: list[Analysis]) -> None:
-        self._recipe, self.structure, self._analyses = recipe, structure, analyses
-        self._last: _Known | None = None
+        self.recipe, self.structure, self._analyses = recipe, structure, analyses
+        # The last matrix's map to its own sorted pattern, that pattern, and the map from there on.
+        self._last: tuple[InputMap, Source, FactorMap] | None = None
         self._planned: tuple[list[Plan], list[Packing]] | None = None
+
+    def rounded(self, factors: Factors, options: Options, again: bool) -> Factored:
+        """Round factors for their plans, those of L^H included, so that no application waits.
+
+        Most preconditioners never get new values, so maps are kept only if these come ``again``.
+        """
+        values = []
+        for analysis, factor in zip(self._analyses, factors.triangles, strict=False):
+            triangle = Triangle(analysis.sparsity, factor.data, factor.dtype)
+            maps = analysis.from_pattern if again else Gatherer()
+            values.append(Values.rounded(analysis, triangle, options, maps, both=not factors.upper))
+        return Factored(values, factors.shift, factors.underflows)
 
     def completed_by(self, A: Matrix) -> "Refactoriser":
         """This one; or for SSOR from a pickle that lacks U's positions, one that takes A's."""
-        if self.structure.upper or METHODS[self._recipe.method].hermitian:
+        if self.structure.upper or METHODS[self.recipe.method].hermitian:
             return self
         check_size(self.structure.lower, A.shape[0])
-        structure = with_upper_of(source_of(A, self._recipe).to_scipy(), self.structure)
+        structure = with_upper_of(source_of(A, self.recipe).to_scipy(), self.structure)
         (lower,), upper = self._analyses, structure.triangles[1]
         analysis = Analysis(upper.in_order(lower.sparsity.permutation), lower.backend)
-        return Refactoriser(self._recipe, structure, [lower, analysis])
+        return Refactoriser(self.recipe, structure, [lower, analysis])
 
     def _read(self, A: Matrix) -> tuple[Source, FactorMap]:
         check_size(self.structure.lower, A.shape[0])
         listing, last = Listing.of(A, self._analyses[0].backend), self._last
-        if not (last and last.input_map.recognises(listing)):
-            matrix = source_of(listing.matrix, self._recipe).to_scipy()
-            pattern = Positions(matrix.indptr.copy(), matrix.indices.copy())
-            factor_map = FactorMap.of(matrix, self.structure, self._recipe)
-            last = self._last = _Known(InputMap.of(listing, pattern), pattern, factor_map)
-        data, (input_map, pattern, factor_map) = listing.values(), last
+        if not (last and last[0].recognises(listing)):
+            source = source_of(listing.matrix, self.recipe)
+            own = Source(np.empty(0), source.indices.copy(), source.indptr.copy(), source.dtype)
+            factor_map = FactorMap.of(source.to_scipy(), self.structure, self.recipe)
+            last = self._last = InputMap.of(listing, own), own, factor_map
+        data, (input_map, own, factor_map) = listing.values(), last
         data = to_host(input_map.gather(listing.ops, data, PATTERN_ORDER, data.dtype))
-        return Source(data, pattern.indices, pattern.indptr, numeric(A.dtype, "A")), factor_map
+        return Source(data, own.indices, own.indptr, numeric(A.dtype, "A")), factor_map
 
     def _plans(self, factor_map: FactorMap) -> tuple[list[Plan], list[Packing]]:
         """The plans of the two solves with one vector, and where each keeps a factor's values."""
@@ -99,33 +89,31 @@ class Refactoriser:
 
     def _into_plans(self, source: Source, factor_map: FactorMap, options: Options) -> Factored:
         """Let the kernel write the plans' own arrays, which is all that exact values need."""
-        (plans, packings), recipe = self._plans(factor_map), self._recipe
+        (plans, packings), recipe = self._plans(factor_map), self.recipe
+        task = Task(source, source.data, factor_map, packings, recipe)
         try:
-            out = METHODS[recipe.method].run(
-                Task(source, source.data, factor_map, packings, recipe)
-            )
+            out = METHODS[recipe.method].run(task)
         except BreakdownError as error:
             raise explained(error, source, factor_map, recipe, options.scale) from None
         assert out.upper is not None
         upload, dtype = self._analyses[0].backend.persistent, source.data.dtype
         lower, upper = {plans[0]: upload(out.lower)}, {plans[1]: upload(out.upper)}
-        if factor_map.flip is not None:  # Both plans are L's.
-            values = [Values.exact(self._analyses[0], dtype, options, lower | upper)]
-        else:
-            values = [Values.exact(self._analyses[0], dtype, options, lower)]
-            values.append(Values.exact(self._analyses[1], dtype, options, upper))
+        first, second = self._analyses[0], self._analyses[-1]
+        if first is second:  # Both plans are L's.
+            return Factored([Values(first, dtype, options, lower | upper)], out.shift)
+        values = Values(first, dtype, options, lower), Values(second, dtype, options, upper)
         return Factored(values, out.shift)
 
     def factorise(self, A: Matrix, options: Options) -> Factored:
         """Return A's factors, or raise as the builder would."""
-        (source, factor_map), recipe = self._read(A), self._recipe
+        (source, factor_map), recipe = self._read(A), self.recipe
         factor_map.refuse_outside(source)
         warn_if_unread(source, factor_map, recipe)
         packs = METHODS[recipe.method].packs and recipe.precision is None
         if packs and _stays_double(source.data.dtype, options):
             return self._into_plans(source, factor_map, options)
         factors = factorise(source, factor_map, recipe, options.scale)
-        return Factored.of(factors, self._analyses, options, lambda own: own.from_pattern)
+        return self.rounded(factors, options, again=True)
 
 
 def _stays_double(dtype: DType, options: Options) -> bool:

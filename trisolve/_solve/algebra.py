@@ -131,6 +131,19 @@ class Combination(Operator):
         with x.device if on_device(x) else nullcontext():
             return self._combine(x, trans)
 
+    def _flipped(self, name: str) -> LinearOperator:
+        """The transpose for "T", or the adjoint for "H", from those of the terms."""
+        first, last = self.args
+        if isinstance(last, Operator):  # A product's terms change places, which a sum's may too.
+            return type(self).formula(getattr(last, name), getattr(first, name))
+        return type(self).formula(getattr(first, name), last.conjugate() if name == "H" else last)
+
+    def _transpose(self) -> LinearOperator:
+        return self._flipped("T")
+
+    def _adjoint(self) -> LinearOperator:
+        return self._flipped("H")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).formula, self.args  # In public names, so that the pickle outlives this.
 
@@ -141,12 +154,6 @@ class Sum(Combination):
     def _combine(self, x: Array, trans: str) -> Array:
         return self.args[0]._times(x, trans) + self.args[1]._times(x, trans)
 
-    def _transpose(self) -> LinearOperator:
-        return self.args[0].T + self.args[1].T
-
-    def _adjoint(self) -> LinearOperator:
-        return self.args[0].H + self.args[1].H
-
 
 class Product(Combination):
     formula = operator.matmul
@@ -155,12 +162,6 @@ class Product(Combination):
         inner, outer = self.args[::-1] if trans == "N" else self.args
         return outer._times(inner._times(x, trans), trans)
 
-    def _transpose(self) -> LinearOperator:
-        return self.args[1].T @ self.args[0].T
-
-    def _adjoint(self) -> LinearOperator:
-        return self.args[1].H @ self.args[0].H
-
 
 class Multiple(Combination):
     formula = operator.mul
@@ -168,12 +169,6 @@ class Multiple(Combination):
     def _combine(self, x: Array, trans: str) -> Array:
         term, scalar = self.args
         return term._times(x, trans) * (scalar.conjugate() if trans == "H" else scalar)
-
-    def _transpose(self) -> LinearOperator:
-        return self.args[0].T * self.args[1]
-
-    def _adjoint(self) -> LinearOperator:
-        return self.args[0].H * self.args[1].conjugate()
 
 
 class Power(Combination):
@@ -184,9 +179,3 @@ class Power(Combination):
         for _ in range(power):
             x = term._times(x, trans)
         return x if power else as_columns(x, self.shape[0]).copy()
-
-    def _transpose(self) -> LinearOperator:
-        return self.args[0].T ** self.args[1]
-
-    def _adjoint(self) -> LinearOperator:
-        return self.args[0].H ** self.args[1]

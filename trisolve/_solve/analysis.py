@@ -5,7 +5,6 @@ child that is forked meanwhile. Call everything inside ``backend.active()``.
 """
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import scipy.sparse as sp
 
 from .._backends.base import ArrayOps, Backend, Plan
 from .._backends.cpu.ops import HostOps
-from .._data.maps import EntryMap, composed
+from .._data.maps import EntryMap, composed, looked_up
 from .._data.sparsity import Sparsity
 from .._types import Array, DType, HostArray
 from ..kernels.cpu.gather import invert
@@ -66,25 +65,6 @@ class Gatherer:
         return ops.gather(values, self.map_to(ops, target), dtype, persistent)
 
 
-class _Direction:
-    """A sparsity or its transpose, for one call: the transpose is too large to keep."""
-
-    def __init__(self, sparsity: Sparsity, transpose: bool) -> None:
-        self._sparsity, self._transpose = sparsity, transpose
-        self._found: tuple[Sparsity, HostArray | None] | None = None
-
-    def find(self) -> tuple[Sparsity, HostArray | None]:
-        """The triangle, and for each of its entries the offset in the sparsity."""
-        if self._found is None:
-            self._found = self._sparsity.transposed() if self._transpose else (self._sparsity, None)
-        return self._found
-
-    def sources(self, plan: Plan) -> HostArray | None:
-        triangle, offsets = self.find()
-        entries = composed(None if offsets is None else EntryMap(offsets), plan.sources(triangle))
-        return None if entries is None else entries.sources
-
-
 class Analysis:
     """The plans of one sparsity on one back end, which every set of values shares."""
 
@@ -100,15 +80,20 @@ class Analysis:
         self, transpose: bool, k: int = 1, items: int = 1, once: bool = False
     ) -> tuple[Plan, Target]:
         """The plan for k right-hand sides, and the order of its values; see ``Backend.pick``."""
-        direction = _Direction(self.sparsity, transpose)
+        sparsity, found = self.sparsity, list[tuple[Sparsity, HostArray | None]]()
+
+        def triangle() -> tuple[Sparsity, HostArray | None]:
+            """The plan's own, and its entries' offsets. A transpose lasts as long as the target."""
+            found[:] = found or [sparsity.transposed() if transpose else (sparsity, None)]
+            return found[0]
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
-                self._plans.setdefault(key, self.backend.plan(direction.find()[0], columns))
+                self._plans.setdefault(key, self.backend.plan(triangle()[0], columns))
             return self._plans[key]
 
         plan = self.backend.pick(planned, k, items, once)
-        return plan, Target(plan, partial(direction.sources, plan))
+        return plan, Target(plan, lambda: looked_up(triangle()[1], plan.sources(triangle()[0])))
 
     @property
     def first(self) -> tuple[Plan, Target]:

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from .._backends.base import ArrayOps, Backend
 from .._backends.cpu.ops import HOST
 from .._data.arrays import device_of, on_device, to_host
 from .._data.maps import EntryMap, map_onto, map_to_positions
-from .._data.sparsity import Positions, Sparsity
+from .._data.sparsity import Sparsity
 from .._data.validation import INDEX_ARRAYS, canonical, is_sparse, positions, working_dtype
 from .._data.vectors import as_array
 from .._types import Array, HostArray, Matrix, SparseMatrix
@@ -58,22 +59,28 @@ class InputMap(Gatherer):
 
     @classmethod
     def of(
-        cls, listing: Listing, pattern: Positions, unit: bool = False, ignores_other: bool = False
+        cls,
+        listing: Listing,
+        pattern: Sparsity | csr_array,
+        unit: bool = False,
+        one_side: bool = False,
     ) -> "InputMap":
         """Validate a listing on the host, map it to a pattern, and remember it.
 
-        For a triangle, ``unit`` gives the diagonal ones, and ``ignores_other`` lets the other
+        For a triangle, ``unit`` gives the diagonal ones, and ``one_side`` lets the other
         triangle hold anything.
         """
         matrix, indices = listing.matrix, [*map(_on_host, listing.indices)]
-        if not unit and _lists_as(pattern, matrix.format, indices, listing.data.shape):
-            own = zip((pattern.indptr, pattern.indices), indices, strict=True)
-            found, indices = cls(None), [a.astype(given.dtype, copy=False) for a, given in own]
+        own = [*zip((pattern.indptr, pattern.indices), indices, strict=True)]
+        is_plain = not (unit or getattr(pattern, "permutation", None)) and matrix.format == "csr"
+        is_plain &= listing.data.shape == pattern.indices.shape
+        if is_plain and all(b.dtype.kind == "i" and np.array_equal(a, b) for a, b in own):
+            found, indices = cls(None), [a.astype(b.dtype, copy=False) for a, b in own]
         else:
             rows, columns = positions(matrix)
             entries, outside = map_onto(pattern, rows, columns, unit)
             found, indices = cls(entries), [*map(np.array, indices)]
-            if ignores_other and isinstance(pattern, Sparsity):
+            if one_side:
                 outside &= columns < rows if pattern.lower else columns > rows
             if outside.any():
                 sums, where = map_to_positions(outside, rows, columns)
@@ -101,15 +108,3 @@ class InputMap(Gatherer):
         if not ops.has_nonzero(sums := ops.gather(values, entries, values.dtype)):
             return None
         return tuple(where[(to_host(sums) != 0).argmax()].tolist())
-
-
-def _lists_as(
-    pattern: Positions, form: str, indices: list[HostArray], shape: tuple[int, ...]
-) -> bool:
-    """Whether a listing, whose data has this shape, is the pattern's own."""
-    pairs = zip(indices, (pattern.indptr, pattern.indices), strict=True)
-    return (
-        (form, shape) == ("csr", (pattern.nnz,))
-        and not (isinstance(pattern, Sparsity) and pattern.permutation)
-        and all(given.dtype.kind == "i" and np.array_equal(given, own) for given, own in pairs)
-    )

@@ -1,12 +1,11 @@
 """``spsolve_triangular``: one solve, with no analysis."""
 
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._backends.base import Compressed, NeedsValidationError, Scaling
+from .._backends.base import UNSCALED, Compressed, NeedsValidationError, Scaling
 from .._backends.choose import backend_for
 from .._backends.passes import in_passes
 from .._data.arrays import like
@@ -15,7 +14,7 @@ from .._data.options import Options, as_flag
 from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, is_sparse
 from .._data.vectors import as_columns
-from .._types import Array, ArrayLike, SparseMatrix
+from .._types import Array, ArrayLike, DType, SparseMatrix
 from .rounding import round_triangle
 
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
@@ -106,16 +105,17 @@ def spsolve_triangular(
         rhs = backend.to_device(b)
 
         def solve(matrix: Compressed, data: Array, scaling: Scaling) -> Array:
-            x = in_passes(backend, partial(backend.direct, matrix), scaling, route)(data, rhs, None)
+            def substitute(data: Array, b: Array, dtype: DType, out: None) -> Array:
+                return backend.direct(matrix, data, b, dtype)
+
+            x = in_passes(backend, substitute, scaling, route)(data, rhs, None)
             backend.synchronize()
             return like(b, x)
 
         if b.size and is_sparse(A) and _usable_as_it_is(A, options, route):
+            own = Compressed(A.indptr, A.indices, A.format == "csr", lower, unit, check, True)
             with suppress(NeedsValidationError):
-                matrix = Compressed(
-                    A.indptr, A.indices, A.format == "csr", lower, unit, check, True
-                )
-                return solve(matrix, A.data, Scaling())
+                return solve(own, A.data, UNSCALED)
 
         triangle = triangle_of(A, lower, unit, check)
         rounded = round_triangle(triangle, options)

@@ -3,29 +3,28 @@
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from .._backends.base import PlanSolve
 from .._backends.choose import backend_at
 from .._data.arrays import Layout, device_of, like, may_overlap
 from .._data.vectors import as_columns, as_mode, as_out
-from .._types import Array, ArrayLike, DType, Solve
+from .._types import Array, ArrayLike, DType, Mode, Out, Solve
 from .algebra import Operator
 from .keys import new_key
 from .stages import Stage, bind, flipped
 from .values import Values
 
-Bound = TypeVar("Bound")
 MOST_BOUND = 32  # The kinds of call for which an operator or a pattern keeps a bound solve.
 
 
-def remembered(solves: dict[Hashable, Bound], key: Hashable, solve: Bound) -> Bound:
-    """Return a solve that was just bound, and keep it. A full cache starts afresh."""
+def remember(solves: dict[Hashable, Any], key: Hashable, solve: Solve | PlanSolve) -> None:
+    """Keep a solve that was just bound. A full cache starts afresh."""
     if len(solves) >= MOST_BOUND:
         solves.clear()
     solves[key] = solve
-    return solve
 
 
 @lru_cache
@@ -50,18 +49,17 @@ class Inverse(Operator):
     def _result_dtype(self, b: DType) -> DType:
         return self._values.options.route(self._values.dtype, b).result
 
-    def _apply(self, b: Array, mode: tuple[bool, bool], out: Array | None) -> Array:
+    def _apply(self, b: Array, mode: Mode, out: Out) -> Array:
         """Solve for an array of the back end that is not empty. ``out`` is b or lies apart."""
         key = mode, b.dtype, b.shape, b.strides, None if out is None else out.strides
         if (solve := self._solves.get(key)) is None:
             x = Layout.row_major(self._result_dtype(b.dtype), b.shape)
             x = x if out is None else Layout.of(out)
-            solve = remembered(
-                self._solves, key, bind(flipped(self._stages, *mode), Layout.of(b), x)
-            )
+            solve = bind(flipped(self._stages, *mode), Layout.of(b), x)
+            remember(self._solves, key, solve)
         return solve(b, out)
 
-    def _solve(self, b: ArrayLike, mode: tuple[bool, bool], out: Array | None) -> Array:
+    def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
         b = as_columns(b, self._n)
         target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
         with self._backend.active():
@@ -77,7 +75,7 @@ class Inverse(Operator):
                 copy_into(target, self._apply(rhs, mode, None))
         return out
 
-    def solve(self, b: ArrayLike, trans: str = "N", *, out: Array | None = None) -> Array:
+    def solve(self, b: ArrayLike, trans: str = "N", *, out: Out = None) -> Array:
         """Solve ``A x = b``, or the same with the transpose or the adjoint of A.
 
         Parameters
@@ -137,7 +135,7 @@ class Flipped(Inverse):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._base, name)
 
-    def _solve(self, b: ArrayLike, mode: tuple[bool, bool], out: Array | None) -> Array:
+    def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
         return self._base._solve(b, (mode[0] ^ self._flags[0], mode[1] ^ self._flags[1]), out)
 
     def _flipped(self, transpose: bool, conjugate: bool) -> Inverse:

@@ -1,6 +1,5 @@
 """``Pattern``: analyse once, and solve with new values every time."""
 
-import math
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from .._backends.base import Call, Compressed, PlanSolve, Scaling
+from .._backends.base import UNSCALED, Call, Compressed, PlanSolve
 from .._backends.choose import backend_at
 from .._backends.cpu.direct import DirectPlan
 from .._data.arrays import Layout, like, on_device
@@ -19,13 +18,15 @@ from .._data.options import as_flag
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
-from .._types import Array, ArrayLike, DType, HostArray, SparseMatrix
+from .._types import Array, ArrayLike, DType, HostArray, Mode, Out, SparseMatrix
 from .analysis import Analysis
+from .entries import Entries
 from .input_map import InputMap
 from .keys import new_key
-from .operator import remembered
+from .operator import remember
 from .pickling import VERSION, checked_state, damaged, validating
-from .products import Products
+
+_STORED = "rows", "columns", "offsets", "n", "nnz", "unit_diagonal"  # Of ``Entries``.
 
 
 @cache
@@ -37,10 +38,9 @@ def _dtypes(values: DType, b: DType, has_sums: bool) -> tuple[DType, Route]:
     return complex_if(values.kind == "c", storage), route(values, storage, precision, b, False)
 
 
-def _plans_in_place(
-    rows: HostArray, columns: HostArray, n: int, lower: bool, unit: bool
-) -> list[DirectPlan]:
+def _plans_in_place(entries: Entries, lower: bool) -> list[DirectPlan]:
     """The host's plans for A and its transpose, if the entries are sorted and all different."""
+    rows, columns, n, unit = entries.rows, entries.columns, entries.n, entries.unit_diagonal
     for by_rows, major, minor in (True, rows, columns), (False, columns, rows):
         steps = np.diff(major)
         if ((steps > 0) | ((steps == 0) & (np.diff(minor) > 0))).all():
@@ -121,31 +121,20 @@ class Pattern:
                 f"A is a {type(A).__name__}, which has no list of values to follow; pass "
                 "A = scipy.sparse.csr_array(A), and then values in the order of A.data"
             )
-        self._analyse(*positions(A), offsets, A.shape[0], nnz, side, unit, reorder)
+        self._analyse(Entries(*positions(A), offsets, A.shape[0], nnz, unit), side, reorder)
 
-    def _analyse(
-        self,
-        rows: HostArray,
-        columns: HostArray,
-        offsets: HostArray | None,
-        n: int,
-        nnz: int,
-        lower: bool | None,
-        unit: bool,
-        reorder: bool,
-    ) -> None:
-        """The entries have the values at ``offsets``, or else the first. The rest are ignored."""
-        ones = sp.coo_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(n, n))
+    def _analyse(self, entries: Entries, lower: bool | None, reorder: bool) -> None:
+        listed, unit = (entries.rows, entries.columns), entries.unit_diagonal
+        ones = sp.coo_array((np.ones(len(listed[0]), np.float32), listed), shape=(entries.n,) * 2)
         sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder).sparsity
-        self._rows, self._columns, self._unit, self._reorder = rows, columns, unit, reorder
-        self._sparsity, self._n, self._nnz, self._offsets = sparsity, n, nnz, offsets
-        self._input_map = InputMap(spread(map_onto(sparsity, rows, columns, unit)[0], offsets))
-        self._in_place: list[DirectPlan] = []  # Those that read the caller's values as they lie.
-        if sparsity.order is None and offsets is None:
-            self._in_place = _plans_in_place(rows, columns, n, sparsity.lower, unit)
+        self._entries, self._sparsity, self._reorder = entries, sparsity, reorder
+        self._input_map = InputMap(spread(map_onto(sparsity, *listed, unit)[0], entries.offsets))
+        as_listed = sparsity.permutation is None and entries.offsets is None
+        # The plans that read the caller's values as they lie.
+        self._in_place = _plans_in_place(entries, sparsity.lower) if as_listed else []
         self._analyses: dict[int | None, Analysis] = {}  # By GPU; None is the host.
         self._solves: dict[Hashable, PlanSolve] = {}
-        self._products, self._key = Products(rows, columns, offsets, n, nnz, unit), new_key(self)
+        self._n, self._nnz, self._key = entries.n, entries.nnz, new_key(self)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -197,53 +186,35 @@ class Pattern:
             x = self._apply(gpu, values, blocks, mode, None)
             return like(b, x if b.ndim > 1 else x.reshape(x.shape[:-1]))
 
-    def _apply(
-        self, gpu: int | None, values: Array, b: Array, mode: tuple[bool, bool], out: Array | None
-    ) -> Array:
+    def _apply(self, gpu: int | None, values: Array, b: Array, mode: Mode, out: Out) -> Array:
         """Solve on the current GPU, or for None on the host. ``out`` is row-major."""
         key = gpu, mode, values.dtype, values.shape, b.dtype, b.shape, b.strides
         if (solve := self._solves.get(key)) is None:
-            solve = self._bind(gpu, Layout.of(values), Layout.of(b), *mode)
-            remembered(self._solves, key, solve)
+            solve = self._bind(gpu, Layout.of(values), Layout.of(b), mode)
+            remember(self._solves, key, solve)
         return solve(values, b, out)
 
-    def _bind(
-        self, gpu: int | None, values: Layout, b: Layout, transpose: bool, conjugate: bool
-    ) -> PlanSolve:
+    def _bind(self, gpu: int | None, values: Layout, b: Layout, mode: Mode) -> PlanSolve:
         """Return the solve for such arrays: it gathers the values into a plan's, and runs that."""
-        analysis, input_map = self._analysis(gpu), self._input_map
-        backend, (stored, route) = (
-            analysis.backend,
-            _dtypes(values.dtype, b.dtype, input_map.has_sums),
-        )
+        backend, (transpose, conjugate) = self._analysis(gpu).backend, mode
+        stored, route = _dtypes(values.dtype, b.dtype, self._input_map.has_sums)
         if 0 in b.shape:
             return lambda values, b, out: np.empty(b.shape, route.result)
         call = Call(route, conjugate, b, Layout.row_major(route.result, b.shape))
         if gpu is None and self._in_place and self._in_place[transpose].takes(route):
-            in_place = self._in_place[transpose].bind(values, Scaling(), call)
+            in_place = self._in_place[transpose].bind(values, UNSCALED, call)
             return lambda values, b, out: in_place(backend.convert(values, stored), b, out)
-        k = b.shape[-1] if len(b.shape) > 1 else 1
-        plan, target = analysis.plan(
-            transpose, k << route.split, math.prod(b.shape[:-2]), once=True
-        )
-        entries = input_map.map_to(backend, target)
+        plan, target = self._analysis(gpu).plan(transpose, call.k, call.items, once=True)
+        entries = self._input_map.map_to(backend, target)
         assert entries is not None
         gathered = Layout.row_major(stored, (*values.shape[:-1], entries.sources.size))
-        solve = plan.bind(gathered, Scaling(), call)
+        solve = plan.bind(gathered, UNSCALED, call)
         return lambda values, b, out: solve(backend.gather(values, entries, stored), b, out)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": VERSION,
-            "rows": self._rows,
-            "columns": self._columns,
-            "offsets": self._offsets,
-            "n": self._n,
-            "nnz": self._nnz,
-            "lower": None if self._reorder else self._sparsity.lower,
-            "unit_diagonal": self._unit,
-            "reorder": self._reorder,
-        }
+        listed = {name: getattr(self._entries, name) for name in _STORED}
+        lower = None if self._reorder else self._sparsity.lower
+        return {"version": VERSION, **listed, "lower": lower, "reorder": self._reorder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
@@ -256,5 +227,5 @@ class Pattern:
             # The values may be more than the entries, if CSR has room to spare, but never fewer.
             listed = np.empty(min(nnz, len(state["rows"])), bool)
             rows, columns = positions(sp.coo_array((listed, coordinates), shape=(n, n)))
-            flags = state["lower"], state["unit_diagonal"], state["reorder"]
-            self._analyse(rows, columns, offsets, n, nnz, *flags)
+            entries = Entries(rows, columns, offsets, n, nnz, state["unit_diagonal"])
+            self._analyse(entries, state["lower"], state["reorder"])

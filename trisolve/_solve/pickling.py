@@ -1,7 +1,7 @@
 """The stored form of solvers: a version, host triangles and options, in plain types only.
 
 Whatever a release wrote must load in every later one. A change of layout takes a new ``VERSION``,
-a migration in ``checked_state`` and a new fixture in ``tests/pickles``.
+a migration in ``_ADDED`` and a new fixture in ``tests/pickles``.
 """
 
 import pickle
@@ -15,7 +15,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.formats import as_dtype
-from .._data.options import Options
 from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_permutation, working_dtype
@@ -23,21 +22,22 @@ from .._types import HostArray
 from .values import Values
 
 VERSION = 6
+# What each format added, with the value that an older state stands for.
+_ADDED: dict[int, dict[str, Any]] = {
+    2: {"reads_lower": None},
+    3: {"order": None},
+    4: {"offsets": None},
+    5: {"fill": 0, "is_fill": [], "modified": 0, "factor_precision": None},
+    6: {"upper_positions": None, "underflows": 0},
+}
 
 
 def checked_state(state: dict[str, Any]) -> dict[str, Any]:
     """The state in today's format."""
-    if state["version"] == 1:  # It had no ic0 that read one triangle alone.
-        state = {**state, "version": 2, "reads_lower": None}
-    if state["version"] == 2:  # It had no reordered solvers.
-        state = {**state, "version": 3, "order": None}
-    if state["version"] == 3:  # It had no patterns with padding among their values.
-        state = {**state, "version": 4, "offsets": None}
-    if state["version"] == 4:  # It had no fill, and factorised in one way.
-        state = {**state, "version": 5, "fill": 0, "is_fill": [], "modified": 0}
-        state |= {"factor_precision": None, "method": state.get("method", "").removesuffix("0")}
-    if state["version"] == 5:  # SSOR with one factor forgot U's positions.
-        state = {**state, "version": 6, "upper_positions": None, "underflows": 0}
+    if state["version"] < 5:  # It named ic and ilu for their lack of fill.
+        state = state | {"method": state.get("method", "").removesuffix("0")}
+    while (version := state["version"] + 1) in _ADDED:
+        state = state | _ADDED[version] | {"version": version}
     if state["version"] != VERSION:
         raise pickle.UnpicklingError(
             f"this solver was stored in format {state['version']} and this release reads format "
@@ -71,10 +71,8 @@ def dump_options(values: Values) -> dict[str, Any]:
     }
 
 
-def load_options(state: dict[str, Any]) -> Options:
-    return Options.checked(
-        state["precision"], state["storage"], state["scale"], state["device"], state["threads"]
-    )
+def dump_triangle(triangle: Triangle) -> dict[str, Any]:
+    return dump_positions(triangle.sparsity) | {"data": triangle.data, "dtype": triangle.dtype.name}
 
 
 def dump_positions(sparsity: Sparsity) -> dict[str, Any]:
@@ -86,17 +84,14 @@ def load_positions(state: dict[str, Any]) -> Sparsity:
     return load_triangle(state | {"data": ones, "dtype": "float32"}).sparsity
 
 
-def dump_triangle(triangle: Triangle) -> dict[str, Any]:
-    return dump_positions(triangle.sparsity) | {"data": triangle.data, "dtype": triangle.dtype.name}
-
-
 def load_triangle(state: dict[str, Any], order: HostArray | None = None) -> Triangle:
     n = len(state["indptr"]) - 1
     with validating():
         matrix = sp.csr_array((state["data"], state["indices"], state["indptr"]), shape=(n, n))
         triangle = triangle_of(matrix, state["lower"], unit=False, check=True)
         if order is not None:
-            triangle = triangle.in_order(Permutation.of(as_permutation(order, n, "its order")))
+            permutation = Permutation.of(as_permutation(order, n, "its order"))
+            triangle = replace(triangle, sparsity=triangle.sparsity.in_order(permutation))
     if working_dtype(dtype := as_dtype(state["dtype"])) != triangle.data.dtype:
         raise damaged(f"a matrix of {dtype} has values of {triangle.data.dtype}")
     return replace(triangle, dtype=dtype)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends.base import ArrayOps, Scaling
+from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import HOST, exponents_of, sizes_of
 from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format
@@ -30,7 +30,7 @@ class Rounded(NamedTuple):
     is_lossy: bool = False  # Whether rounding or scaling may have lost something of A.
     underflows: int = 0  # Entries that rounded to zero.
     subnormals: int = 0  # Entries that rounding left with fewer digits than the format has.
-    scaling: Scaling = Scaling()
+    scaling: Scaling = UNSCALED
 
 
 def stored_dtype(matrix: DType, options: Options) -> DType:

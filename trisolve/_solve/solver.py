@@ -17,14 +17,7 @@ from .._data.vectors import as_mode, as_sparse_columns
 from .._types import ArrayLike
 from .analysis import Analysis, Gatherer
 from .operator import Inverse, with_same_options
-from .pickling import (
-    VERSION,
-    checked_state,
-    dump_options,
-    dump_triangle,
-    load_options,
-    load_triangle,
-)
+from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
 from .sparse import SparseSolve
 from .stages import Substitute
 from .update import Updater
@@ -109,7 +102,7 @@ class TriangularSolver(Inverse):
     ) -> None:
         analysis = Analysis(triangle.sparsity, backend)
         with backend.active():  # Most solvers never get new values, so this gatherer is dropped.
-            values = Values.rounded(analysis, triangle.data, triangle.dtype, options, Gatherer())
+            values = Values.rounded(analysis, triangle, options, Gatherer(), both=False)
         self._set_up(values, Updater(analysis, unit, check))
 
     def _set_up(self, values: Values, updater: Updater) -> None:
@@ -178,10 +171,11 @@ class TriangularSolver(Inverse):
         return self._values.info | {"host_bytes": host_bytes(vars(self))}
 
     def __getstate__(self) -> dict[str, Any]:
+        permutation = self._values.analysis.sparsity.permutation
         return {
             "version": VERSION,
             "triangle": dump_triangle(self._values.triangle),
-            "order": self._values.analysis.sparsity.order,
+            "order": permutation.order if permutation else None,
             "unit_diagonal": self._updater.unit,
             "check_triangular": self._updater.check,
             "options": dump_options(self._values),
@@ -189,7 +183,7 @@ class TriangularSolver(Inverse):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
-        options = load_options(state["options"])
+        options = Options.checked(**state["options"])
         triangle = load_triangle(state["triangle"], state["order"])
         flags = state["unit_diagonal"], state["check_triangular"]
         self._analyse(triangle, options, backend_for(options), *flags)

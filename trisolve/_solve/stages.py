@@ -7,7 +7,7 @@ from .._backends.base import ArrayOps
 from .._data.arrays import Layout
 from .._data.formats import FLOAT32, promote
 from .._data.sparsity import Permutation
-from .._types import Array, Solve
+from .._types import Array, Out, Solve
 from .values import Values
 
 
@@ -66,7 +66,7 @@ def bind(stages: Sequence[Stage], b: Layout, x: Layout) -> Solve:
     inner = [stage.bind(between, between) for stage in stages[1:-1]]
     ends_in_place = isinstance(stages[-1], Substitute)
 
-    def solve(b: Array, out: Array | None) -> Array:
+    def solve(b: Array, out: Out) -> Array:
         vector = first(b, None)
         for step in inner:
             step(vector, vector)

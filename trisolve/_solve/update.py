@@ -1,11 +1,11 @@
 """New values for a solver: read where they lie, checked, and gathered into its first plan."""
 
-from .._backends.base import ArrayOps
+from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._backends.cpu.ops import HOST
-from .._data.arrays import on_device, to_host
+from .._data.arrays import to_host
 from .._data.formats import numeric
 from .._data.options import Options
-from .._data.triangle import check_size, outside_pattern, singular, triangle_of
+from .._data.triangle import Triangle, check_size, outside_pattern, singular, triangle_of
 from .._types import Array, DType, Matrix
 from .analysis import PATTERN_ORDER, Analysis, Gatherer
 from .input_map import InputMap, Listing
@@ -36,31 +36,29 @@ class Updater:
         return exact or self._rounded(input_map, data, dtype, options)
 
     def _exact(
-        self, input_map: InputMap, ops: ArrayOps, data: Array, dtype: DType, options: Options
+        self, maps: InputMap, ops: ArrayOps, data: Array, dtype: DType, options: Options
     ) -> Values | None:
         """The values, unless they must be rounded or scaled."""
         analysis, stored = self._analysis, stored_dtype(dtype, options)
-        gatherer: Gatherer = input_map
-        if narrows(dtype, options) or (input_map.has_sums and stored.itemsize < data.itemsize):
+        if narrows(dtype, options) or (maps.has_sums and stored.itemsize < data.itemsize):
             return None
-        if input_map.has_sums and stored != data.dtype:  # Duplicates add up before they widen.
-            data, gatherer = (
-                gatherer.gather(ops, data, PATTERN_ORDER, data.dtype),
-                analysis.from_pattern,
-            )
+        gatherer: Gatherer = maps
+        if maps.has_sums and stored != data.dtype:  # Duplicates add up before they widen.
+            data = maps.gather(ops, data, PATTERN_ORDER, data.dtype)
+            gatherer = analysis.from_pattern
         plan, target = analysis.first
         array = gatherer.gather(ops, data, target, stored, persistent=True)
         if needs_shifts(ops, array, dtype, options):
             return None
-        weights = None
+        scaling = UNSCALED
         if options.may_normalise or not self.unit:  # In a plan, the diagonal lies close together.
             diagonal = analysis.from_first.gather(ops, array, analysis.diagonal, stored)
             _refuse_zeros(ops, diagonal)
-            weights = ops.weights(diagonal) if options.may_normalise else None
-        if not on_device(array):
+            scaling = Scaling(weights=ops.weights(diagonal)) if options.may_normalise else scaling
+        if ops is not analysis.backend:
             upload = analysis.backend.persistent
-            array, weights = upload(array), None if weights is None else upload(weights)
-        return Values.exact(analysis, dtype, options, {plan: array}, weights)
+            array, scaling = upload(array), scaling.moved(upload)
+        return Values(analysis, dtype, options, {plan: array}, scaling)
 
     def _rounded(self, input_map: InputMap, data: Array, dtype: DType, options: Options) -> Values:
         """The values, by way of the host."""
@@ -68,8 +66,8 @@ class Updater:
         ordered = input_map.gather(HOST, data, PATTERN_ORDER, data.dtype)
         diagonal = analysis.from_pattern.gather(HOST, ordered, analysis.diagonal, data.dtype)
         _refuse_zeros(HOST, diagonal)
-        own = data.copy() if ordered is data else ordered
-        return Values.rounded(analysis, own, dtype, options, analysis.from_pattern)
+        triangle = Triangle(analysis.sparsity, data.copy() if ordered is data else ordered, dtype)
+        return Values.rounded(analysis, triangle, options, analysis.from_pattern, both=False)
 
 
 def _refuse_zeros(ops: ArrayOps, diagonal: Array) -> None:

@@ -1,10 +1,9 @@
 """One set of a triangle's values: what a solver has, and each factor of a preconditioner."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from .._backends.base import Call, Plan, Scaling
+from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._backends.cpu.ops import HOST
 from .._data.arrays import Layout, on_device, to_host
 from .._data.memory import arrays_in, host_bytes
@@ -30,82 +29,56 @@ class Values:
         dtype: DType,
         options: Options,
         arrays: dict[Plan, Array],
-        scalings: dict[bool, Scaling],
+        scaling: Scaling = UNSCALED,
         unrounded: HostArray | None = None,
     ) -> None:
         self.analysis, self.dtype, self.options = analysis, dtype, options
         self._arrays, self._unrounded = arrays, unrounded
-        self._scalings = scalings  # For A and, once it is rounded, for its transpose.
-        self._underflows = self._subnormals = 0  # The most in either.
-
-    @classmethod
-    def exact(
-        cls,
-        analysis: Analysis,
-        dtype: DType,
-        options: Options,
-        arrays: dict[Plan, Array],
-        weights: Array | None = None,
-    ) -> "Values":
-        """Take arrays that hold A as it is. ``weights`` are those of ``Scaling``."""
-        scaling = Scaling(weights=weights)
-        return cls(analysis, dtype, options, arrays, {False: scaling, True: scaling})
+        # By direction. A transpose that is rounded apart gets its own when it is first used.
+        self._scalings = {False: scaling, True: scaling} if unrounded is None else {False: scaling}
+        self._underflows = self._subnormals = 0  # The most in either direction.
 
     @classmethod
     def rounded(
-        cls,
-        analysis: Analysis,
-        data: HostArray,
-        dtype: DType,
-        options: Options,
-        gatherer: Gatherer,
-        transposes: Sequence[bool] = (False,),
+        cls, analysis: Analysis, triangle: Triangle, options: Options, maps: Gatherer, both: bool
     ) -> "Values":
-        """Round data in the sparsity's order, which they may keep, for each direction's plan."""
-        triangle = Triangle(analysis.sparsity, data, dtype)
+        """Round a triangle, whose data they may keep, for one direction or for ``both``."""
         rounded = round_triangle(triangle, options)
-        values = cls(analysis, dtype, options, {}, {}, data if rounded.is_lossy else None)
-        for transpose in transposes:
-            if transpose and rounded.is_lossy:
-                rounded = round_triangle(triangle, options, transpose)
-            values._add(transpose, *analysis.plan(transpose), rounded, gatherer)
+        scaling = rounded.scaling.moved(analysis.backend.persistent)
+        unrounded = triangle.data if rounded.is_lossy else None
+        values = cls(analysis, triangle.dtype, options, {}, scaling, unrounded)
+        values._add(*analysis.first, rounded, maps)
+        if both:
+            rounded = values._rounded(transpose=True) if rounded.is_lossy else rounded
+            values._add(*analysis.plan(transpose=True), rounded, maps)
         return values
 
-    def _add(
-        self, transpose: bool, plan: Plan, target: Target, rounded: Rounded, gatherer: Gatherer
-    ) -> None:
-        """Give a plan values that were rounded on the host."""
-        upload, data = self.analysis.backend.persistent, rounded.data
+    def _rounded(self, transpose: bool) -> Rounded:
+        rounded = round_triangle(self.triangle, self.options, transpose)
         if transpose not in self._scalings:
-            scaling = rounded.scaling.moved(upload)
-            for direction in [transpose] if rounded.is_lossy else [False, True]:
-                self._scalings.setdefault(direction, scaling)
-            self._underflows = max(self._underflows, rounded.underflows)
-            self._subnormals = max(self._subnormals, rounded.subnormals)
-        self._arrays.setdefault(plan, upload(gatherer.gather(HOST, data, target, data.dtype)))
+            self._scalings[transpose] = rounded.scaling.moved(self.analysis.backend.persistent)
+        return rounded
 
-    def _plan_with_values(self, transpose: bool, k: int) -> Plan:
-        """The plan for k right-hand sides. It gets its values when it is first used."""
+    def _add(self, plan: Plan, target: Target, rounded: Rounded, maps: Gatherer) -> None:
+        """Give a plan values that were rounded on the host."""
+        array = maps.gather(HOST, rounded.data, target, rounded.data.dtype)
+        self._underflows = max(self._underflows, rounded.underflows)
+        self._subnormals = max(self._subnormals, rounded.subnormals)
+        self._arrays.setdefault(plan, self.analysis.backend.persistent(array))
+
+    def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
+        """Return the solve for arrays that lie so. Its plan gets values when it is first used."""
         analysis, backend = self.analysis, self.analysis.backend
-        plan, target = analysis.plan(transpose, k)
-        if plan in self._arrays:
-            return plan
-        if self._unrounded is None:
+        call = Call(self.options.route(self.dtype, b.dtype), conjugate, b, x)
+        plan, target = analysis.plan(transpose, call.k)
+        if plan not in self._arrays and self._unrounded is not None:
+            self._add(plan, target, self._rounded(transpose), analysis.from_pattern)
+        elif plan not in self._arrays:
             first = self._arrays[analysis.first[0]]
             with backend.setup_stream():
                 array = analysis.from_first.gather(backend, first, target, first.dtype, True)
             self._arrays.setdefault(plan, array)
-        else:
-            rounded = round_triangle(self.triangle, self.options, transpose)
-            self._add(transpose, plan, target, rounded, analysis.from_pattern)
-        return plan
-
-    def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
-        """Return the solve with these values, for arrays that lie so."""
-        route = self.options.route(self.dtype, b.dtype)
-        k = b.shape[-1] if len(b.shape) > 1 else 1
-        plan = self._plan_with_values(transpose, k << route.split)
-        array, call = self._arrays[plan], Call(route, conjugate, b, x)
+        array = self._arrays[plan]
         return partial(plan.bind(Layout.of(array), self._scalings[transpose], call), array)
 
     @property

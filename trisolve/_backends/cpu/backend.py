@@ -51,9 +51,7 @@ class CpuBackend(HostOps):
         """Choose the packed plan for few columns, unless packing would serve a single solve."""
         return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
 
-    def direct(
-        self, matrix: Compressed, data: Array, b: HostArray, dtype: DType, out: None = None
-    ) -> HostArray:
+    def direct(self, matrix: Compressed, data: Array, b: HostArray, dtype: DType) -> HostArray:
         indptr, indices, data = (
             np.ascontiguousarray(to_host(a)) for a in (matrix.indptr, matrix.indices, data)
         )

@@ -5,7 +5,7 @@ import numpy as np
 from ..._data.arrays import packed
 from ..._data.formats import carrier, complex_if, component, holds, own_format
 from ..._data.sparsity import taken
-from ..._types import DType, HostArray
+from ..._types import DType, HostArray, Out
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.gather import take
 from ..base import PEAK_EXPONENT
@@ -20,7 +20,7 @@ def _floating(array: HostArray, is_complex: bool) -> HostArray:
     return packed(array, complex_if(is_complex, own_format(array.dtype)))
 
 
-def _delivered(array: HostArray, dtype: DType, out: HostArray | None) -> HostArray:
+def _delivered(array: HostArray, dtype: DType, out: Out) -> HostArray:
     if out is None:
         return packed(array, dtype)
     if out is not array:
@@ -37,7 +37,7 @@ def convert(
     undo: bool = False,
     conjugate: bool = False,
     round_to_odd: bool = False,
-    out: HostArray | None = None,
+    out: Out = None,
 ) -> HostArray:
     """``ArrayOps.convert``. With no ``shifts`` or ``peaks``, it also takes a batch (..., n, k)."""
     unscaled = shifts is None and peaks is None
@@ -59,7 +59,7 @@ def convert(
     return _delivered(result, dtype, out)
 
 
-def permute(source: HostArray, order: HostArray, dtype: DType, out: HostArray | None) -> HostArray:
+def permute(source: HostArray, order: HostArray, dtype: DType, out: Out) -> HostArray:
     if source.ndim > 1 or source.dtype != dtype or source.itemsize < 4 or not source.flags.carray:
         return convert(source.take(order, axis=max(source.ndim - 2, 0)), dtype, out=out)
     if out is not None and not out.flags.carray:

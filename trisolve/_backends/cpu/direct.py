@@ -7,12 +7,12 @@ import numpy as np
 from ..._data.arrays import Layout
 from ..._data.formats import Route, carrier
 from ..._data.sparsity import Permutation, Sparsity
-from ..._types import DType, HostArray
+from ..._types import DType, HostArray, Out
 from ...kernels.cpu.batch import solve_across, solve_in_turn
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
 from ...kernels.cpu.lanes import COLUMNS, WIDTH
 from ..base import Call, Compressed, NeedsValidationError, Plan, PlanSolve, Scaling
-from ..passes import in_passes
+from ..passes import in_order, in_passes
 from .ops import HOST
 from .threads import in_ranges, threads_for
 
@@ -37,16 +37,15 @@ class DirectPlan(Plan):
         return None
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
-        return in_passes(
-            HOST, self.substitute, scaling, call.route, call.conjugate, self._permutation
-        )
+        substitute = in_order(HOST, self.substitute, self._permutation)
+        return in_passes(HOST, substitute, scaling, call.route, call.conjugate)
 
     def takes(self, route: Route) -> bool:
         """Whether it can solve by this route. CSC adds up in x, so x cannot be narrow."""
         return self._matrix.by_rows or not route.rounds_x
 
     def substitute(
-        self, values: HostArray, b: HostArray, dtype: DType, out: HostArray | None = None
+        self, values: HostArray, b: HostArray, dtype: DType, out: Out = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
         if not self._matrix.by_rows:

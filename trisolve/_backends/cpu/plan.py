@@ -10,7 +10,7 @@ import numpy as np
 from ..._data.arrays import Layout
 from ..._data.formats import carrier
 from ..._data.sparsity import Permutation, Sparsity
-from ..._types import DType, HostArray
+from ..._types import DType, HostArray, Out
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
@@ -19,7 +19,7 @@ from ...kernels.cpu.sources import find_sources
 from ...kernels.cpu.tickets import DONE
 from ...kernels.cpu.tiles import CODE, LINE_BITS, LINES, VALUES, list_lines
 from ..base import Call, Plan, PlanSolve, Scaling
-from ..passes import in_passes
+from ..passes import in_order, in_passes
 from .ops import HOST
 from .threads import share, threads_that_pay, usable_cores
 from .tilings import Tiling
@@ -95,12 +95,11 @@ class PackedPlan(Plan):
         share(take_tickets, threads)
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
-        return in_passes(
-            HOST, self.substitute, scaling, call.route, call.conjugate, self.permutation
-        )
+        substitute = in_order(HOST, self.substitute, self.permutation)
+        return in_passes(HOST, substitute, scaling, call.route, call.conjugate)
 
     def substitute(
-        self, values: HostArray, b: HostArray, dtype: DType, out: HostArray | None = None
+        self, values: HostArray, b: HostArray, dtype: DType, out: Out = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
         if b.ndim == 1:

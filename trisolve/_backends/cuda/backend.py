@@ -1,6 +1,7 @@
 """The CUDA back end."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class CudaBackend(DeviceOps):
         self.name, self._planner, self._sleeps = f"cuda:{gpu.ordinal}", planner, sleeps
         self.active, self.setup_stream = gpu.active, gpu.setup_stream
         self.synchronize = gpu.synchronize
+        self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
 
     def to_device(self, array: DeviceArray) -> DeviceArray:
         if not isinstance(array, self.gpu.cupy.ndarray):
@@ -53,9 +55,7 @@ class CudaBackend(DeviceOps):
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> CudaPlan:
         return for_columns(planned, k, items)
 
-    def direct(
-        self, matrix: Compressed, data: Array, b: DeviceArray, dtype: DType, out: None = None
-    ) -> DeviceArray:
+    def direct(self, matrix: Compressed, data: Array, b: DeviceArray, dtype: DType) -> DeviceArray:
         arrays = matrix.indptr, matrix.indices, data
         if not (matrix.by_rows and all(array.flags.c_contiguous for array in arrays)):
             raise NeedsValidationError
@@ -75,17 +75,3 @@ class CudaBackend(DeviceOps):
         if to_host(state)[1] == 0:
             raise NeedsValidationError
         return x
-
-    def sample(
-        self,
-        entries: tuple[DeviceArray, ...],
-        left: DeviceArray,
-        right: DeviceArray,
-        out: DeviceArray,
-    ) -> None:
-        sample(self.gpu, entries, left, right, out)
-
-    def multiply(
-        self, groups: tuple[DeviceArray, ...], values: DeviceArray, x: DeviceArray, out: DeviceArray
-    ) -> None:
-        multiply(self.gpu, groups, values, x, out)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._data.arrays import Layout, to_host
 from ..._data.maps import EntryMap
-from ..._types import DeviceArray, DType
+from ..._types import DeviceArray, DType, Out
 from .arguments import Items, extent, format_of, strided
 from .planner.layout import THREADS
 from .runtime import Gpu, Launch
@@ -40,9 +40,7 @@ class DeviceOps:
         self._launch(_VALUES, "survey", size, *arguments)
         return (to_host(flags) == 0).tolist()
 
-    def _rescale(
-        self, source: DeviceArray, dtype: DType, out: DeviceArray | None, *last: object
-    ) -> DeviceArray:
+    def _rescale(self, source: DeviceArray, dtype: DType, out: Out, *last: object) -> DeviceArray:
         """Launch ``rescale``, whose last arguments are those from ``take`` on."""
         x = self.gpu.cupy.ndarray(source.shape, dtype) if out is None else out
         arrays = source, *strided(source).values(), x, *strided(x).values(), *extent(source)
@@ -50,7 +48,7 @@ class DeviceOps:
         return x
 
     def permute(
-        self, source: DeviceArray, order: DeviceArray, dtype: DType, out: DeviceArray | None
+        self, source: DeviceArray, order: DeviceArray, dtype: DType, out: Out
     ) -> DeviceArray:
         return self._rescale(source, dtype, out, order, None, None, 1, 0, 0)
 
@@ -109,7 +107,7 @@ class DeviceOps:
         undo: bool = False,
         conjugate: bool = False,
         round_to_odd: bool = False,
-        out: DeviceArray | None = None,
+        out: Out = None,
     ) -> DeviceArray:
         unchanged = shifts is None and peaks is None and not conjugate
         if unchanged and out is None and source.dtype == dtype and source.flags.c_contiguous:

@@ -1,11 +1,10 @@
 """A plan on a GPU, and the launch of the planned kernel."""
 
-import math
 from typing import Any
 
 from ..._data.arrays import Layout
 from ..._data.sparsity import Sparsity
-from ..._types import DeviceArray, HostArray
+from ..._types import DeviceArray, HostArray, Out
 from ..base import Call, Plan, PlanSolve, Scaling
 from .arguments import Items, extent, strided
 from .ops import peak_finder
@@ -22,8 +21,8 @@ class CudaPlan(Plan):
     def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate, sleeps: bool) -> None:
         self._gpu, self.estimate, self._sleeps = gpu, candidate.estimate, sleeps
         arrays, self._sources = lay_out(candidate.graph, candidate.cut)
-        if sparsity.order is not None:  # The kernel reaches b and x through `rows` anyway.
-            arrays = arrays._replace(rows=sparsity.order[arrays.rows])
+        if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
+            arrays = arrays._replace(rows=sparsity.permutation.order[arrays.rows])
         self._arrays, self._tiles = Arrays(*map(gpu.persistent, arrays)), len(arrays.tiles) - 1
         self._info = {"tiling": candidate.tiling, "levels": candidate.levels, "tiles": self._tiles}
 
@@ -37,9 +36,8 @@ class CudaPlan(Plan):
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         """A solve is one memset and one launch; and one more launch to normalise b's columns."""
         gpu, cupy, route, shape = self._gpu, self._gpu.cupy, call.route, call.b.shape
-        (n, width), batch, columns = extent(call.b), shape[:-2], self.estimate.columns
-        k, items = width << route.split, math.prod(batch)
-        groups = self.estimate.groups(k, items)
+        n, batch, columns = extent(call.b)[0], shape[:-2], self.estimate.columns
+        groups = self.estimate.groups(call.k, call.items)
         value_items, b_items = Items.of(values, batch, 1), Items.of(call.b, batch, 2)
         spec = KernelSpec("planned", values.dtype, route.x, columns, self._sleeps)
         launch = gpu.kernel(spec).bind(
@@ -54,16 +52,16 @@ class CudaPlan(Plan):
             value_stride=value_items.stride,
             b_item_stride=b_items.stride,
             n=n,
-            k=k,
-            count=k * items,
+            k=call.k,
+            count=call.k * call.items,
             conjugate=int(call.conjugate),
         )
         # A cache line for the ticket, whole lines for the x that is polled, and then the peaks.
         lines = 1 + -(-groups * columns * n * route.x.itemsize // CACHE_LINE)
-        size = lines * CACHE_LINE + 4 * k * route.normalise
+        size = lines * CACHE_LINE + 4 * call.k * route.normalise
         find_peaks = peak_finder(gpu, call.b) if route.normalise else None
 
-        def solve(values: DeviceArray, b: DeviceArray, out: DeviceArray | None) -> DeviceArray:
+        def solve(values: DeviceArray, b: DeviceArray, out: Out) -> DeviceArray:
             scratch, peaks = gpu.allocate(size), None
             gpu.fill_with_sentinel(scratch, size)
             x = cupy.ndarray(shape, route.result) if out is None else out

@@ -2,7 +2,7 @@
 
 import math
 
-from ..._types import DeviceArray, DType
+from ..._types import Array, DType
 from .arguments import Items
 from .planner.layout import THREADS, WARP
 from .runtime import Gpu
@@ -15,18 +15,12 @@ def _launch(gpu: Gpu, name: str, dtype: DType, threads: int, *arguments: object)
     )
 
 
-def _batch(gpu: Gpu, array: DeviceArray, item_axes: int) -> tuple[object, ...]:
+def _batch(gpu: Gpu, array: Array, item_axes: int) -> tuple[object, ...]:
     items = Items.of(array, array.shape[:-item_axes], item_axes)
     return array, *array.strides[-item_axes:], items.stride, items.table(gpu.cupy)
 
 
-def sample(
-    gpu: Gpu,
-    entries: tuple[DeviceArray, ...],
-    left: DeviceArray,
-    right: DeviceArray,
-    out: DeviceArray,
-) -> None:
+def sample(gpu: Gpu, entries: tuple[Array, ...], left: Array, right: Array, out: Array) -> None:
     (*batch, size), k = out.shape, left.shape[-1]
     log_lanes = (min(k or 1, WARP) - 1).bit_length()
     arrays = *entries, *_batch(gpu, left, 2), *_batch(gpu, right, 2), out
@@ -34,9 +28,7 @@ def sample(
     _launch(gpu, "sample", out.dtype, out.size << log_lanes, *arrays, *sizes)
 
 
-def multiply(
-    gpu: Gpu, groups: tuple[DeviceArray, ...], values: DeviceArray, x: DeviceArray, out: DeviceArray
-) -> None:
+def multiply(gpu: Gpu, groups: tuple[Array, ...], values: Array, x: Array, out: Array) -> None:
     *batch, n, k = out.shape
     arrays = *groups, *_batch(gpu, values, 1), *_batch(gpu, x, 2), out
     _launch(gpu, "multiply", out.dtype, out.size, *arrays, math.prod(batch), n, k)

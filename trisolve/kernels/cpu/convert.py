@@ -6,20 +6,20 @@ from numba import types
 
 from ..._types import Array
 from .emit import convert, escape, round_to_odd
-from .intrinsics import Value, operation, word
+from .intrinsics import Builder, Value, operation, word
 from .jit import helper, kernel
 
 NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
 
 
 @operation(lambda array, at: types.float64)
-def _read(builder: ir.IRBuilder, array: Value, at: Value) -> ir.Value:
+def _read(builder: Builder, array: Value, at: Value) -> ir.Value:
     found = builder.load(builder.gep(array.ir, [at.ir]))
     return convert(builder, found, array.kind.dtype, types.float64)
 
 
 @operation(lambda array, at, value, to_odd: types.none)
-def _write(builder: ir.IRBuilder, array: Value, at: Value, value: Value, to_odd: Value) -> None:
+def _write(builder: Builder, array: Value, at: Value, value: Value, to_odd: Value) -> None:
     dtype = array.kind.dtype
     narrow = convert(builder, value.ir, types.float64, dtype)
     if dtype == types.float32:

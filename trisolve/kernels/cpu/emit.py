@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
 
-from .intrinsics import I16, I32, call
+from .intrinsics import I16, I32, Builder, call
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 FLOAT16, BFLOAT16 = types.uint16, types.int16
@@ -37,7 +37,7 @@ def filled(like: ir.Value, number: float) -> ir.Value:
     return ir.Constant(like.type, [number] * like.type.count if is_vector else number)
 
 
-def magnitude(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def magnitude(builder: Builder, value: ir.Value) -> ir.Value:
     return call(builder, "llvm.fabs", value.type, [value.type], value)
 
 
@@ -51,7 +51,7 @@ def _converts_halves() -> bool:
     return target_has("f16c") or target_has("fp-armv8")
 
 
-def _half_to_float(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+def _half_to_float(builder: Builder, bits: ir.Value) -> ir.Value:
     single = shaped(F32, bits)
     if _converts_halves():
         return builder.fpext(builder.bitcast(bits, shaped(ir.HalfType(), bits)), single)
@@ -66,14 +66,14 @@ def _half_to_float(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.bitcast(builder.or_(body, sign), single)
 
 
-def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
+def _drop_bits(builder: Builder, bits: ir.Value, count: int) -> ir.Value:
     """bits >> count, rounded to nearest even."""
     odd = builder.and_(builder.lshr(bits, filled(bits, count)), filled(bits, 1))
     biased = builder.add(builder.add(bits, odd), filled(bits, (1 << (count - 1)) - 1))
     return builder.lshr(biased, filled(bits, count))
 
 
-def _float_to_half(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def _float_to_half(builder: Builder, value: ir.Value) -> ir.Value:
     short = shaped(I16, value)
     if _converts_halves():
         return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), short)
@@ -92,14 +92,14 @@ def _float_to_half(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(result, builder.lshr(sign, filled(bits, 16))), short)
 
 
-def _float_to_bfloat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def _float_to_bfloat(builder: Builder, value: ir.Value) -> ir.Value:
     bits = builder.bitcast(value, shaped(I32, value))
     is_nan = builder.fcmp_unordered("uno", value, value)
     result = builder.select(is_nan, filled(bits, 0x7FC0), _drop_bits(builder, bits, 16))
     return builder.trunc(result, shaped(I16, value))
 
 
-def round_to_odd(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def round_to_odd(builder: Builder, value: ir.Value) -> ir.Value:
     """float64 to float32 such that rounding on to 16 bits equals rounding there at once.
 
     An inexact result takes the neighbour whose last bit is set, and so cannot pass for a tie.
@@ -116,9 +116,7 @@ def round_to_odd(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.bitcast(builder.select(inexact, odd, bits), nearest.type)
 
 
-def convert(
-    builder: ir.IRBuilder, value: ir.Value, source: types.Type, target: types.Type
-) -> ir.Value:
+def convert(builder: Builder, value: ir.Value, source: types.Type, target: types.Type) -> ir.Value:
     """Convert between the formats of two Numba types: exactly, or with one rounding to even."""
     source, target = component(source), component(target)
     if source == target:
@@ -137,7 +135,7 @@ def convert(
     return (_float_to_half if target == FLOAT16 else _float_to_bfloat)(builder, single)
 
 
-def escape(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def escape(builder: Builder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Replace the sentinel, all ones, by the quiet NaN that differs from it in the sign."""
     width = component(dtype).bitwidth
     bits = builder.bitcast(value, shaped(ir.IntType(width), value))

@@ -16,7 +16,7 @@ from numpy import uint64 as at_
 
 from ..._types import Array
 from .digits import Digits, rounded, unbounded
-from .intrinsics import I64, Value, keep_loops_rolled, operation, word
+from .intrinsics import I64, Builder, Value, keep_loops_rolled, operation, word
 from .jit import helper, kernel
 from .triangles import Span, find
 
@@ -31,7 +31,7 @@ _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row th
 
 
 @operation(lambda values, source: values.dtype)
-def _value(builder: ir.IRBuilder, values: Value, source: Value) -> ir.Value:
+def _value(builder: Builder, values: Value, source: Value) -> ir.Value:
     """values[source], or 0 for ``ZERO``. A branch would often be mispredicted."""
     mask = builder.not_(builder.ashr(source.ir, I64(63)))
     address = builder.gep(values.ir, [builder.and_(source.ir, mask)])

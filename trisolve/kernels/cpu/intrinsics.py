@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+Builder: TypeAlias = ir.IRBuilder
 I16, I32, I64 = (ir.IntType(bits) for bits in (16, 32, 64))
 
 
@@ -20,7 +21,7 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Any:
             pairs = zip(signature.args, values, strict=True)
             result = emit(builder, *(Value(context, builder, *pair) for pair in pairs))
             return context.get_dummy_value() if result is None else result
@@ -38,9 +39,7 @@ def operation(returns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
 class Value:
     """An argument of an operation. Integers arrive as int64."""
 
-    def __init__(
-        self, context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
-    ) -> None:
+    def __init__(self, context: Any, builder: Builder, kind: types.Type, value: ir.Value) -> None:
         self.kind, self.ir = kind, value
         if isinstance(kind, types.Array):
             self.ir = context.make_array(kind)(context, builder, value).data
@@ -49,7 +48,7 @@ class Value:
 
 
 def call(
-    builder: ir.IRBuilder, name: str, returns: ir.Type, overloads: list[ir.Type], *values: ir.Value
+    builder: Builder, name: str, returns: ir.Type, overloads: list[ir.Type], *values: ir.Value
 ) -> ir.Value:
     """Call a C function, or an LLVM intrinsic, whose name the types of ``overloads`` complete."""
 
@@ -66,20 +65,20 @@ def call(
 
 
 @operation(lambda array, at: types.int64)
-def word(builder: ir.IRBuilder, array: Value, at: Value) -> ir.Value:
+def word(builder: Builder, array: Value, at: Value) -> ir.Value:
     """array[at], for integers, without Numba's test for a negative index."""
     extend = builder.sext if array.kind.dtype.signed else builder.zext
     return extend(builder.load(builder.gep(array.ir, [at.ir])), I64)
 
 
 @operation(lambda array, at: types.none)
-def prefetch(builder: ir.IRBuilder, array: Value, at: Value) -> None:
+def prefetch(builder: Builder, array: Value, at: Value) -> None:
     """Ask for the cache line of array[at], which may lie outside the array."""
     address = builder.bitcast(builder.gep(array.ir, [at.ir]), ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
 
 
 @operation(lambda: types.none)
-def keep_loops_rolled(builder: ir.IRBuilder) -> None:
+def keep_loops_rolled(builder: Builder) -> None:
     """For a kernel whose loops take a few turns each, which is less than unrolling costs."""
     builder.function.attributes.add("optsize")

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from .emit import component, convert, element, escape, filled, magnitude, shaped
-from .intrinsics import I32, I64, Value, call, operation
+from .intrinsics import I32, I64, Builder, Value, call, operation
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
@@ -46,21 +46,21 @@ def _integers(numbers: Iterable[int], kind: ir.Type = I32) -> ir.Value:
     return ir.Constant(ir.VectorType(kind, len(numbers)), numbers)
 
 
-def _pick(builder: ir.IRBuilder, vector: ir.Value, places: Iterable[int]) -> ir.Value:
+def _pick(builder: Builder, vector: ir.Value, places: Iterable[int]) -> ir.Value:
     return builder.shuffle_vector(vector, vector, _integers(places))
 
 
-def _splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
+def _splat(builder: Builder, scalar: ir.Value, count: int) -> ir.Value:
     one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
     return _pick(builder, one, [0] * count)
 
 
-def _repeated(builder: ir.IRBuilder, vector: ir.Value, like: ir.Value) -> ir.Value:
+def _repeated(builder: Builder, vector: ir.Value, like: ir.Value) -> ir.Value:
     """One number, real or complex, in every lane of ``like``."""
     return _pick(builder, vector, (i % vector.type.count for i in range(like.type.count)))
 
 
-def _any(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
+def _any(builder: Builder, flags: ir.Value) -> ir.Value:
     word = builder.bitcast(flags, ir.IntType(flags.type.count))
     return builder.icmp_unsigned("!=", word, filled(word, 0))
 
@@ -69,30 +69,28 @@ def _size(array: Value) -> int:
     return component(array.kind.dtype).bitwidth // 8
 
 
-def _address(builder: ir.IRBuilder, array: Value, at: ir.Value, pointee: ir.Type) -> ir.Value:
+def _address(builder: Builder, array: Value, at: ir.Value, pointee: ir.Type) -> ir.Value:
     return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
 
 
-def _part_addresses(
-    builder: ir.IRBuilder, array: Value, base: Value, places: Value
-) -> list[ir.Value]:
+def _part_addresses(builder: Builder, array: Value, base: Value, places: Value) -> list[ir.Value]:
     dtype, origin = array.kind.dtype, builder.gep(array.ir, [base.ir])
     entries = (builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir))
     starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in entries)
     return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
 
 
-def _read(builder: ir.IRBuilder, array: Value, at: ir.Value, count: int) -> ir.Value:
+def _read(builder: Builder, array: Value, at: ir.Value, count: int) -> ir.Value:
     address = _address(builder, array, at, _vector(array.kind.dtype, count))
     return builder.load(address, align=_size(array))
 
 
-def _widened(builder: ir.IRBuilder, vector: ir.Value, array: Value, like: Value) -> ir.Value:
+def _widened(builder: Builder, vector: ir.Value, array: Value, like: Value) -> ir.Value:
     return convert(builder, vector, array.kind.dtype, like.kind.dtype)
 
 
 def _rarely(
-    builder: ir.IRBuilder, condition: ir.Value, usual: ir.Value, mend: Callable[[], ir.Value]
+    builder: Builder, condition: ir.Value, usual: ir.Value, mend: Callable[[], ir.Value]
 ) -> ir.Value:
     """``mend()`` if the condition holds. Unlike a select, a branch is off the critical path."""
     before = builder.block
@@ -104,42 +102,42 @@ def _rarely(
     return result
 
 
-def _is_nan(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+def _is_nan(builder: Builder, vector: ir.Value) -> ir.Value:
     return _any(builder, builder.fcmp_unordered("uno", vector, vector))
 
 
-def _publishable(builder: ir.IRBuilder, value: Value, array: Value) -> ir.Value:
+def _publishable(builder: Builder, value: Value, array: Value) -> ir.Value:
     narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
     is_nan = _is_nan(builder, value.ir)
     return _rarely(builder, is_nan, narrow, lambda: escape(builder, narrow, array.kind.dtype))
 
 
-def _as_read(builder: ir.IRBuilder, value: Value, array: Value) -> ir.Value:
+def _as_read(builder: Builder, value: Value, array: Value) -> ir.Value:
     narrow = convert(builder, value.ir, value.kind.dtype, array.kind.dtype)
     return _widened(builder, narrow, array, value)
 
 
-def _first(builder: ir.IRBuilder, live: Value, dtype: types.Type) -> ir.Value:
+def _first(builder: Builder, live: Value, dtype: types.Type) -> ir.Value:
     """The mask of the first ``live`` lanes."""
     lanes = _integers((i // _parts(dtype) for i in range(COLUMNS * _parts(dtype))), I64)
     return builder.icmp_signed("<", lanes, _splat(builder, live.ir, lanes.type.count))
 
 
 @operation(lambda array, at, like, count: Lanes(like.dtype, count.literal_value))
-def load(builder: ir.IRBuilder, array: Value, at: Value, like: Value, count: Value) -> ir.Value:
+def load(builder: Builder, array: Value, at: Value, like: Value, count: Value) -> ir.Value:
     """array[at : at + count]."""
     return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def words(builder: ir.IRBuilder, code: Value, at: Value) -> ir.Value:
+def words(builder: Builder, code: Value, at: Value) -> ir.Value:
     """code[at : at + WIDTH], none of which is negative."""
     places = (builder.gep(code.ir, [builder.add(at.ir, I64(lane))]) for lane in range(WIDTH))
     return cgutils.pack_array(builder, [builder.zext(builder.load(p), I64) for p in places])
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def paired_words(builder: ir.IRBuilder, code: Value, at: Value) -> ir.Value:
+def paired_words(builder: Builder, code: Value, at: Value) -> ir.Value:
     """``words``, loaded in little-endian pairs, since loads are what a gather waits for."""
     bits, found = code.kind.dtype.bitwidth, []
     single, double = ir.IntType(bits), ir.IntType(2 * bits)
@@ -152,9 +150,7 @@ def paired_words(builder: ir.IRBuilder, code: Value, at: Value) -> ir.Value:
 
 
 @operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
-def gather(
-    builder: ir.IRBuilder, array: Value, base: Value, places: Value, like: Value
-) -> ir.Value:
+def gather(builder: Builder, array: Value, base: Value, places: Value, like: Value) -> ir.Value:
     """array[base + places]."""
     found = ir.Constant(_vector(array.kind.dtype, WIDTH), None)
     for lane, address in enumerate(_part_addresses(builder, array, base, places)):
@@ -163,9 +159,7 @@ def gather(
 
 
 @operation(lambda value, code, at, rows: value)
-def unless_padding(
-    builder: ir.IRBuilder, value: Value, code: Value, at: Value, rows: Value
-) -> ir.Value:
+def unless_padding(builder: Builder, value: Value, code: Value, at: Value, rows: Value) -> ir.Value:
     """Zero the lanes whose column, code[at + lane], is their own row, code[rows + lane]."""
     columns, own = (_read(builder, code, start.ir, WIDTH) for start in (at, rows))
     parts = _parts(value.kind.dtype)
@@ -175,9 +169,7 @@ def unless_padding(
 
 
 @operation(lambda array, at, like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
-def load_columns(
-    builder: ir.IRBuilder, array: Value, at: Value, like: Value, live: Value
-) -> ir.Value:
+def load_columns(builder: Builder, array: Value, at: Value, like: Value, live: Value) -> ir.Value:
     """array[at : at + min(live, COLUMNS)], then zeros; one number if ``live`` is None."""
     if live.kind == types.none:
         return _widened(builder, _read(builder, array, at.ir, 1), array, like)
@@ -194,14 +186,12 @@ def load_columns(
     return _widened(builder, builder.load(found), array, like)
 
 
-def _is_whole(builder: ir.IRBuilder, live: Value) -> ir.Value:
+def _is_whole(builder: Builder, live: Value) -> ir.Value:
     # A masked access is slow even when its mask is full.
     return builder.icmp_signed(">=", live.ir, I64(COLUMNS))
 
 
-def _write_columns(
-    builder: ir.IRBuilder, x: Value, at: Value, vector: ir.Value, live: Value
-) -> None:
+def _write_columns(builder: Builder, x: Value, at: Value, vector: ir.Value, live: Value) -> None:
     address = _address(builder, x, at.ir, vector.type)
     if live.kind == types.none:
         builder.store(vector, address, align=_size(x))
@@ -216,22 +206,20 @@ def _write_columns(
 
 
 @operation(lambda x, at, value, live: types.none)
-def store_columns(builder: ir.IRBuilder, x: Value, at: Value, value: Value, live: Value) -> None:
+def store_columns(builder: Builder, x: Value, at: Value, value: Value, live: Value) -> None:
     """The inverse of ``load_columns``, for a partial sum in x's own dtype."""
     _write_columns(builder, x, at, value.ir, live)
 
 
 @operation(lambda x, at, value, live: value)
-def publish_columns(
-    builder: ir.IRBuilder, x: Value, at: Value, value: Value, live: Value
-) -> ir.Value:
+def publish_columns(builder: Builder, x: Value, at: Value, value: Value, live: Value) -> ir.Value:
     """``store_columns`` for a result. Returns the value as a reader would see it."""
     _write_columns(builder, x, at, _publishable(builder, value, x), live)
     return _as_read(builder, value, x)
 
 
 @operation(lambda x, at, value: value)
-def publish(builder: ir.IRBuilder, x: Value, at: Value, value: Value) -> ir.Value:
+def publish(builder: Builder, x: Value, at: Value, value: Value) -> ir.Value:
     """x[at : at + lanes] = value. Returns the value as a reader would see it."""
     vector = _publishable(builder, value, x)
     builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
@@ -239,7 +227,7 @@ def publish(builder: ir.IRBuilder, x: Value, at: Value, value: Value) -> ir.Valu
 
 
 @operation(lambda x, base, places, value: types.none)
-def scatter(builder: ir.IRBuilder, x: Value, base: Value, places: Value, value: Value) -> None:
+def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value) -> None:
     """x[base + places] = value. Where two lanes have one place, the later one stays."""
     vector = _publishable(builder, value, x)
     for lane, address in enumerate(_part_addresses(builder, x, base, places)):
@@ -247,7 +235,7 @@ def scatter(builder: ir.IRBuilder, x: Value, base: Value, places: Value, value: 
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
-def constant(builder: ir.IRBuilder, like: Value, number: Value, count: Value) -> ir.Value:
+def constant(builder: Builder, like: Value, number: Value, count: Value) -> ir.Value:
     """A real whole number in every lane."""
     lane = [float(number.kind.literal_value), 0.0][: _parts(like.kind.dtype)]
     lanes = count.kind.literal_value
@@ -255,18 +243,18 @@ def constant(builder: ir.IRBuilder, like: Value, number: Value, count: Value) ->
 
 
 @operation(lambda like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
-def zero_columns(builder: ir.IRBuilder, like: Value, live: Value) -> ir.Value:
+def zero_columns(builder: Builder, like: Value, live: Value) -> ir.Value:
     """Zeros, as many as ``load_columns`` gives."""
     return _vector(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
 
 
 @operation(lambda value: types.boolean)
-def is_nonzero(builder: ir.IRBuilder, value: Value) -> ir.Value:
+def is_nonzero(builder: Builder, value: Value) -> ir.Value:
     return _any(builder, builder.fcmp_unordered("!=", value.ir, filled(value.ir, 0.0)))
 
 
 def _multiply_add(
-    builder: ir.IRBuilder, a: ir.Value, x: ir.Value, addend: ir.Value, dtype: types.Type
+    builder: Builder, a: ir.Value, x: ir.Value, addend: ir.Value, dtype: types.Type
 ) -> ir.Value:
     def fused(*operands: ir.Value) -> ir.Value:
         return call(builder, "llvm.fmuladd", x.type, [x.type], *operands)
@@ -281,14 +269,14 @@ def _multiply_add(
 
 
 @operation(lambda total, a, x: total)
-def minus_product(builder: ir.IRBuilder, total: Value, a: Value, x: Value) -> ir.Value:
+def minus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Value:
     """total - a x, fused where the processor can. A single a serves every lane."""
     factor = builder.fneg(_repeated(builder, a.ir, x.ir))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
 
 
 @operation(lambda total, partial: total)
-def plus_lanes(builder: ir.IRBuilder, total: Value, partial: Value) -> ir.Value:
+def plus_lanes(builder: Builder, total: Value, partial: Value) -> ir.Value:
     """One number plus the pairwise sum of the lanes of ``partial``."""
     vector = partial.ir
     while (half := vector.type.count // 2) >= total.ir.type.count:
@@ -297,9 +285,7 @@ def plus_lanes(builder: ir.IRBuilder, total: Value, partial: Value) -> ir.Value:
     return builder.fadd(total.ir, vector)
 
 
-def _divide_real(
-    builder: ir.IRBuilder, total: ir.Value, diagonal: ir.Value, limit: float
-) -> ir.Value:
+def _divide_real(builder: Builder, total: ir.Value, diagonal: ir.Value, limit: float) -> ir.Value:
     size = magnitude(builder, diagonal)
     extreme = builder.or_(
         builder.fcmp_ordered("<", size, filled(size, 1 / limit)),
@@ -316,7 +302,7 @@ def _divide_real(
 
 
 def _divide_complex(
-    builder: ir.IRBuilder, total: ir.Value, diagonal: ir.Value, dtype: types.Type
+    builder: Builder, total: ir.Value, diagonal: ir.Value, dtype: types.Type
 ) -> ir.Value:
     width = component(dtype).bitwidth
     unit, top = (1 << 52, 2046) if width == 64 else (1 << 23, 254)
@@ -341,7 +327,7 @@ def _divide_complex(
 
 
 @operation(lambda total, diagonal: total)
-def divided(builder: ir.IRBuilder, total: Value, diagonal: Value) -> ir.Value:
+def divided(builder: Builder, total: Value, diagonal: Value) -> ir.Value:
     """total / diagonal. A single diagonal serves every lane.
 
     The reciprocal does not wait for ``total``, which takes the division off the critical path. It

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from ..._types import Array
-from .intrinsics import I32, I64, Value, call, operation, word
+from .intrinsics import I32, I64, Builder, Value, call, operation, word
 from .jit import helper
 
 # ``progress`` starts as int64 zeros: the next ticket, and a cache line on, the done flags.
@@ -22,12 +22,12 @@ NONE_LEFT, NOT_READY = -1, -2
 
 
 @operation(lambda progress, at: types.int64)
-def _acquire(builder: ir.IRBuilder, progress: Value, at: Value) -> ir.Value:
+def _acquire(builder: Builder, progress: Value, at: Value) -> ir.Value:
     return builder.load_atomic(builder.gep(progress.ir, [at.ir]), "acquire", 8)
 
 
 @operation(lambda progress, ticket: types.boolean)
-def _claim(builder: ir.IRBuilder, progress: Value, ticket: Value) -> ir.Value:
+def _claim(builder: Builder, progress: Value, ticket: Value) -> ir.Value:
     following = builder.add(ticket.ir, I64(1))
     outcome = builder.cmpxchg(
         builder.gep(progress.ir, [I64(NEXT)]), ticket.ir, following, "monotonic"
@@ -36,13 +36,13 @@ def _claim(builder: ir.IRBuilder, progress: Value, ticket: Value) -> ir.Value:
 
 
 @operation(lambda progress, ticket: types.none)
-def mark_done(builder: ir.IRBuilder, progress: Value, ticket: Value) -> None:
+def mark_done(builder: Builder, progress: Value, ticket: Value) -> None:
     flag = builder.gep(progress.ir, [builder.add(ticket.ir, I64(DONE))])
     builder.store_atomic(I64(1), flag, "release", 8)
 
 
 @operation(lambda: types.none)
-def _give_way(builder: ir.IRBuilder) -> None:
+def _give_way(builder: Builder) -> None:
     call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32, [])
 
 
