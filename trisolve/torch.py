@@ -22,7 +22,7 @@ from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
 from ._frameworks import rules
 from ._frameworks.arguments import check_operands, check_pattern, check_shapes, unflipped
 from ._frameworks.operations import OPERATIONS, Owner, result_shape, run
-from ._solve.keys import hold_keys_as, owner_of, pinned
+from ._solve.keys import owner_of, pinned, use_symbols
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
 from ._types import ArrayLike, DeviceArray
@@ -37,6 +37,15 @@ _KEYS = "CPU CUDA AutogradCPU AutocastCPU AutocastCUDA ADInplaceOrView BackendSe
 _USUAL = reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)) for key in _KEYS.split()))
 _XP = SimpleNamespace(broadcast_shapes=torch.broadcast_shapes, broadcast_to=torch.broadcast_to)
 _XP.moveaxis = torch.movedim  # Its alias, torch.moveaxis, fails inside vmap.
+
+
+class _Symbol(DynamicInt):
+    """An int that ``torch.compile`` leaves out of the graph, even in a module or a global."""
+
+    __repr__ = int.__repr__
+
+
+use_symbols(_Symbol)
 
 
 def _empty(name: str, owner: Holder, nnz: int, transpose: bool, *operands: Tensor) -> Tensor:
@@ -74,8 +83,15 @@ def _is_usual(operands: tuple[Tensor, ...]) -> bool:
     return not keys & ~_USUAL.raw_repr()
 
 
+def _numbers(owner: Any) -> tuple[int, int, int]:
+    """An owner's key, rows and values: symbols for ``torch.compile``, and constants for export."""
+    # In PyTorch 2.11, is_exporting() is true under torch.compile too.
+    is_symbolic = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    return owner._symbols if is_symbolic else owner._numbers
+
+
 def _dispatched(name: str, owner: Holder, *rest: Any) -> Tensor:
-    owner = owner if isinstance(owner, Tensor) else torch.ops.trisolve.pin(owner._key)
+    owner = owner if isinstance(owner, Tensor) else torch.ops.trisolve.pin(_numbers(owner)[0])
     return getattr(torch.ops.trisolve, name).default(owner, *rest)
 
 
@@ -159,7 +175,6 @@ def _define(
 
 _fake_pin = partial(torch.empty, 1, dtype=torch.int64, device="cpu")
 _define("pin", "SymInt key", lambda key: torch.from_numpy(pinned(key)), lambda key: _fake_pin())
-hold_keys_as(DynamicInt)  # A plain int in a module or a global would be compiled into the graph.
 # A compiler would drop a plain clone, and keep the user's array for the backward pass.
 _define("copy", "Tensor array", torch.clone, torch.empty_like)
 for _name in OPERATIONS:
@@ -176,7 +191,7 @@ def _in_graph(key: int, nnz: int, *rest: Any) -> Tensor:
 
 def _broadcast(owner: Owner, nnz: int, *rest: Any) -> Tensor:
     if torch.compiler.is_compiling():
-        return _in_graph(owner._key, nnz, *rest)
+        return _in_graph(_numbers(owner)[0], nnz, *rest)
     return rules.broadcast(_XP, partial(_call, owner, nnz), *rest)
 
 
@@ -188,16 +203,6 @@ def _tensor(given: Operand, name: str, beside: object = None) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.ops.trisolve.copy(torch.as_tensor(np.asarray(given), device=device))
     return torch.as_tensor(as_array(given, name).copy(), device=device)
-
-
-def _sizes(owner: Owner, b: Tensor, nnz: int = 0) -> tuple[int, int]:
-    """The rows and values that operands must have. A graph checks those as it runs instead.
-
-    Read from a module's attribute, each size would be compiled for.
-    """
-    if torch.compiler.is_compiling() and b.ndim:
-        return b.shape[-2:][0], nnz
-    return owner._n, getattr(owner, "nnz", 0)
 
 
 def _as(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
@@ -237,7 +242,7 @@ def solve(P: Pattern, values: Operand, b: Operand, trans: str = "N") -> Tensor:
         refuse_sparse_values(values)
     values, b = _tensor(values, "values", b), _tensor(b, "b", values)
     check_pattern(P)
-    check_shapes(values, b, *_sizes(P, b, *values.shape[-1:]))
+    check_shapes(values, b, *_numbers(P)[1:])
     values, b = _as(torch.promote_types(values.dtype, b.dtype), values, b)
     given = _conjugate(values) if conjugate else values
     return _broadcast(P, values.shape[-1], "solve", transpose, given, b)
@@ -262,7 +267,7 @@ def apply(M: Inverse, b: Operand) -> Tensor:
     tensor([1., 1.])
     """
     (M, transpose, conjugate), b = unflipped(M), _tensor(b, "b")
-    check_rows(tuple(b.shape), _sizes(M, b)[0], batched=True)
+    check_rows(tuple(b.shape), _numbers(M)[1], batched=True)
     (b,) = _as(b.dtype, b)
     b = b.to(torch.promote_types(b.dtype, torch.cfloat)) if M._is_complex else b
     x = _broadcast(M, 0, "apply", transpose, _conjugate(b) if conjugate else b)

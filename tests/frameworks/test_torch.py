@@ -513,9 +513,27 @@ def test_a_compiled_module_takes_a_new_owner_on_each_call_with_few_graphs(compil
 
 def test_a_compiled_call_refuses_operands_of_other_sizes(compiled):
     P, T = trisolve.Pattern(SMALL), trisolve.TriangularSolver(SMALL)
-    for function, *operands in (solve, P, 3, 3), (solve, P, 4, 2), (apply, T, 3):
-        with pytest.raises(ValueError, match="do not fit"):
-            compiled(function)(operands[0], *map(torch.ones, operands[1:]))
+    for function, owner, *shapes in (solve, P, 3, 3), (solve, P, (), 2), (apply, T, 3):
+        with pytest.raises(ValueError, match=r"has (2 rows|3 entries)"):
+            compiled(function, fullgraph=False)(owner, *map(torch.ones, shapes))
+
+
+class Branching(Layer):
+    def forward(self, values, b):
+        return torch.cond(b.sum() > 0, lambda b: apply(self.owner, b), torch.clone, (b,))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "build"), [(Layer, trisolve.Pattern), (Branching, trisolve.TriangularSolver)]
+)
+def test_an_exported_module_runs_in_this_process(kind, build, strict):
+    layer, operands = kind(), (torch.tensor(SMALL.data), torch.tensor([2.0, 5]).double())
+    layer.owner = build(SMALL)
+    assert torch.export.export(layer, operands, strict=strict).module()(*operands).tolist() == [
+        1,
+        1,
+    ]
 
 
 def test_a_graph_holds_its_pattern_and_tensors_no_longer_than_it_lives():

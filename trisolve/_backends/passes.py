@@ -12,10 +12,10 @@ from .._types import Array, DType, Out
 from .base import ArrayOps, PlanSolve, Scaling
 
 # (values, b, dtype, out) -> x of that dtype, for b in the arithmetic's. All are row-major.
-Substitute: TypeAlias = Callable[..., Array]
+KernelCall: TypeAlias = Callable[..., Array]
 
 
-def in_order(ops: ArrayOps, substitute: Substitute, permutation: Permutation | None) -> Substitute:
+def in_order(ops: ArrayOps, substitute: KernelCall, permutation: Permutation | None) -> KernelCall:
     """The substitution for vectors in the order of A's rows: permute, solve, permute."""
     if permutation is None:
         return substitute
@@ -29,7 +29,7 @@ def in_order(ops: ArrayOps, substitute: Substitute, permutation: Permutation | N
 
 
 def in_passes(
-    ops: ArrayOps, substitute: Substitute, scaling: Scaling, route: Route, conjugate: bool = False
+    ops: ArrayOps, substitute: KernelCall, scaling: Scaling, route: Route, conjugate: bool = False
 ) -> PlanSolve:
     """Return the whole solve; see ``Plan.bind``. A pass with nothing to do is left out."""
     conjugate, dtype = conjugate and route.x.kind == "c", route.x

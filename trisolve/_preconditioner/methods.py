@@ -246,11 +246,11 @@ def _ssor(task: Task) -> Result:
 class Method(NamedTuple):
     run: Callable[[Task], Result]
     hermitian: bool  # Whether it reads one triangle's pattern, and U is always the adjoint of L.
-    packs: bool  # Whether it follows a task's packings, and itself checks what it writes.
+    takes_packings: bool  # Whether it writes through them, and itself checks what it writes.
 
 
 METHODS = {
-    "ic": Method(_ic, hermitian=True, packs=True),
-    "ilu": Method(_ilu, hermitian=False, packs=True),
-    "ssor": Method(_ssor, hermitian=False, packs=False),
+    "ic": Method(_ic, hermitian=True, takes_packings=True),
+    "ilu": Method(_ilu, hermitian=False, takes_packings=True),
+    "ssor": Method(_ssor, hermitian=False, takes_packings=False),
 }

@@ -14,7 +14,7 @@ from .._data.sparsity import Permutation, inverted
 from .._data.validation import as_matrix, as_permutation
 from .._solve import pickling
 from .._solve.analysis import Analysis
-from .._solve.operator import Inverse, with_same_options
+from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.pickling import damaged, validating
 from .._solve.stages import Permute, Stage, Substitute
 from .._types import ArrayLike, HostArray
@@ -22,7 +22,7 @@ from .factorise import Factors
 from .methods import METHODS
 from .recipe import Recipe
 from .structure import Structure
-from .update import Factored, Refactoriser
+from .update import LoadedFactors, Refactoriser
 
 Orders: TypeAlias = tuple[HostArray, HostArray] | None  # SuperLU's perm_r and perm_c.
 
@@ -86,18 +86,20 @@ class Preconditioner(Inverse):
         upper = factors.upper.sparsity if factors.upper else None
         structure = structure or Structure(factors.lower.sparsity, upper, None)
         with backend.active():
-            folded, ends = _permuting(orders, backend)
+            folded, permutes = _permuting(orders, backend)
             analyses = [Analysis(part.in_order(folded), backend) for part in structure.triangles]
             shared = Refactoriser(recipe, structure, analyses)
-            self._set_up(shared.rounded(factors, options, again=False), shared, orders, ends)
+            self._set_up(shared.load(factors, options, is_first=True), shared, orders, permutes)
 
     def _set_up(
-        self, factored: Factored, shared: Refactoriser, orders: Orders, ends: list[Stage]
+        self, loaded: LoadedFactors, shared: Refactoriser, orders: Orders, permutes: list[Stage]
     ) -> None:
-        lower, *upper = factored.values
+        lower, *upper = loaded.values
         second = Substitute(upper[0]) if upper else Substitute(lower).flipped(True, True)
-        super().__init__(lower.dtype, [*ends[:1], Substitute(lower), second, *ends[1:]], lower)
-        self._factored, self._shared, self._orders, self._ends = factored, shared, orders, ends
+        super().__init__(
+            lower.dtype, [*permutes[:1], Substitute(lower), second, *permutes[1:]], lower
+        )
+        self._loaded, self._shared, self._orders, self._permutes = loaded, shared, orders, permutes
 
     @property
     def L(self) -> sp.csr_array:
@@ -105,7 +107,7 @@ class Preconditioner(Inverse):
 
     @property
     def U(self) -> sp.csr_array:
-        _, *upper = self._factored.values
+        _, *upper = self._loaded.values
         return upper[0].triangle.to_scipy() if upper else self.L.conj().T.tocsr()
 
     @property
@@ -118,19 +120,19 @@ class Preconditioner(Inverse):
 
     @property
     def shift(self) -> float | None:
-        return self._factored.shift
+        return self._loaded.shift
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
-        parts = {"LU"[side]: values.info for side, values in enumerate(self._factored.values)}
-        orders = sum(array.nbytes for array in arrays_in(self._ends))
+        parts = {"LU"[side]: values.info for side, values in enumerate(self._loaded.values)}
+        orders = sum(array.nbytes for array in arrays_in(self._permutes))
         return {
             "method": self._shared.recipe.name,
             "device": self._backend.name,
             "bytes": orders + sum(part["bytes"] for part in parts.values()),
             "host_bytes": host_bytes(vars(self)),
-            "underflows": self._factored.underflows + sum(p["underflows"] for p in parts.values()),
+            "underflows": self._loaded.underflows + sum(p["underflows"] for p in parts.values()),
             **parts,
         }
 
@@ -153,18 +155,18 @@ class Preconditioner(Inverse):
             )
         try:
             with self._backend.active():
-                shared = self._shared.completed_by(A := as_matrix(A))
-                factored = shared.factorise(A, self._values.options)
+                shared = self._shared.with_known_upper(A := as_matrix(A))
+                loaded = shared.factorise(A, self._values.options)
         except (LinAlgError, OverflowError) as error:
-            with_same_options(error)
+            say_options_are_kept(error)
             raise
         new = type(self).__new__(type(self))
-        new._set_up(factored, shared, self._orders, self._ends)
+        new._set_up(loaded, shared, self._orders, self._permutes)
         return new
 
     def __getstate__(self) -> dict[str, Any]:
         recipe, structure = self._shared.recipe, self._shared.structure
-        values, shift, underflows = self._factored
+        values, shift, underflows = self._loaded
         triangles = [pickling.dump_triangle(own.triangle) for own in values]
         spare = structure.upper if len(values) == 1 else None  # SSOR may need a U again.
         return {
@@ -210,7 +212,7 @@ def _load(state: dict[str, Any]) -> Contents:
     shapes = [triangle.data.shape for triangle in factors.triangles if recipe.fill]
     fits = [mask.shape for mask in is_fill] == shapes
     if method := METHODS.get(recipe.method):
-        fits &= not method.packs or (not spare and method.hermitian == (upper is None))
+        fits &= not method.takes_packings or (not spare and method.hermitian == (upper is None))
         fits &= not orders or np.array_equal(*orders)
         structure = Structure(
             lower.sparsity, positions, inverted(orders[0]) if orders else None, is_fill

@@ -46,11 +46,6 @@ class Gatherer:
         self._to_pattern = to_pattern
         self._maps: dict[tuple[Hashable, bool], EntryMap | None] = {}  # By target and memory.
 
-    @staticmethod
-    def from_order_of(target: Target, nnz: int) -> "Gatherer":
-        """A gatherer of values that lie in a target's order, for a pattern of nnz entries."""
-        return Gatherer(lambda: EntryMap(target.slots(nnz)[0]))
-
     def map_to(self, ops: ArrayOps, target: Target) -> EntryMap | None:
         """The map to a target, in the memory that ``ops`` works in. It is built once."""
         if (key := (target.key, isinstance(ops, HostOps))) not in self._maps:
@@ -72,20 +67,22 @@ class Analysis:
         self.sparsity, self.backend = sparsity, backend
         self._plans: dict[tuple[bool, int], Plan] = {}  # By direction and columns.
         self._first: tuple[Plan, Target] | None = None
-        self._from_first: Gatherer | None = None
-        self.from_pattern = Gatherer()
         self.diagonal = Target("diagonal", sparsity.diagonal_by_rows_of_a)
 
     def plan(
         self, transpose: bool, k: int = 1, items: int = 1, once: bool = False
     ) -> tuple[Plan, Target]:
         """The plan for k right-hand sides, and the order of its values; see ``Backend.pick``."""
-        sparsity, found = self.sparsity, list[tuple[Sparsity, HostArray | None]]()
+        sparsity, found = self.sparsity, None
 
         def triangle() -> tuple[Sparsity, HostArray | None]:
-            """The plan's own, and its entries' offsets. A transpose lasts as long as the target."""
-            found[:] = found or [sparsity.transposed() if transpose else (sparsity, None)]
-            return found[0]
+            """The one that is planned, and the offsets of its entries in the sparsity.
+
+            A transpose is too large to keep, so it is made once for this call and its target.
+            """
+            nonlocal found
+            found = found or (sparsity.transposed() if transpose else (sparsity, None))
+            return found
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
@@ -101,9 +98,11 @@ class Analysis:
         self._first = self._first or self.plan(False)
         return self._first
 
-    @property
-    def from_first(self) -> Gatherer:
-        """Brings the first plan's values to any other order."""
-        if self._from_first is None:
-            self._from_first = Gatherer.from_order_of(self.first[1], self.sparsity.nnz)
-        return self._from_first
+
+class Maps:
+    """The maps between an analysis' own orders. Those who get new values keep and share them."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        nnz = analysis.sparsity.nnz
+        self.from_pattern = Gatherer()
+        self.from_first = Gatherer(lambda: EntryMap(analysis.first[1].slots(nnz)[0]))

@@ -9,27 +9,31 @@ import numpy as np
 from .._types import HostArray
 
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_key_type = int
+_symbol = int
 
 
 class _Pinned(np.ndarray):
     owner: object
 
 
-def new_key(owner: object) -> int:
-    """A new number for the owner. It is random, so another process's graph finds no stranger."""
-    key = int.from_bytes(os.urandom(7))
-    _owners[key] = owner
-    return _key_type(key)
+def register(owner: Any, n: int, nnz: int = 0) -> None:
+    """Give an owner its ``_key``, and what a graph knows of it: that, its rows and its values.
+
+    The key is random, so a graph that another process saved finds nothing instead of a stranger.
+    """
+    owner._key = int.from_bytes(os.urandom(7))
+    owner._numbers = owner._key, n, nnz
+    owner._symbols = tuple(map(_symbol, owner._numbers))
+    _owners[owner._key] = owner
 
 
-def hold_keys_as(key_type: type[int]) -> None:
-    """Make the ``_key`` of every owner, present and future, an instance of this class."""
-    global _key_type
-    _key_type = key_type
+def use_symbols(symbol: type[int]) -> None:
+    """Make the ``_symbols`` of every owner, present and future, instances of this class."""
+    global _symbol
+    _symbol = symbol
     for reference in _owners.valuerefs():
         if (owner := reference()) is not None:
-            owner._key = key_type(reference.key)
+            owner._symbols = tuple(map(symbol, owner._numbers))
 
 
 def owner_of(key: int) -> Any:

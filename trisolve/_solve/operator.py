@@ -13,7 +13,7 @@ from .._data.arrays import Layout, device_of, like, may_overlap
 from .._data.vectors import as_columns, as_mode, as_out
 from .._types import Array, ArrayLike, DType, Mode, Out, Solve
 from .algebra import Operator
-from .keys import new_key
+from .keys import register
 from .stages import Stage, bind, flipped
 from .values import Values
 
@@ -44,7 +44,8 @@ class Inverse(Operator):
         self.__dict__.update(_scipy_fields(dtype, self._n))
         self._stages, self._values, self._backend = stages, values, values.analysis.backend
         self._solves: dict[Hashable, Solve] = {}
-        self._key, self._is_complex = new_key(self), dtype.kind == "c"
+        self._is_complex = dtype.kind == "c"
+        register(self, self._n)
 
     def _result_dtype(self, b: DType) -> DType:
         return self._values.options.route(self._values.dtype, b).result
@@ -60,6 +61,7 @@ class Inverse(Operator):
         return solve(b, out)
 
     def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
+        """Check b and ``out``, bring b to the back end, and return x as an array of its kind."""
         b = as_columns(b, self._n)
         target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
         with self._backend.active():
@@ -115,7 +117,7 @@ def copy_into(out: Array, x: Array) -> None:
         backend.convert(backend.to_device(x), out.dtype, out=out)
 
 
-def with_same_options(error: Exception) -> None:
+def say_options_are_kept(error: Exception) -> None:
     """Add to an error that ``with_values`` takes none of the options that it may suggest."""
     error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
 

@@ -22,7 +22,7 @@ from .._types import Array, ArrayLike, DType, HostArray, Mode, Out, SparseMatrix
 from .analysis import Analysis
 from .entries import Entries
 from .input_map import InputMap
-from .keys import new_key
+from .keys import register
 from .operator import remember
 from .pickling import VERSION, checked_state, damaged, validating
 
@@ -134,7 +134,8 @@ class Pattern:
         self._in_place = _plans_in_place(entries, sparsity.lower) if as_listed else []
         self._analyses: dict[int | None, Analysis] = {}  # By GPU; None is the host.
         self._solves: dict[Hashable, PlanSolve] = {}
-        self._n, self._nnz, self._key = entries.n, entries.nnz, new_key(self)
+        self._n, self._nnz = entries.n, entries.nnz
+        register(self, self._n, self._nnz)
 
     @property
     def shape(self) -> tuple[int, int]:

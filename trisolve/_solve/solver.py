@@ -15,8 +15,8 @@ from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_matrix
 from .._data.vectors import as_mode, as_sparse_columns
 from .._types import ArrayLike
-from .analysis import Analysis, Gatherer
-from .operator import Inverse, with_same_options
+from .analysis import Analysis
+from .operator import Inverse, say_options_are_kept
 from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
 from .sparse import SparseSolve
 from .stages import Substitute
@@ -101,8 +101,8 @@ class TriangularSolver(Inverse):
         self, triangle: Triangle, options: Options, backend: Backend, unit: bool, check: bool
     ) -> None:
         analysis = Analysis(triangle.sparsity, backend)
-        with backend.active():  # Most solvers never get new values, so this gatherer is dropped.
-            values = Values.rounded(analysis, triangle, options, Gatherer(), both=False)
+        with backend.active():
+            values = Values.from_triangle(analysis, None, triangle, options)
         self._set_up(values, Updater(analysis, unit, check))
 
     def _set_up(self, values: Values, updater: Updater) -> None:
@@ -159,7 +159,7 @@ class TriangularSolver(Inverse):
             with self._backend.active():
                 values = self._updater.values(as_matrix(A), self._values.options)
         except (LinAlgError, OverflowError) as error:
-            with_same_options(error)
+            say_options_are_kept(error)
             raise
         solver = type(self).__new__(type(self))
         solver._set_up(values, self._updater)

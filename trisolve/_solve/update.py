@@ -7,7 +7,7 @@ from .._data.formats import numeric
 from .._data.options import Options
 from .._data.triangle import Triangle, check_size, outside_pattern, singular, triangle_of
 from .._types import Array, DType, Matrix
-from .analysis import PATTERN_ORDER, Analysis, Gatherer
+from .analysis import PATTERN_ORDER, Analysis, Gatherer, Maps
 from .input_map import InputMap, Listing
 from .rounding import narrows, needs_shifts, stored_dtype
 from .values import Values
@@ -18,6 +18,7 @@ class Updater:
 
     def __init__(self, analysis: Analysis, unit: bool, check: bool) -> None:
         self._analysis, self.unit, self.check = analysis, unit, check
+        self._maps = Maps(analysis)
         self._last: InputMap | None = None
 
     def values(self, A: Matrix, options: Options) -> Values:
@@ -33,41 +34,43 @@ class Updater:
                 triangle_of(listing.matrix, sparsity.lower, self.unit, self.check)
             raise outside_pattern(entry)
         exact = self._exact(input_map, ops, data, dtype, options)
-        return exact or self._rounded(input_map, data, dtype, options)
+        return exact or self._through_host(input_map, data, dtype, options)
 
     def _exact(
-        self, maps: InputMap, ops: ArrayOps, data: Array, dtype: DType, options: Options
+        self, listed: InputMap, ops: ArrayOps, data: Array, dtype: DType, options: Options
     ) -> Values | None:
         """The values, unless they must be rounded or scaled."""
         analysis, stored = self._analysis, stored_dtype(dtype, options)
-        if narrows(dtype, options) or (maps.has_sums and stored.itemsize < data.itemsize):
+        if narrows(dtype, options) or (listed.has_sums and stored.itemsize < data.itemsize):
             return None
-        gatherer: Gatherer = maps
-        if maps.has_sums and stored != data.dtype:  # Duplicates add up before they widen.
-            data = maps.gather(ops, data, PATTERN_ORDER, data.dtype)
-            gatherer = analysis.from_pattern
+        gatherer: Gatherer = listed
+        if listed.has_sums and stored != data.dtype:  # Duplicates add up before they widen.
+            data = listed.gather(ops, data, PATTERN_ORDER, data.dtype)
+            gatherer = self._maps.from_pattern
         plan, target = analysis.first
         array = gatherer.gather(ops, data, target, stored, persistent=True)
         if needs_shifts(ops, array, dtype, options):
             return None
         scaling = UNSCALED
         if options.may_normalise or not self.unit:  # In a plan, the diagonal lies close together.
-            diagonal = analysis.from_first.gather(ops, array, analysis.diagonal, stored)
+            diagonal = self._maps.from_first.gather(ops, array, analysis.diagonal, stored)
             _refuse_zeros(ops, diagonal)
             scaling = Scaling(weights=ops.weights(diagonal)) if options.may_normalise else scaling
         if ops is not analysis.backend:
             upload = analysis.backend.persistent
             array, scaling = upload(array), scaling.moved(upload)
-        return Values(analysis, dtype, options, {plan: array}, scaling)
+        return Values(analysis, self._maps, dtype, options, {plan: array}, scaling)
 
-    def _rounded(self, input_map: InputMap, data: Array, dtype: DType, options: Options) -> Values:
-        """The values, by way of the host."""
+    def _through_host(
+        self, input_map: InputMap, data: Array, dtype: DType, options: Options
+    ) -> Values:
+        """The values, rounded and scaled on the host."""
         analysis, data = self._analysis, to_host(data)
         ordered = input_map.gather(HOST, data, PATTERN_ORDER, data.dtype)
-        diagonal = analysis.from_pattern.gather(HOST, ordered, analysis.diagonal, data.dtype)
+        diagonal = self._maps.from_pattern.gather(HOST, ordered, analysis.diagonal, data.dtype)
         _refuse_zeros(HOST, diagonal)
         triangle = Triangle(analysis.sparsity, data.copy() if ordered is data else ordered, dtype)
-        return Values.rounded(analysis, triangle, options, analysis.from_pattern, both=False)
+        return Values.from_triangle(analysis, self._maps, triangle, options)
 
 
 def _refuse_zeros(ops: ArrayOps, diagonal: Array) -> None:

@@ -11,7 +11,7 @@ from .._data.options import Options
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
 from .._types import Array, DType, HostArray, Solve
-from .analysis import PATTERN_ORDER, Analysis, Gatherer, Target
+from .analysis import PATTERN_ORDER, Analysis, Maps, Target
 from .rounding import Rounded, round_triangle
 
 
@@ -19,49 +19,57 @@ class Values:
     """An array for each plan in use, and the unrounded data only where rounding lost something.
 
     The arrays are in the back end's memory, and one is always that of ``analysis.first``. ``dtype``
-    is that of the user's matrix. Call everything but ``triangle`` and ``info`` inside
-    ``backend.active()``. Threads may race here as in ``Analysis``.
+    is that of the user's matrix. A first set of values has no ``maps``: most solvers never get
+    another, so it drops each map after use. Threads may race here as in ``Analysis``.
     """
 
     def __init__(
         self,
         analysis: Analysis,
+        maps: Maps | None,
         dtype: DType,
         options: Options,
         arrays: dict[Plan, Array],
         scaling: Scaling = UNSCALED,
         unrounded: HostArray | None = None,
     ) -> None:
-        self.analysis, self.dtype, self.options = analysis, dtype, options
+        self.analysis, self._maps, self.dtype, self.options = analysis, maps, dtype, options
         self._arrays, self._unrounded = arrays, unrounded
         # By direction. A transpose that is rounded apart gets its own when it is first used.
         self._scalings = {False: scaling, True: scaling} if unrounded is None else {False: scaling}
         self._underflows = self._subnormals = 0  # The most in either direction.
 
     @classmethod
-    def rounded(
-        cls, analysis: Analysis, triangle: Triangle, options: Options, maps: Gatherer, both: bool
+    def from_triangle(
+        cls,
+        analysis: Analysis,
+        maps: Maps | None,
+        triangle: Triangle,
+        options: Options,
+        with_transpose: bool = False,
     ) -> "Values":
-        """Round a triangle, whose data they may keep, for one direction or for ``both``."""
+        """Round a triangle on the host, whose data they may keep, for the first plan."""
         rounded = round_triangle(triangle, options)
         scaling = rounded.scaling.moved(analysis.backend.persistent)
         unrounded = triangle.data if rounded.is_lossy else None
-        values = cls(analysis, triangle.dtype, options, {}, scaling, unrounded)
-        values._add(*analysis.first, rounded, maps)
-        if both:
-            rounded = values._rounded(transpose=True) if rounded.is_lossy else rounded
-            values._add(*analysis.plan(transpose=True), rounded, maps)
+        values = cls(analysis, maps, triangle.dtype, options, {}, scaling, unrounded)
+        values._add(*analysis.first, rounded)
+        if with_transpose:
+            rounded = values._round(transpose=True) if rounded.is_lossy else rounded
+            values._add(*analysis.plan(transpose=True), rounded)
         return values
 
-    def _rounded(self, transpose: bool) -> Rounded:
+    def _round(self, transpose: bool) -> Rounded:
+        """Round the unrounded data again, and keep the scaling of that direction."""
         rounded = round_triangle(self.triangle, self.options, transpose)
         if transpose not in self._scalings:
             self._scalings[transpose] = rounded.scaling.moved(self.analysis.backend.persistent)
         return rounded
 
-    def _add(self, plan: Plan, target: Target, rounded: Rounded, maps: Gatherer) -> None:
+    def _add(self, plan: Plan, target: Target, rounded: Rounded) -> None:
         """Give a plan values that were rounded on the host."""
-        array = maps.gather(HOST, rounded.data, target, rounded.data.dtype)
+        maps = self._maps or Maps(self.analysis)
+        array = maps.from_pattern.gather(HOST, rounded.data, target, rounded.data.dtype)
         self._underflows = max(self._underflows, rounded.underflows)
         self._subnormals = max(self._subnormals, rounded.subnormals)
         self._arrays.setdefault(plan, self.analysis.backend.persistent(array))
@@ -72,11 +80,11 @@ class Values:
         call = Call(self.options.route(self.dtype, b.dtype), conjugate, b, x)
         plan, target = analysis.plan(transpose, call.k)
         if plan not in self._arrays and self._unrounded is not None:
-            self._add(plan, target, self._rounded(transpose), analysis.from_pattern)
+            self._add(plan, target, self._round(transpose))
         elif plan not in self._arrays:
-            first = self._arrays[analysis.first[0]]
+            first, maps = self._arrays[analysis.first[0]], self._maps or Maps(analysis)
             with backend.setup_stream():
-                array = analysis.from_first.gather(backend, first, target, first.dtype, True)
+                array = maps.from_first.gather(backend, first, target, first.dtype, True)
             self._arrays.setdefault(plan, array)
         array = self._arrays[plan]
         return partial(plan.bind(Layout.of(array), self._scalings[transpose], call), array)
@@ -84,13 +92,12 @@ class Values:
     @property
     def triangle(self) -> Triangle:
         """The triangle on the host, before rounding. Never write to it."""
-        sparsity, data = self.analysis.sparsity, self._unrounded
+        analysis, data = self.analysis, self._unrounded
         if data is None:
-            plan, target = self.analysis.first
-            back = Gatherer.from_order_of(target, sparsity.nnz)  # Its map is not worth keeping.
-            first, dtype = to_host(self._arrays[plan]), working_dtype(self.dtype)
-            data = back.gather(HOST, first, PATTERN_ORDER, dtype)
-        return Triangle(sparsity, data, self.dtype)
+            with analysis.backend.active(), analysis.backend.setup_stream():
+                first, dtype = to_host(self._arrays[analysis.first[0]]), working_dtype(self.dtype)
+            data = Maps(analysis).from_first.gather(HOST, first, PATTERN_ORDER, dtype)
+        return Triangle(analysis.sparsity, data, self.dtype)
 
     @property
     def info(self) -> dict[str, Any]:

@@ -125,6 +125,28 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
     assert 0 < len(solver._solves) < len(cases)
 
 
+@pytest.mark.parametrize("storage", ["float64", "float16"])
+def test_a_solver_without_new_values_keeps_no_map_on_the_gpu(emulated, cupy, storage):
+    def allocated():
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
+        return emulated.emulator.allocated
+
+    solver = emulated.solver(patterns.triangle("grid", 5000), storage=storage)
+    before, counted = allocated(), solver.info["bytes"]
+    emulated.apply(solver, np.ones(5000), "T")
+    assert allocated() - before - (solver.info["bytes"] - counted) < solver.info["nonzeros"]
+
+
+def test_reading_the_values_back_does_not_wait_for_the_callers_stream(emulated, cupy):
+    solver, M = emulated.solver(L), emulated.build(trisolve.ilu0, A)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        emulated.emulator.reset()
+        pickle.dumps(solver), solver.solve_sparse(b), M.U
+    assert "download" in dict(emulated.emulator.log)
+    assert stream.ptr not in {queue for _, queue in emulated.emulator.log}
+
+
 def test_construction_ends_with_the_plan_on_the_device(emulated):
     solver = emulated.solver(L)
     assert emulated.emulator.log[-1][0] == "synchronize"
