@@ -74,18 +74,25 @@ class Values:
         self._subnormals = max(self._subnormals, rounded.subnormals)
         self._arrays.setdefault(plan, self.analysis.backend.persistent(array))
 
+    def _from_first(self, target: Target) -> Array:
+        """The first plan's values in another order, in the back end's memory."""
+        backend, first = self.analysis.backend, self._arrays[self.analysis.first[0]]
+        with backend.setup_stream():
+            if self._maps:
+                return self._maps.from_first.gather(backend, first, target, first.dtype, True)
+            # By way of the host, since to free a map on a GPU would wait for the caller's work.
+            gatherer = Maps(self.analysis).from_first
+            return backend.persistent(gatherer.gather(HOST, to_host(first), target, first.dtype))
+
     def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
         """Return the solve for arrays that lie so. Its plan gets values when it is first used."""
-        analysis, backend = self.analysis, self.analysis.backend
         call = Call(self.options.route(self.dtype, b.dtype), conjugate, b, x)
-        plan, target = analysis.plan(transpose, call.k)
-        if plan not in self._arrays and self._unrounded is not None:
-            self._add(plan, target, self._round(transpose))
-        elif plan not in self._arrays:
-            first, maps = self._arrays[analysis.first[0]], self._maps or Maps(analysis)
-            with backend.setup_stream():
-                array = maps.from_first.gather(backend, first, target, first.dtype, True)
-            self._arrays.setdefault(plan, array)
+        plan, target = self.analysis.plan(transpose, call.k)
+        if plan not in self._arrays:
+            if self._unrounded is None:
+                self._arrays.setdefault(plan, self._from_first(target))
+            else:
+                self._add(plan, target, self._round(transpose))
         array = self._arrays[plan]
         return partial(plan.bind(Layout.of(array), self._scalings[transpose], call), array)
 

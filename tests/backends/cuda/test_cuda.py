@@ -138,6 +138,20 @@ def test_a_solver_without_new_values_keeps_no_map_on_the_gpu(emulated, cupy, sto
     assert allocated() - before - (solver.info["bytes"] - counted) < solver.info["nonzeros"]
 
 
+@pytest.mark.parametrize("updated", [False, True])
+def test_the_first_transposed_solve_neither_frees_nor_waits(emulated, cupy, monkeypatch, updated):
+    """cudaFree waits for all streams."""
+    solver, rhs, freed = emulated.solver(L), emulated.array(b), []
+    solver = solver.with_values(emulated.matrix(L)) if updated else solver
+    gc.collect()
+    with cupy.cuda.Stream(non_blocking=True) as stream, monkeypatch.context() as patched:
+        patched.setattr(emulated.emulator, "free", freed.append)
+        emulated.emulator.reset()
+        solver.solve(rhs, "T")
+    assert not freed
+    assert ("synchronize", stream.ptr) not in emulated.emulator.log
+
+
 def test_reading_the_values_back_does_not_wait_for_the_callers_stream(emulated, cupy):
     solver, M = emulated.solver(L), emulated.build(trisolve.ilu0, A)
     with cupy.cuda.Stream(non_blocking=True) as stream:
