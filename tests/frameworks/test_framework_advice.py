@@ -51,7 +51,7 @@ def traced(keep):
 
 
 def operator(*operands):
-    return torch.ops.trisolve.solve(torch.ops.trisolve.pin(P._key), 3, False, *operands)
+    return torch.ops.trisolve.solve(torch.ops.trisolve.pin(P._numbers[0]), 3, False, *operands)
 
 
 DIAGONAL = np.diag([2.0, 4])

@@ -47,7 +47,7 @@ class Posing:
 
 
 def test_numpy_values_may_change_before_the_backward_pass():
-    """JAX would share an array that is aligned to 64 bytes."""
+    """They must be copied: ``jax.device_put`` would share an array aligned to 64 bytes."""
     room = np.empty(16)
     values = room[-room.ctypes.data % 64 // 8 :][:3]
     values[:] = SMALL.data

@@ -433,7 +433,7 @@ def test_opcheck_passes(name):
     operands = {"apply": [b[0]], "sample": [b, 2 * b]}.get(name, [values, b])
     tensors = (torch.tensor(operand, requires_grad=True) for operand in operands)
     arguments = (
-        torch.ops.trisolve.pin(owner._key),
+        torch.ops.trisolve.pin(owner._numbers[0]),
         getattr(owner, "nnz", 0),
         True,
         *tensors,

@@ -95,10 +95,8 @@ def _checked_cut(
         if upper[1] < 0 and upper[0].sparsity.nnz > n:
             triangle, wrong_side = upper
     if check and wrong_side >= 0:
-        lower, value = (
-            triangle.sparsity.lower,
-            "stored" if name == PATTERN else matrix.data[wrong_side],
-        )
+        lower = triangle.sparsity.lower
+        value = "stored" if name == PATTERN else matrix.data[wrong_side]
         raise LinAlgError(
             f"{name} is not {'lower' if lower else 'upper'} triangular: entry "
             f"{entry_at(matrix, wrong_side)} is {value}. {_remedy(matrix, lower, name)}"

@@ -19,11 +19,12 @@ def _from_matrix(
     A = as_matrix(A)
     backend, ordering = backend_for(options, A), as_ordering(ordering, A.shape[0])
     source = source_of(A, recipe)
-    structure = structure_of(source.to_scipy(), recipe, ordering, METHODS[recipe.method].hermitian)
-    factor_map = FactorMap.of(source.to_scipy(), structure, recipe)
+    matrix = source.to_scipy()
+    structure = structure_of(matrix, recipe, ordering, METHODS[recipe.method].hermitian)
+    factor_map = FactorMap.of(matrix, structure, recipe)
     warn_if_unread(source, factor_map, recipe)
     factors = factorise(source, factor_map, recipe, options.scale)
-    del source, factor_map  # Planning needs the memory.
+    del source, matrix, factor_map  # Planning needs the memory.
     contents = Contents(factors, recipe, orders_of(structure.order), structure)
     return Preconditioner(contents, options, backend)
 

@@ -214,11 +214,8 @@ def _ssor(task: Task) -> Result:
     For a positive definite A the factors are then each other's adjoint. Only one is kept, so that
     rounding to ``storage`` cannot part them. The values are in their sparsities' order.
     """
-    factor_map, omega, matrix = (
-        task.factor_map,
-        float(task.recipe.parameter),
-        task.source.to_scipy(),
-    )
+    factor_map, omega = task.factor_map, float(task.recipe.parameter)
+    matrix = task.source.to_scipy()
     check_finite(matrix, None)
     lower, upper = (
         HOST.gather(task.values, EntryMap(sources), task.values.dtype)

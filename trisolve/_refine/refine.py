@@ -100,11 +100,8 @@ def _iterate(system: System, b: Column, settings: _Settings) -> _Run:
     ruin x where M is inexact and the rows differ in size.
     """
     steps, rtol, maxiter, restart, patience = settings
-    best, last_solved, history = (
-        Iterate(system.xp.zeros_like(b.values), b.values),
-        None,
-        list[float](),
-    )
+    best, last_solved = Iterate(system.xp.zeros_like(b.values), b.values), None
+    history: list[float] = []
     error = system.normwise_error(b, best)
     converged, first_stage, least = error <= rtol, True, _Rank(True, False, False, error)
     iterates, mark, idle = steps(system, b, best, Aim(system.weights, 0), restart), math.inf, 0

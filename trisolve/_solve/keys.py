@@ -17,14 +17,14 @@ class _Pinned(np.ndarray):
 
 
 def register(owner: Any, n: int, nnz: int = 0) -> None:
-    """Give an owner its ``_key``, and what a graph knows of it: that, its rows and its values.
+    """Give an owner the ``_numbers`` that a graph knows of it: a key, its rows and its values.
 
     The key is random, so a graph that another process saved finds nothing instead of a stranger.
     """
-    owner._key = int.from_bytes(os.urandom(7))
-    owner._numbers = owner._key, n, nnz
+    key = int.from_bytes(os.urandom(7))
+    owner._numbers = key, n, nnz
     owner._symbols = tuple(map(_symbol, owner._numbers))
-    _owners[owner._key] = owner
+    _owners[key] = owner
 
 
 def use_symbols(symbol: type[int]) -> None:

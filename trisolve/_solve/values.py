@@ -74,15 +74,20 @@ class Values:
         self._subnormals = max(self._subnormals, rounded.subnormals)
         self._arrays.setdefault(plan, self.analysis.backend.persistent(array))
 
+    def _download(self, target: Target, dtype: DType) -> HostArray:
+        """The first plan's values in another order, on the host."""
+        with self.analysis.backend.setup_stream():
+            first = to_host(self._arrays[self.analysis.first[0]])
+        return Maps(self.analysis).from_first.gather(HOST, first, target, dtype)
+
     def _from_first(self, target: Target) -> Array:
         """The first plan's values in another order, in the back end's memory."""
         backend, first = self.analysis.backend, self._arrays[self.analysis.first[0]]
-        with backend.setup_stream():
-            if self._maps:
-                return self._maps.from_first.gather(backend, first, target, first.dtype, True)
+        if not self._maps:
             # By way of the host, since to free a map on a GPU would wait for the caller's work.
-            gatherer = Maps(self.analysis).from_first
-            return backend.persistent(gatherer.gather(HOST, to_host(first), target, first.dtype))
+            return backend.persistent(self._download(target, first.dtype))
+        with backend.setup_stream():
+            return self._maps.from_first.gather(backend, first, target, first.dtype, True)
 
     def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
         """Return the solve for arrays that lie so. Its plan gets values when it is first used."""
@@ -99,12 +104,10 @@ class Values:
     @property
     def triangle(self) -> Triangle:
         """The triangle on the host, before rounding. Never write to it."""
-        analysis, data = self.analysis, self._unrounded
-        if data is None:
-            with analysis.backend.active(), analysis.backend.setup_stream():
-                first, dtype = to_host(self._arrays[analysis.first[0]]), working_dtype(self.dtype)
-            data = Maps(analysis).from_first.gather(HOST, first, PATTERN_ORDER, dtype)
-        return Triangle(analysis.sparsity, data, self.dtype)
+        if (data := self._unrounded) is None:
+            with self.analysis.backend.active():
+                data = self._download(PATTERN_ORDER, working_dtype(self.dtype))
+        return Triangle(self.analysis.sparsity, data, self.dtype)
 
     @property
     def info(self) -> dict[str, Any]:

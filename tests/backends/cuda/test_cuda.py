@@ -32,6 +32,18 @@ def cupy():
     return cupy
 
 
+@pytest.fixture
+def held(emulated, cupy):
+    """A function that gives the bytes of device memory that something still refers to."""
+
+    def measure():
+        gc.collect()
+        cupy.get_default_memory_pool().free_all_blocks()
+        return emulated.emulator.allocated
+
+    return measure
+
+
 def test_the_solve_runs_where_a_lives_and_returns_where_b_does(cuda, cupy):
     for matrix, home in (L, "cpu"), (cuda.matrix(L), "cuda:0"):
         solver = trisolve.TriangularSolver(matrix)
@@ -126,16 +138,11 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
 
 
 @pytest.mark.parametrize("storage", ["float64", "float16"])
-def test_a_solver_without_new_values_keeps_no_map_on_the_gpu(emulated, cupy, storage):
-    def allocated():
-        gc.collect()
-        cupy.get_default_memory_pool().free_all_blocks()
-        return emulated.emulator.allocated
-
+def test_a_solver_without_new_values_keeps_no_map_on_the_gpu(emulated, held, storage):
     solver = emulated.solver(patterns.triangle("grid", 5000), storage=storage)
-    before, counted = allocated(), solver.info["bytes"]
+    before, counted = held(), solver.info["bytes"]
     emulated.apply(solver, np.ones(5000), "T")
-    assert allocated() - before - (solver.info["bytes"] - counted) < solver.info["nonzeros"]
+    assert held() - before - (solver.info["bytes"] - counted) < solver.info["nonzeros"]
 
 
 @pytest.mark.parametrize("updated", [False, True])
@@ -305,12 +312,7 @@ def test_running_out_of_memory_at_any_point_leaves_the_solver_usable(emulated, c
     assert_array_equal(x.get(), expected)
 
 
-def test_device_memory_stays_flat_and_is_given_back(emulated, cupy):
-    def held():
-        gc.collect()
-        cupy.get_default_memory_pool().free_all_blocks()
-        return emulated.emulator.allocated
-
+def test_device_memory_stays_flat_and_is_given_back(emulated, held):
     tiny, rhs = sp.csr_array([[2.0, 0], [1, 4]]), emulated.array(b[:2])
     before, solver = held(), emulated.solver(tiny)
     solver.T @ rhs

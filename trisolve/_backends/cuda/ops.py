@@ -29,22 +29,18 @@ class DeviceOps:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.persistent = gpu, gpu.persistent
 
-    def _launch(self, spec: KernelSpec, name: str, threads: int, *arguments: object) -> None:
-        if threads:
-            self.gpu.kernel(spec, name).launch(-(-threads // THREADS), *arguments)
-
     def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> list[bool]:
         """Whether there is a zero, a nonzero, and a size outside the range."""
         flags, size = self.gpu.all_ones(3, np.uint32), values.size
         arguments = values, format_of(values.dtype), size, low, high, flags
-        self._launch(_VALUES, "survey", size, *arguments)
+        self.gpu.launch(_VALUES, "survey", size, *arguments)
         return (to_host(flags) == 0).tolist()
 
     def _rescale(self, source: DeviceArray, dtype: DType, out: Out, *last: object) -> DeviceArray:
         """Launch ``rescale``, whose last arguments are those from ``take`` on."""
         x = self.gpu.cupy.ndarray(source.shape, dtype) if out is None else out
         arrays = source, *strided(source).values(), x, *strided(x).values(), *extent(source)
-        self._launch(_CONVERT, "rescale", source.size, *arrays, *last)
+        self.gpu.launch(_CONVERT, "rescale", source.size, *arrays, *last)
         return x
 
     def permute(
@@ -65,7 +61,7 @@ class DeviceOps:
         source = values, format_of(values.dtype), values.strides[-1], items.stride
         sizes, maps = (math.prod(batch), size), (*(entries or (None,) * 3), int(bool(wide)))
         arguments = *source, items.table(gpu.cupy), *sizes, *maps, result, format_of(dtype)
-        self._launch(_VALUES, "gather", result.size, *arguments)
+        gpu.launch(_VALUES, "gather", result.size, *arguments)
         if persistent:
             gpu.synchronize()
         return result
@@ -74,7 +70,7 @@ class DeviceOps:
         flag = self.gpu.all_ones(1, np.uint32)
         for first, second in pairs:
             arrays = first, first.strides[0], second, second.strides[0], format_of(first.dtype)
-            self._launch(_VALUES, "compare", first.size, *arrays, first.size, flag)
+            self.gpu.launch(_VALUES, "compare", first.size, *arrays, first.size, flag)
         return bool(to_host(flag)[0])
 
     def has_zero(self, values: DeviceArray) -> bool:
@@ -88,7 +84,7 @@ class DeviceOps:
 
     def weights(self, diagonal: DeviceArray) -> DeviceArray:
         size, result = diagonal.size, self.gpu.unpooled(diagonal.shape, np.dtype(np.int16))
-        self._launch(_VALUES, "weigh", size, diagonal, format_of(diagonal.dtype), size, result)
+        self.gpu.launch(_VALUES, "weigh", size, diagonal, format_of(diagonal.dtype), size, result)
         self.gpu.synchronize()
         return result
 

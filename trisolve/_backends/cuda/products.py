@@ -4,15 +4,13 @@ import math
 
 from ..._types import Array, DType
 from .arguments import Items
-from .planner.layout import THREADS, WARP
+from .planner.layout import WARP
 from .runtime import Gpu
 from .source import KernelSpec
 
 
-def _launch(gpu: Gpu, name: str, dtype: DType, threads: int, *arguments: object) -> None:
-    gpu.kernel(KernelSpec("products", dtype, dtype), name).launch(
-        -(-threads // THREADS), *arguments
-    )
+def _spec(dtype: DType) -> KernelSpec:
+    return KernelSpec("products", dtype, dtype)
 
 
 def _batch(gpu: Gpu, array: Array, item_axes: int) -> tuple[object, ...]:
@@ -25,10 +23,10 @@ def sample(gpu: Gpu, entries: tuple[Array, ...], left: Array, right: Array, out:
     log_lanes = (min(k or 1, WARP) - 1).bit_length()
     arrays = *entries, *_batch(gpu, left, 2), *_batch(gpu, right, 2), out
     sizes = math.prod(batch), size, k, log_lanes
-    _launch(gpu, "sample", out.dtype, out.size << log_lanes, *arrays, *sizes)
+    gpu.launch(_spec(out.dtype), "sample", out.size << log_lanes, *arrays, *sizes)
 
 
 def multiply(gpu: Gpu, groups: tuple[Array, ...], values: Array, x: Array, out: Array) -> None:
     *batch, n, k = out.shape
     arrays = *groups, *_batch(gpu, values, 1), *_batch(gpu, x, 2), out
-    _launch(gpu, "multiply", out.dtype, out.size, *arrays, math.prod(batch), n, k)
+    gpu.launch(_spec(out.dtype), "multiply", out.size, *arrays, math.prod(batch), n, k)

@@ -242,6 +242,11 @@ class Gpu:
             found = self._kernels[spec, name] = Kernel(spec, name, self._processors)
         return found
 
+    def launch(self, spec: KernelSpec, name: str, threads: int, *arguments: object) -> None:
+        """Start a kernel that has work for so many threads, unless that is none."""
+        if threads:
+            self.kernel(spec, name).launch(-(-threads // THREADS), *arguments)
+
 
 _gpu = cache(Gpu)
 
