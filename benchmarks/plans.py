@@ -8,6 +8,7 @@ import machine_code
 import plan_graph
 import report
 from direct_steps import serial_steps
+from plan_model import modelled_time
 from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
@@ -49,7 +50,8 @@ def solver_with(matrix, candidate, precision=None, storage=None, scale=True, sle
     options = Options.checked(precision, storage, scale, "cuda", None)
     backend = CudaBackend(None, lambda *_: candidate, sleeps)
     solver = TriangularSolver.__new__(TriangularSolver)
-    solver._analyse(_triangle(matrix), options, backend, unit=False, check=True)
+    with backend.active():
+        solver._analyse(_triangle(matrix), options, False, True, backend)
     return solver
 
 
@@ -114,11 +116,11 @@ def figures(matrix, plan_for=None):
     pattern, held = sum(array.nbytes for array in arrays), values.size
     return {
         "tiling": candidate.tiling,
-        "levels": candidate.levels,
+        "levels": candidate.depth,
         **single,
         "tiling_8": "the same" if block is candidate else block.tiling,
         "serial_loads_8": wide["serial_loads"],
-        "model_us": candidate.time / 1000,
+        "model_us": modelled_time(candidate, arrays) / 1000,
         "bytes / CSR, float64": (pattern + 8 * held) / cases.csr_bytes(matrix),
         "float16": (pattern + 2 * held) / cases.csr_bytes(matrix, 2),
     }

@@ -45,8 +45,19 @@ def library(source, *flags):
     return ctypes.PyDLL(str(path))
 
 
+def _against(file, package, name):
+    (header,) = (found for found in files(package) if found.name == name)
+    return library((HERE / file).read_text(), "-O1", f"-I{header.locate().parent}")
+
+
 @cache
 def cusparse():
     """A serial stand-in for the part of cuSPARSE that the GPU benchmark calls."""
-    (header,) = (file for file in files("nvidia-cusparse") if file.name == "cusparse.h")
-    return library((HERE / "cusparse.cpp").read_text(), "-O1", f"-I{header.locate().parent}")
+    return _against("cusparse.cpp", "nvidia-cusparse", "cusparse.h")
+
+
+def driver_for(device):
+    """A stand-in for the calls of the driver that CuPy does not bind."""
+    built = _against("driver.cpp", "nvidia-cuda-runtime", "cuda.h")
+    ctypes.c_void_p.in_dll(built, "handler").value = id(device)
+    return built

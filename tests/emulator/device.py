@@ -6,34 +6,40 @@ import threading
 import time
 from collections import deque
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 
+from trisolve._backends.cuda import capture
 from trisolve._data.arrays import on_device
 
 from . import libraries, operations
 from .capsules import redirect
+from .compiler import driver_for
+from .graphs import Captures
 from .kernels import KernelError, kernel
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-DEVICE_TO_HOST, DEVICE_TO_DEVICE = 2, 3  # Of cudaMemcpyKind.
+DEVICE_TO_HOST, DEVICE_TO_DEVICE, BY_ADDRESS = 2, 3, 4  # Of cudaMemcpyKind.
 ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # Processors, and the compute capability.
 
 
-class HostDevice:
+class HostDevice(Captures):
     """The methods in camel case stand in for those of CuPy's runtime and driver modules."""
 
     def __init__(self, runtime):
+        super().__init__()
         self._runtime, self._thread, self._handles = runtime, threading.local(), count(4096)
         self._events, self._buffers = {}, {}
+        self._blocks = {}  # By address: a number that no other allocation has, and the size.
         self._fault = None
-        self.rehearsal = operations.Rehearsal()
-        self.log = deque(maxlen=256)  # (what, stream)
+        self.rehearsal = operations.Rehearsal(self)
+        self.log = deque(maxlen=2**14)  # (what, stream)
         self.transferred = 0  # Bytes to and from the host.
-        self.capturing = set()
+        self.allocated = self.peak = 0  # Bytes of the device's memory.
+        self.busy = 0.0  # Seconds spent on what a GPU would do.
         self.capacity = 2**62
         self.occupancy = 3  # Blocks on a processor.
         self.grid = None  # Of the last launch.
@@ -63,9 +69,21 @@ class HostDevice:
             del self.launchKernel, self.memsetAsync
             vars(self._thread).pop("launch", None)
 
-    @property
-    def allocated(self):
-        return sum(buffer.nbytes for buffer in list(self._buffers.values()))
+    @contextmanager
+    def working(self):
+        """Time work that stands for a GPU's, so that the rest is the host's own."""
+        start, before = time.perf_counter(), self.busy
+        try:
+            yield
+        finally:
+            self.busy = before + time.perf_counter() - start
+
+    def block_at(self, address):
+        """The start and the number of the allocation that holds an address, if one does."""
+        for start, (number, size) in list(self._blocks.items()):
+            if start <= address < start + size:
+                return start, number
+        return None
 
     def checked_modules(self, raw_module):
         """Wrap ``RawModule``, to see each launch's source and arguments before they are packed."""
@@ -90,67 +108,86 @@ class HostDevice:
     def launchKernel(self, _, grid, gy, gz, threads, ty, tz, shared, stream, packed, extra):
         if (launch := vars(self._thread).pop("launch", None)) is None:
             self.rehearsal.skip_kernel("one of CuPy's own kernels")
-            self.log.append(("cupy", stream))
+            self.enqueue("cupy", stream, self._ignore)
             return
         source, name, arguments = launch
         homes = {argument.device.id for argument in arguments if on_device(argument)}
         if homes - {self.getDevice()} or (gy, gz, ty, tz) != (1, 1, 1, 1):
             raise KernelError(f"{name} is launched on the wrong device, or in several dimensions")
-        self.log.append((name, stream))
         self.grid = grid
-        seed = next(self._seeds) % 2**32
-        canonical = seed.bit_count() % 2 if self._canonical is None else self._canonical
-        source = self._fault(source) if self._fault else source
-        kernel(source, name).run(arguments, packed, grid, threads, seed, canonical)
+        with self.working():
+            source = self._fault(source) if self._fault else source
+            run, addresses = kernel(source, name).launch(arguments, packed, grid, threads)
+
+        def work():
+            seed = next(self._seeds) % 2**32
+            with self.working():
+                run(seed, seed.bit_count() % 2 if self._canonical is None else self._canonical)
+
+        self.enqueue(name, stream, work, addresses)
 
     def occupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared):
         return self.occupancy
 
     def malloc(self, size):
-        if self.capacity < 2**62 and self.allocated + size > self.capacity:
+        self.refuse_during_capture()
+        if self.allocated + size > self.capacity:
             raise self._runtime.CUDARuntimeError(OUT_OF_MEMORY)
-        return self.hostAlloc(size, 0)
+        self._blocks[address := self.hostAlloc(size, 0)] = self._new_handle(), size
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+        return address
 
     def hostAlloc(self, size, flags):
-        buffer = np.empty(size + 256, np.uint8)
-        buffer[: 2**26] = 0x3C  # A finite number in every format.
+        with self.working():
+            buffer = np.empty(size + 256, np.uint8)
+            buffer[: 2**26] = 0x3C  # A finite number in every format.
         address = buffer.ctypes.data + 255 & -256
         self._buffers[address] = buffer
         return address
 
     def free(self, address):
-        del self._buffers[address]
+        self.allocated -= self._blocks.pop(address)[1]
+        self.freeHost(address)
 
-    freeHost = free
+    def freeHost(self, address):
+        with self.working():
+            del self._buffers[address]
+
+    def _timed(self, work, *arguments):
+        with self.working():
+            work(*arguments)
 
     def memcpyAsync(self, target, source, size, kind, stream):
-        if self.rehearsal.skipped:  # The source may hold no values yet.
-            if kind == DEVICE_TO_HOST:
-                raise operations.ValuesNeededError
-            return
-        self.log.append(({1: "upload", 2: "download"}.get(kind, "copy"), stream))
+        if kind == BY_ADDRESS:
+            kind = bool(self.block_at(target)) + 2 * bool(self.block_at(source))
         self.transferred += size * (kind != DEVICE_TO_DEVICE)
-        ctypes.memmove(target, source, size)
+        work = partial(self._timed, ctypes.memmove, target, source, size)
+        what = {1: "upload", 2: "download"}.get(kind, "copy")
+        skipped = self.rehearsal.skipped  # Then the source may hold no values yet.
+        self.enqueue(what, stream, self._ignore if skipped else work, (target, source))
+        if skipped and kind == DEVICE_TO_HOST:
+            self.streamSynchronize(stream)
+            raise operations.ValuesNeededError
 
     def memcpy(self, target, source, size, kind):
         self.memcpyAsync(target, source, size, kind, 0)
         self.deviceSynchronize()
 
     def memsetAsync(self, target, byte, size, stream):
-        self.log.append(("memset", stream))
-        ctypes.memset(target, byte, size)
+        self.enqueue(
+            "memset", stream, partial(self._timed, ctypes.memset, target, byte, size), [target]
+        )
 
     def memset(self, target, byte, size):
         self.memsetAsync(target, byte, size, 0)
 
     def streamSynchronize(self, stream):
+        self.refuse_during_capture(stream)
         self.log.append(("synchronize", stream))
 
     def deviceSynchronize(self):
         self.streamSynchronize(None)
-
-    def streamIsCapturing(self, stream):
-        return stream in self.capturing
 
     def getDeviceCount(self):
         return 2
@@ -181,6 +218,8 @@ class HostDevice:
         return 0  # Unregistered host memory.
 
     def eventRecord(self, event, stream):
+        if stream in self.capturing:
+            raise KernelError("an event that is recorded during capture cannot be asked about")
         self._events[event] = time.perf_counter()
 
     def eventElapsedTime(self, start, end):
@@ -217,5 +256,6 @@ def install():
 
     cupy.RawModule = device.checked_modules(cupy.RawModule)
     operations.supply(cupy, device.rehearsal)
+    capture.driver = cache(partial(driver_for, device))
     libraries.supply(device.rehearsal)
     return device

@@ -85,20 +85,33 @@ class Kernel:
             if not _fits(argument, *parameter):
                 raise KernelError(f"argument {at} of {self.name} does not fit {parameter}")
 
-    def run(self, arguments, packed, grid, threads, seed, canonical):
-        """The kernel reads ``packed``, CuPy's array of pointers; ``arguments`` gives its bounds."""
+    def launch(self, arguments, packed, grid, threads):
+        """What runs the kernel for a seed and a model of NaN; and the addresses that it is given.
+
+        The kernel reads a copy of ``packed``, CuPy's array of pointers to its 8-byte arguments.
+        ``arguments`` gives its bounds, and is not kept alive.
+        """
         self.check(arguments)
         if threads > self._library.most_threads():
             raise KernelError(f"{self.name} is launched with more threads than its launch bounds")
-        ranges = np.array(
-            [_extent(a) for a in arguments if on_device(a) or _is_memory(a)], np.uint64
+        extents = [_extent(a) for a in arguments if on_device(a) or _is_memory(a)]
+        ranges, entry = (
+            np.array(extents, np.uint64),
+            ctypes.cast(self._library.entry, ctypes.c_void_p),
         )
-        entry = ctypes.cast(self._library.entry, ctypes.c_void_p)
-        failure = _machine().run(
-            entry, packed, grid, threads, ranges.ctypes.data, len(ranges), seed, canonical
-        )
-        if failure:
-            raise KernelError(f"{self.name}: {failure.decode()}, with seed {seed}")
+        given = (ctypes.c_void_p * len(arguments)).from_address(packed)
+        words = np.array([ctypes.c_uint64.from_address(at).value for at in given], np.uint64)
+
+        def run(seed, canonical):
+            pointers = words.ctypes.data + 8 * np.arange(len(words))
+            bounds = ranges.ctypes.data, len(ranges)
+            failure = _machine().run(
+                entry, pointers.ctypes.data, grid, threads, *bounds, seed, canonical
+            )
+            if failure:
+                raise KernelError(f"{self.name}: {failure.decode()}, with seed {seed}")
+
+        return run, [low for low, _ in extents]
 
 
 kernel = cache(Kernel)

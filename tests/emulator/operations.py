@@ -22,8 +22,10 @@ from trisolve._data.arrays import on_device
 from .kernels import KernelError
 
 # CuPy's kernels flush float32 subnormals and NumPy does not, so the emulator would hide what they
-# do to a solve. Only these parts of the library, which promise nothing of the kind, may use them.
-USERS = "trisolve._refine", "trisolve._solve.algebra"
+# do to a solve. Only the sums and multiples of operators, which promise nothing of the kind, may
+# use them on anything narrower than double precision. A solve itself may use none.
+FLUSHING = "trisolve._solve.algebra"
+SOLVING = "trisolve._backends.passes", "trisolve._solve.stages", "trisolve._solve.operator"
 SPARSE_METHODS = "__matmul__", "diagonal", "toarray"
 SPARSE_PROPERTIES = "has_canonical_format", "has_sorted_indices"
 
@@ -36,6 +38,9 @@ class Rehearsal(threading.local):
     """Whether real CuPy is going through an operation on this thread, and has skipped a kernel."""
 
     active = skipped = False
+
+    def __init__(self, device):
+        self.device = device
 
     def skip_kernel(self, name):
         if not self.active:
@@ -75,6 +80,23 @@ def _allocated(values):
     if isinstance(values, np.ndarray | np.generic):
         return sys.modules["cupy"].empty(values.shape, values.dtype)
     return values
+
+
+def _arrays(value):
+    """The CuPy arrays among an operation's arguments."""
+    if type(value) in (list, tuple, dict):
+        for each in value.values() if type(value) is dict else value:
+            yield from _arrays(each)
+    elif on_device(value):
+        yield value
+
+
+def _refuse_flushing(caller, arrays):
+    narrow = any(a.dtype.kind in "fcV" and a.dtype.char not in "dD" for a in arrays)
+    if caller.startswith(SOLVING) or (
+        narrow and caller.startswith("trisolve") and caller != FLUSHING
+    ):
+        raise KernelError(f"{caller} uses one of CuPy's own kernels, in a solve or a narrow format")
 
 
 def _fill(result, values):
@@ -118,13 +140,26 @@ class _Operation:
             finished = False
         finally:
             rehearsal.active = rehearsal.skipped = False
-        caller = sys._getframe(1).f_globals["__name__"]
-        if caller.startswith("trisolve") and not caller.startswith(USERS):
-            raise KernelError(f"{caller} uses one of CuPy's own kernels")
-        with np.errstate(all="ignore"):
-            values = namesake(*_seen(arguments), **_seen(keywords))
-        _fill(result := result if finished else _allocated(values), values)
+        device = rehearsal.device
+        with device.working():
+            arrays = [*_arrays([arguments, keywords, result if finished else None])]
+            _refuse_flushing(sys._getframe(1).f_globals["__name__"], arrays)
+            compute = np.errstate(all="ignore")(
+                partial(namesake, *_seen(arguments), **_seen(keywords))
+            )
+            if (stream := sys.modules["cupy"].cuda.get_current_stream().ptr) in device.capturing:
+                work = partial(_replay, compute, _seen(result))
+                device.enqueue("cupy", stream, work, [array.data.ptr for array in arrays])
+                return result
+            values = compute()
+            _fill(result := result if finished else _allocated(values), values)
         return result
+
+
+def _replay(compute, result):
+    values = compute()
+    if isinstance(result, np.ndarray):
+        result[...] = values
 
 
 def _is_operator(name):
@@ -153,11 +188,18 @@ def _packing_first(get):
 def supply(cupy, rehearsal):
     from cupyx.scipy.sparse import csr_matrix
 
+    def sort(index_size, dtype, *arguments):
+        """Thrust takes a second copy of the keys and of their indices from CuPy's pool."""
+        shape = arguments[-1] if isinstance(arguments[-1], list | tuple) else arguments[-1:]
+        cupy.cuda.alloc(int(np.prod(shape)) * (np.dtype(dtype).itemsize + index_size))
+        rehearsal.skip_kernel("a sort")
+        rehearsal.device.enqueue("sort", cupy.cuda.get_current_stream().ptr, lambda: None)
+
     # CUB and Thrust are linked to a CUDA runtime of their own.
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
     for name in "sort", "argsort", "lexsort":
-        setattr(cupy.cuda.thrust, name, lambda *_: rehearsal.skip_kernel("a sort"))
+        setattr(cupy.cuda.thrust, name, partial(sort, 8 * (name != "sort")))
 
     def replace(owner, model, names):
         for name in names:

@@ -42,6 +42,10 @@ inline u64 atomicAdd(u64 *address, u64 value) {
     machine::begin_atomic(address, 8);
     return (*address += value) - value;
 }
+inline void atomicMin(u32 *address, u32 value) {
+    machine::begin_atomic(address, 4);
+    *address = min(*address, value);
+}
 inline void atomicMax(int *address, int value) {
     machine::begin_atomic(address, 4);
     *address = max(*address, value);
@@ -92,6 +96,7 @@ inline _Float16 modelled(_Float16 value) { return modelled(value, u16(0x7FFF)); 
     inline Real fused(Real a, Real b, Real c) { return modelled(fma(a, b, c)); }
 ARITHMETIC(float, __builtin_fmaf)
 ARITHMETIC(double, __builtin_fma)
+inline double square_root(double a) { return modelled(__builtin_sqrt(a)); }
 inline u32 bits_of(float a) { return __builtin_bit_cast(u32, a); }
 inline u64 bits_of(double a) { return __builtin_bit_cast(u64, a); }
 inline double float_to_double(float a) { return modelled(double(a)); }

@@ -10,12 +10,19 @@ from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, HostArray, Out
+from .._types import Array, DType, Out
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
 PEAK_EXPONENT = 4
 WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
+
+
+class Answer(Protocol):
+    """A truth value. If a GPU finds it, the first look at it waits for that."""
+
+    def __bool__(self) -> bool: ...
+
 
 PlanSolve: TypeAlias = Callable[[Array, Array, Out], Array]  # (values, b, out) -> x
 
@@ -47,7 +54,7 @@ class Scaling(NamedTuple):
     columns: Array | None = None
     weights: Array | None = None
 
-    def moved(self, move: Callable[[HostArray], Array]) -> "Scaling":
+    def moved(self, move: Callable[[Array], Array]) -> "Scaling":
         return Scaling(*(None if array is None else move(array) for array in self))
 
 
@@ -83,8 +90,13 @@ class Plan(ABC):
     def info(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def for_setup(self) -> tuple[Array, ...]:
+        """The arrays that it holds and no solve reads."""
+        return ()
+
     @abstractmethod
-    def sources(self, sparsity: Sparsity) -> HostArray | None:
+    def sources(self, sparsity: Sparsity) -> Array | None:
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""
 
     @abstractmethod
@@ -99,8 +111,16 @@ class Plan(ABC):
 class ArrayOps(Protocol):
     """Work on arrays in one memory: the host's, or one GPU's."""
 
-    def persistent(self, array: HostArray) -> Array:
-        """A host array in this memory, outside any pool, and ready for every stream."""
+    def fetched(self, array: Array) -> Array:
+        """Any array in this memory, for the current stream; a copy only if it must move."""
+
+    def persistent(self, array: Array) -> Array:
+        """Any array in this memory, outside any pool, and ready for every stream.
+
+        On a GPU that is always a copy.
+        """
+
+    def empty(self, size: int, dtype: DType, persistent: bool) -> Array: ...
 
     def packed(self, array: Array, dtype: DType) -> Array:
         """The array as kernels take it, in a dtype that holds its values; itself if it is so."""
@@ -116,18 +136,20 @@ class ArrayOps(Protocol):
         Duplicates add up in ``dtype``. The result can be as one of the method ``persistent``.
         """
 
-    def equal(self, pairs: Sequence[tuple[Array, Array]]) -> bool:
+    def equal(self, pairs: Sequence[tuple[Array, Array]]) -> Answer:
         """Whether each pair of index arrays, of one shape and dtype, holds the same numbers."""
 
-    def has_zero(self, values: Array) -> bool: ...
+    def has_zero(self, values: Array) -> Answer: ...
 
-    def has_nonzero(self, values: Array) -> bool: ...
+    def has_nonzero(self, values: Array) -> Answer: ...
 
-    def exceeds(self, values: Array, low: float, high: float) -> bool:
+    def has_nonfinite(self, values: Array) -> Answer: ...
+
+    def exceeds(self, values: Array, low: float, high: float) -> Answer:
         """Whether the larger finite part of some value is not zero and outside this range."""
 
     def weights(self, diagonal: Array) -> Array:
-        """Minus the exponent of each value, as persistent int16; ``WEIGHTLESS`` for Inf and NaN."""
+        """Minus the exponent of each value, as int16; ``WEIGHTLESS`` for Inf and NaN."""
 
     def peaks(self, b: Array, weights: Array) -> Array:
         """For each column, the largest exponent of b[i] plus weights[i], over finite nonzeros."""
@@ -158,8 +180,14 @@ class Backend(ArrayOps, Protocol):
     name: str
     folds_order: bool  # Whether its plans follow a sparsity's ``order`` with no further pass.
 
-    def active(self) -> AbstractContextManager[object]:
-        """A context in which this device is the current one."""
+    def active(self, owner: object = None) -> AbstractContextManager[object]:
+        """A context in which this device is the current one.
+
+        Only work that has an owner can be captured into a CUDA graph, which keeps that alive.
+        """
+
+    def sets_up(self, entries: Array) -> bool:
+        """Whether a matrix that has this array, with an item for each entry, is set up on a GPU."""
 
     def setup_stream(self) -> AbstractContextManager[object]:
         """A context for work on persistent arrays alone, which does not wait for the caller's."""

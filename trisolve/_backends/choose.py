@@ -1,16 +1,44 @@
 """Which back end a call gets."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from .._data.arrays import device_of
 from .._data.options import Options
-from .base import Backend
+from .._types import Array
+from .base import ArrayOps, Backend
 from .cpu.backend import CpuBackend
+from .cpu.ops import HOST
 from .cuda.backend import CudaBackend
 from .cuda.runtime import NoGpuError
+
+Built = TypeVar("Built")
 
 
 def backend_at(ordinal: int | None) -> Backend:
     """The back end of the GPU with this number, or for None of the host."""
     return CpuBackend(None) if ordinal is None else CudaBackend(ordinal)
+
+
+def ops_for(array: Array) -> ArrayOps:
+    """What works on arrays where this one lies."""
+    return HOST if (gpu := device_of(array)) is None else CudaBackend(gpu)
+
+
+def set_up(backend: Backend, build: Callable[[Backend], Built]) -> Built:
+    """Return ``build(backend)``, from inside ``active()``.
+
+    Set-up on a GPU needs several times the memory of its result. If that is lacking, the host
+    does the work.
+    """
+    with backend.active():
+        try:
+            return build(backend)
+        except MemoryError:
+            if not isinstance(backend, CudaBackend):
+                raise
+            ordinal = backend.gpu.ordinal
+        return build(CudaBackend(ordinal, sets_up=False))
 
 
 def backend_for(options: Options, A: object = None) -> Backend:

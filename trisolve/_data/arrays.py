@@ -1,7 +1,7 @@
 """Telling CuPy data from NumPy data, and moving or packing it, without importing CuPy."""
 
 import sys
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -35,6 +35,11 @@ def on_device(array: object) -> TypeGuard[DeviceArray]:
     )
 
 
+def array_module(array: Array) -> Any:
+    """NumPy or CuPy, whichever this array is of."""
+    return sys.modules["cupy"] if on_device(array) else np
+
+
 def is_device_sparse(matrix: object) -> TypeGuard[SparseMatrix]:
     sparse = sys.modules.get("cupyx.scipy.sparse")
     return sparse is not None and sparse.issparse(matrix)
@@ -62,16 +67,26 @@ def may_overlap(first: Array, second: Array) -> bool:
     return -size < (first.data.ptr - before) - (second.data.ptr - other_before) < other_size
 
 
+def refuse_capture() -> None:
+    """Raise if CuPy's current stream is being captured into a graph."""
+    if sys.modules["cupy"].cuda.get_current_stream().is_capturing():
+        raise RuntimeError(
+            "during CUDA graph capture, trisolve can only repeat a solve on arrays of that GPU, "
+            "and this call would analyse, compile, copy or wait; build the solver and run the same "
+            "solve once before the capture"
+        )
+
+
 def to_host(array: Array) -> HostArray:
     """A CuPy array as a NumPy array, by one transfer and no kernel; anything else as it is."""
     if type(array) is np.ndarray or not on_device(array):
         return array
-    if array.size == 0 or array.flags.forc:
-        with array.device:
-            return array.get(order="A")
-    before, size = _span(array)
-    span = np.empty(size, np.uint8)
     with array.device:
+        refuse_capture()
+        if array.size == 0 or array.flags.forc:
+            return array.get(order="A")
+        before, size = _span(array)
+        span = np.empty(size, np.uint8)
         stream = sys.modules["cupy"].cuda.get_current_stream()
         (array.data - before).copy_to_host_async(span.ctypes.data, span.size, stream)
         stream.synchronize()
@@ -96,9 +111,11 @@ def grown(array: HostArray, used: int, more: int) -> HostArray:
 
 def to_current_device(array: HostArray) -> DeviceArray:
     """A row-major copy on the current GPU, ordered on the current stream."""
-    result = sys.modules["cupy"].empty(array.shape, array.dtype)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    result = sys.modules["cupy"].empty(array.shape, native)
     if array.size:
-        result.set(array)
+        refuse_capture()
+        result.set(array.astype(native, copy=False))
     return result
 
 
@@ -114,3 +131,9 @@ def like(b: Array, x: Array) -> Array:
     if not on_device(b):
         return to_host(x)
     return x if on_device(x) else to_device_of(b, x)
+
+
+def together(*arrays: Array) -> list[Array]:
+    """The arrays in one memory: that of the GPU if one of them is there."""
+    model = next(filter(on_device, arrays), None)
+    return [array if model is None else like(model, array) for array in arrays]

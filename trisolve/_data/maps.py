@@ -1,4 +1,7 @@
-"""Maps from the entries as a caller lists them to those of a triangle or of a plan."""
+"""Maps from the entries as a caller lists them to those of a triangle or of a plan.
+
+A map is made on a GPU if one of the arrays that it is made from lies there.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +12,9 @@ import scipy.sparse as sp
 from .._types import Array, HostArray
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO, gather
-from .sparsity import Sparsity, inverted
+from .arrays import array_module, like, on_device, together
+from .indexing import counts_of, index_dtype, inverted, stable_order, starts_of
+from .sparsity import Sparsity, rows_of
 
 
 class EntryMap(NamedTuple):
@@ -23,20 +28,23 @@ class EntryMap(NamedTuple):
     starts: Array | None = None
     members: Array | None = None
 
-    def moved(self, move: Callable[[HostArray], Array]) -> "EntryMap":
+    def moved(self, move: Callable[[Array], Array]) -> "EntryMap":
         return EntryMap(move(self.sources), *(a if a is None else move(a) for a in self[1:]))
 
 
-def looked_up(first: HostArray | None, sources: HostArray | None) -> HostArray | None:
+def looked_up(first: Array | None, sources: Array | None) -> Array | None:
     """first[sources], where ``ZERO`` stays ``ZERO`` and None is the identity."""
     if first is None or sources is None:
         return sources if first is None else first
+    first, sources = together(first, sources)
+    if on_device(first):
+        return array_module(first).where(sources < 0, ZERO, first.take(sources))
     found = np.empty(len(sources), first.dtype)
     gather(first[None], sources, None, None, np.array([ZERO], first.dtype), found[None])
     return found
 
 
-def composed(first: EntryMap | None, sources: HostArray | None) -> EntryMap | None:
+def composed(first: EntryMap | None, sources: Array | None) -> EntryMap | None:
     """The map that takes ``sources`` from the result of another."""
     if first is None:
         return None if sources is None else EntryMap(sources)
@@ -47,7 +55,7 @@ def spread(entries: EntryMap, offsets: HostArray | None) -> EntryMap:
     """The same map for values that lie at these offsets among others."""
     if offsets is None:
         return entries
-    offsets = offsets.astype(sp.get_index_dtype(maxval=offsets.max(initial=0) - FIRST_SUM))
+    offsets = offsets.astype(index_dtype(offsets.max(initial=0) - FIRST_SUM))
     sources, starts, members = entries.moved(lambda array: array.astype(offsets.dtype))
     sources[sources >= 0] = offsets[sources[sources >= 0]]
     return EntryMap(sources, starts, None if members is None else offsets[members])
@@ -64,35 +72,63 @@ def _summing_order(rows: HostArray, columns: HostArray) -> HostArray:
     return matrix.data
 
 
-def _collected(
-    chosen: HostArray, targets: HostArray, size: int, rows: HostArray, columns: HostArray
-) -> EntryMap:
-    """Result t is the sum of the chosen entries whose target is t. Only those have a target."""
-    offsets = np.flatnonzero(chosen)
-    dtype = sp.get_index_dtype(maxval=offsets.max(initial=0) - FIRST_SUM)
-    sources, counts = np.full(size, ZERO, dtype), np.bincount(targets, minlength=size)
-    sources[targets] = offsets
-    if not (sums := np.flatnonzero(counts > 1)).size:
+def _collected(offsets: Array, targets: Array, size: int, rows: Array, columns: Array) -> EntryMap:
+    """Result t is the sum of the entries at these offsets whose target is t.
+
+    On a GPU, duplicates add up in the order in which they are listed.
+    """
+    xp, dtype = array_module(offsets), index_dtype(len(rows) - FIRST_SUM)
+    sources, counts = xp.full(size, ZERO, dtype), counts_of(targets, size)
+    sources[targets] = offsets = offsets.astype(dtype, copy=False)  # A sum's source is set below.
+    if not (sums := xp.flatnonzero(counts > 1)).size:
         return EntryMap(sources)
-    sources[sums] = FIRST_SUM - np.arange(len(sums))
-    repeated = counts[targets] > 1
-    members, turns = offsets[repeated], inverted(_summing_order(rows, columns))
-    members = members[np.lexsort((turns[members], targets[repeated]))]
-    return EntryMap(sources, np.r_[0, np.cumsum(counts[sums])].astype(dtype), members.astype(dtype))
+    sources[sums] = FIRST_SUM - xp.arange(len(sums), dtype=dtype)
+    repeated = xp.flatnonzero(counts[targets] > 1)
+    if not on_device(offsets):
+        repeated = repeated[np.argsort(inverted(_summing_order(rows, columns))[offsets[repeated]])]
+    members = offsets[repeated[stable_order(targets[repeated])]]
+    return EntryMap(sources, starts_of(counts[sums], dtype), members)
+
+
+def _keys(rows: Array, columns: Array) -> Array:
+    """A number for each position, which rises as sorted CSR lists them."""
+    keys = rows.astype(np.int64)
+    keys <<= 32
+    keys |= columns
+    return keys
+
+
+def located(matrix: Sparsity | sp.csr_array, rows: Array, columns: Array) -> Array:
+    """The offset of each position in sorted CSR, or ``ZERO``. On the host no row may be empty."""
+    if not on_device(rows):
+        offsets = np.empty(len(rows), np.int64)
+        triangles.locate(matrix.indptr, matrix.indices, rows, columns, offsets)
+        return offsets
+    xp, own, wanted = (
+        array_module(rows),
+        _keys(rows_of(matrix), matrix.indices),
+        _keys(rows, columns),
+    )
+    offsets = xp.searchsorted(own[:-1], wanted).astype(index_dtype(len(own)))
+    return xp.where(own.take(offsets) == wanted, offsets, ZERO)
 
 
 def map_onto(
-    pattern: Sparsity | sp.csr_array, rows: HostArray, columns: HostArray, unit: bool = False
-) -> tuple[EntryMap, HostArray]:
+    pattern: Sparsity | sp.csr_array, rows: Array, columns: Array, unit: bool = False
+) -> tuple[EntryMap, Array]:
     """The map from these entries of A to a pattern's, and a mask of those that the pattern lacks.
 
-    Its other entries get zeros. With ``unit``, the diagonal of a triangle gets ones.
+    All lie in one memory. The pattern's other entries get zeros. With ``unit``, the diagonal of a
+    triangle gets ones.
     """
-    targets, at = np.empty(len(rows), np.int64), (rows, columns)
+    at = rows, columns
     if isinstance(pattern, Sparsity) and pattern.permutation:
-        at = pattern.permutation.rank[rows], pattern.permutation.rank[columns]
-    triangles.locate(pattern.indptr, pattern.indices, *at, targets)
-    inside = (targets >= 0) & (rows != columns) if unit else targets >= 0
+        rank = like(rows, pattern.permutation.rank)
+        at = rank[rows], rank[columns]
+    targets = located(pattern, *at)
+    inside = array_module(rows).flatnonzero(
+        (targets >= 0) & (rows != columns) if unit else targets >= 0
+    )
     entries = _collected(inside, targets[inside], len(pattern.indices), rows, columns)
     if unit:
         entries.sources[pattern.diagonal_offsets] = ONE
@@ -100,9 +136,15 @@ def map_onto(
 
 
 def map_to_positions(
-    chosen: HostArray, rows: HostArray, columns: HostArray
-) -> tuple[EntryMap, HostArray]:
-    """The map from the chosen entries to their distinct positions, and those as (row, column)."""
-    keys = rows[chosen].astype(np.int64) << 32 | columns[chosen]
-    keys, targets = np.unique(keys, return_inverse=True)
-    return _collected(chosen, targets, len(keys), rows, columns), np.c_[divmod(keys, 1 << 32)]
+    offsets: Array | None, rows: Array, columns: Array
+) -> tuple[EntryMap, tuple[Array, Array]]:
+    """The map from some entries, by default all, to their distinct positions; and those."""
+    xp = array_module(rows)
+    keys = _keys(rows, columns) if offsets is None else _keys(rows[offsets], columns[offsets])
+    order = stable_order(keys)
+    keys, is_new = keys[order], xp.ones(len(order), bool)
+    is_new[1:] = keys[1:] != keys[:-1]
+    del keys
+    offsets = order if offsets is None else offsets[order]
+    firsts, targets = offsets[is_new], is_new.cumsum(dtype=order.dtype) - 1
+    return _collected(offsets, targets, len(firsts), rows, columns), (rows[firsts], columns[firsts])

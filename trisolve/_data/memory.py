@@ -28,6 +28,12 @@ def arrays_in(*roots: object) -> Iterator[Array]:
             waiting += gc.get_referents(item)
 
 
+def device_bytes(*roots: object) -> int:
+    """The memory that the roots keep alive on a GPU."""
+    owners = (array.data.mem for array in arrays_in(*roots) if on_device(array))
+    return sum({owner.ptr: owner.size for owner in owners}.values())
+
+
 def host_bytes(*roots: object) -> int:
     """The memory that the roots keep alive in NumPy arrays. What those share counts once."""
     on_host = (array for array in arrays_in(*roots) if not on_device(array))

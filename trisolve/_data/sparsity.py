@@ -1,5 +1,6 @@
 """A triangle's positions, without values: what plans are made from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -7,30 +8,18 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._types import Array, HostArray
-from ..kernels.cpu.gather import take
+from .arrays import like, on_device, to_host
+from .indexing import counts_of, groups_of, index_dtype, inverted, stable_order, starts_of
 
 
 def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
     """The row and column of the entry matrix.data[offset] of CSR."""
-    return int(np.searchsorted(matrix.indptr, offset, "right")) - 1, int(matrix.indices[offset])
+    return int((matrix.indptr <= offset).sum()) - 1, int(matrix.indices[offset])
 
 
-def rows_of(matrix: sp.csr_array) -> HostArray:
+def rows_of(matrix: sp.csr_array) -> Array:
     """The row of each entry of CSR."""
-    return np.repeat(np.arange(len(matrix.indptr) - 1, dtype=np.int32), np.diff(matrix.indptr))
-
-
-def taken(vector: HostArray, offsets: HostArray) -> HostArray:
-    """vector[offsets], for offsets that are known to be in range."""
-    take(vector, offsets, result := np.empty(len(offsets), vector.dtype))
-    return result
-
-
-def inverted(order: HostArray) -> HostArray:
-    """The permutation that undoes this one."""
-    inverse = np.empty_like(order)
-    inverse[order] = np.arange(len(order), dtype=order.dtype)
-    return inverse
+    return groups_of(matrix.indptr, len(matrix.indices))
 
 
 class Permutation(NamedTuple):
@@ -50,10 +39,13 @@ class Permutation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sparsity:
-    """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first."""
+    """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first.
 
-    indptr: HostArray  # int64
-    indices: HostArray  # int32
+    Its two arrays lie on the host or on a GPU, and a permutation always on the host.
+    """
+
+    indptr: Array  # int64
+    indices: Array  # int32
     lower: bool
     permutation: Permutation | None = None  # With one, the triangle is A[order][:, order].
 
@@ -67,6 +59,10 @@ class Sparsity:
         """The same triangle, as that of a permuted A."""
         return replace(self, permutation=permutation)
 
+    def moved(self, move: Callable[[Array], Array]) -> "Sparsity":
+        indptr, indices = move(self.indptr), move(self.indices)
+        return self if indices is self.indices else replace(self, indptr=indptr, indices=indices)
+
     @property
     def n(self) -> int:
         return len(self.indptr) - 1
@@ -76,23 +72,23 @@ class Sparsity:
         return len(self.indices)
 
     @property
-    def csr(self) -> tuple[HostArray, HostArray, bool]:
+    def csr(self) -> tuple[Array, Array, bool]:
         """The arguments by which the planners' kernels take a triangle."""
         return self.indptr, self.indices, self.lower
 
     @property
     def offset_dtype(self) -> type[np.signedinteger]:
-        return sp.get_index_dtype(maxval=self.nnz)
+        return index_dtype(self.nnz)
 
     @property
-    def diagonal_offsets(self) -> HostArray:
+    def diagonal_offsets(self) -> Array:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
-    def by_rows_of_a(self, array: HostArray) -> HostArray:
+    def by_rows_of_a(self, array: Array) -> Array:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
-        return array[self.permutation.rank] if self.permutation else array
+        return array[like(array, self.permutation.rank)] if self.permutation else array
 
-    def diagonal_by_rows_of_a(self) -> HostArray:
+    def diagonal_by_rows_of_a(self) -> Array:
         """The offsets of the diagonal, in the order of A's rows."""
         return self.by_rows_of_a(self.diagonal_offsets).astype(self.offset_dtype)
 
@@ -103,11 +99,16 @@ class Sparsity:
             row, column = self.permutation.order[[row, column]].tolist()
         return row, column
 
-    def to_scipy(self, data: HostArray, copy: bool = False) -> sp.csr_array:
+    def to_scipy(self, data: Array, copy: bool = False) -> sp.csr_array:
         arrays = data, self.indices, self.indptr.astype(self.offset_dtype)
-        return sp.csr_array(arrays, shape=(self.n,) * 2, copy=copy)
+        return sp.csr_array(tuple(map(to_host, arrays)), shape=(self.n,) * 2, copy=copy)
 
-    def transposed(self) -> tuple["Sparsity", HostArray]:
+    def transposed(self) -> tuple["Sparsity", Array]:
         """The transpose, and for each of its entries the offset here."""
-        flipped = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
-        return Sparsity.of(flipped, not self.lower, False).in_order(self.permutation), flipped.data
+        if on_device(self.indices):
+            indptr, offsets = starts_of(counts_of(self.indices, self.n)), stable_order(self.indices)
+            flipped = Sparsity(indptr, rows_of(self).take(offsets), not self.lower)
+        else:  # SciPy's counting sort is several times faster than NumPy's stable one.
+            columns = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
+            flipped, offsets = Sparsity.of(columns, not self.lower, False), columns.data
+        return flipped.in_order(self.permutation), offsets

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from .._types import DType, HostArray, Matrix
+from .._types import Array, DType, HostArray, Matrix
 from ..kernels.cpu import triangles
 from .arrays import packed
 from .formats import numeric
@@ -19,10 +19,10 @@ PATTERN = "the pattern"  # The name of a matrix whose values do not count.
 
 @dataclass(frozen=True)
 class Triangle:
-    """A value for each position of a sparsity."""
+    """A value for each position of a sparsity, in the same memory."""
 
     sparsity: Sparsity
-    data: HostArray
+    data: Array
     dtype: DType  # Of the user's matrix; it decides how results promote.
 
     @property
@@ -30,7 +30,7 @@ class Triangle:
         return self.sparsity.n
 
     @property
-    def diagonal(self) -> HostArray:
+    def diagonal(self) -> Array:
         return self.data[self.sparsity.diagonal_offsets]
 
     def to_scipy(self, copy: bool = True) -> sp.csr_array:
@@ -113,10 +113,8 @@ def singular(row: int, name: str = "A") -> LinAlgError:
     )
 
 
-def triangle_of(
-    A: Matrix, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
-) -> Triangle:
-    """The triangle of a matrix from ``as_matrix``, in arrays of its own."""
+def check_sides(lower: bool | None, check: bool, reorder: bool) -> None:
+    """Refuse options that contradict each other on which triangle is meant."""
     if reorder and (lower is not None or not check):
         raise ValueError(
             "reorder=True finds the triangle by itself and uses every entry; "
@@ -127,6 +125,13 @@ def triangle_of(
             "with check_triangular=False the triangle cannot be detected; "
             "pass lower=True or lower=False"
         )
+
+
+def triangle_of(
+    A: Matrix, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
+) -> Triangle:
+    """The triangle of a matrix from ``as_matrix``, in arrays of its own on the host."""
+    check_sides(lower, check, reorder)
     if not unit and (few := few_entries(A, name)) is not None:
         raise singular(first_missing(few.row[few.row == few.col]), name)
     matrix, dtype = canonical(A, name), numeric(A.dtype, name)

@@ -4,7 +4,7 @@ SciPy's and CuPy's conversions follow index arrays without checking them, so the
 Nothing here writes to the user's arrays or to the flags that their matrix caches.
 """
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from functools import cache
 from itertools import chain
 from numbers import Number
@@ -17,10 +17,12 @@ from .._types import Array, ArrayLike, DType, HostArray, Matrix, SparseMatrix
 from .arrays import is_device_sparse, on_device, to_host
 from .foreign import RawMatrix, foreign_matrix, is_foreign_sparse, readable
 from .formats import FLOAT32, numeric, own_format, promote
+from .indexing import groups_of
 
 MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
 INDEX_ARRAYS = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("row", "col")}
 _NESTED = MutableSequence, tuple
+_Move = Callable[[Array], Array]  # Brings an index array to the memory in which it is checked.
 
 
 def is_sparse(A: object) -> TypeGuard[SparseMatrix]:
@@ -127,26 +129,29 @@ def _broken(name: str, fault: str) -> ValueError:
     return ValueError(f"{name} is not a valid sparse matrix: {fault}; rebuild it from its entries")
 
 
-def _index_array(array: Array, label: str, name: str) -> HostArray:
-    array = np.asarray(to_host(array))
+def _index_array(array: Array, label: str, name: str, move: _Move = to_host) -> Array:
+    array = array if on_device(array) else np.asarray(array)
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise _broken(name, f"{label} is {array.ndim}-D {array.dtype}, not 1-D integers")
-    return array
+    return move(array)
 
 
-def _check_range(array: HostArray, stop: int, label: str, name: str) -> None:
-    if array.size and (array.min() < 0 or array.max() >= stop):
+def _check_range(array: Array, stop: int, label: str, name: str) -> None:
+    if array.size and (int(array.min()) < 0 or int(array.max()) >= stop):
+        array = to_host(array)
         at = np.flatnonzero((array < 0) | (array >= stop))[0]
         raise _broken(name, f"{label}[{at}] is {array[at]}, outside 0 to {stop - 1}")
 
 
-def _check_length(array: HostArray, label: str, data: HostArray, ndim: int, name: str) -> None:
+def _check_length(array: Array, label: str, data: HostArray, ndim: int, name: str) -> None:
     if data.ndim != ndim or len(data) != len(array):
         raise _broken(name, f"{label} has {len(array)} entries and data has shape {data.shape}")
 
 
-def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
-    indptr, indices = (_index_array(getattr(A, key), key, name) for key in ("indptr", "indices"))
+def _compressed(A: SparseMatrix, data: HostArray, name: str, move: _Move) -> tuple[Array, Array]:
+    """The checked ``indptr``, and the indices that it uses."""
+    keys = "indptr", "indices"
+    indptr, indices = (_index_array(getattr(A, key), key, name, move) for key in keys)
     _check_length(indices, "indices", data, 3 if A.format == "bsr" else 1, name)
     block, (rows, columns) = data.shape[1:] or (1, 1), (1, *A.shape)[-2:]  # A vector is one row.
     if 0 in block or rows % block[0] or columns % block[1]:
@@ -156,25 +161,33 @@ def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
         major, minor = minor, major
     if len(indptr) != major + 1:
         raise _broken(name, f"indptr has {len(indptr)} entries, not {major + 1}")
-    if indptr[0] != 0:
+    if int(indptr[0]) != 0:
         raise _broken(name, f"indptr starts at {indptr[0]}, not 0")
     if (falls := indptr[1:] < indptr[:-1]).any():
         raise _broken(name, f"indptr falls after position {falls.argmax()}")
     if (used := int(indptr[-1])) > len(indices):
         raise _broken(name, f"indptr ends at {used}, past the {len(indices)} stored entries")
     _check_range(indices[:used], minor, "indices", name)
-    build = getattr(sp, f"{A.format}_array")
-    return build((data[:used], indices[:used], indptr), shape=A.shape)
+    return indptr, indices[:used]
 
 
-def _from_coordinates(A: SparseMatrix, data: HostArray, name: str) -> sp.coo_array:
+def _from_compressed(A: SparseMatrix, data: HostArray, name: str) -> sp.sparray:
+    indptr, indices = _compressed(A, data, name, to_host)
+    return getattr(sp, f"{A.format}_array")((data[: len(indices)], indices, indptr), shape=A.shape)
+
+
+def _coordinates(A: SparseMatrix, data: HostArray, name: str, move: _Move) -> tuple[Array, ...]:
     listed = {"row": A.row, "col": A.col} if len(A.shape) == 2 else {}
     listed = listed or {f"coords[{axis}]": array for axis, array in enumerate(A.coords)}
     for (label, array), stop in zip(listed.items(), A.shape, strict=True):
-        listed[label] = array = _index_array(array, label, name)
+        listed[label] = array = _index_array(array, label, name, move)
         _check_length(array, label, data, 1, name)
         _check_range(array, stop, label, name)
-    return sp.coo_array((data, tuple(listed.values())), shape=A.shape)
+    return tuple(listed.values())
+
+
+def _from_coordinates(A: SparseMatrix, data: HostArray, name: str) -> sp.coo_array:
+    return sp.coo_array((data, _coordinates(A, data, name, to_host)), shape=A.shape)
 
 
 def _from_diagonals(A: SparseMatrix, data: HostArray, name: str) -> sp.dia_array:
@@ -228,21 +241,30 @@ def summed_columns(b: Matrix, name: str, form: str) -> sp.sparray:
     return _summed(b, name, dtype, form)
 
 
-def positions(A: SparseMatrix, name: str = "A") -> tuple[HostArray, HostArray]:
+def positions(A: SparseMatrix, name: str = "A", move: _Move = to_host) -> tuple[Array, Array]:
     """The row and column of each value of CSR, CSC or COO, in new arrays. No value is read."""
-    rebuild = _from_coordinates if A.format == "coo" else _from_compressed
-    rows, columns = rebuild(A, np.empty(np.shape(A.data), bool), name).tocoo(copy=False).coords
-    return rows.astype(np.int32), columns.astype(np.int32)
+    data = np.broadcast_to(False, np.shape(A.data))
+    if A.format == "coo":
+        rows, columns = _coordinates(A, data, name, move)
+        return rows.astype(np.int32), columns.astype(np.int32)
+    indptr, indices = _compressed(A, data, name, move)
+    major, minor = groups_of(indptr.astype(np.int64), len(indices)), indices.astype(np.int32)
+    return (major, minor) if A.format == "csr" else (minor, major)
+
+
+def has_few_entries(A: Matrix) -> bool:
+    """Whether A lists its entries, and they are too few to touch every row or column."""
+    if not (is_sparse(A) and A.format in ("coo", "dok")):
+        return False
+    return 2 * (len(A) if A.format == "dok" else A.data.size) < A.shape[0]
 
 
 def few_entries(A: Matrix, name: str = "A") -> sp.coo_array | None:
-    """The nonzeros as COO, if they are too few to touch every row or column; else None.
+    """The nonzeros as COO, if A ``has_few_entries``; else None.
 
     Such a matrix is singular, and as CSR it could take far more memory than it does now.
     """
-    if not (is_sparse(A) and A.format in ("coo", "dok")):
-        return None
-    if 2 * (len(A) if A.format == "dok" else A.data.size) >= A.shape[0]:
+    if not has_few_entries(A):
         return None
     entries = _rebuilt(A, name, working_dtype(numeric(A.dtype, name))).copy()
     entries.sum_duplicates()

@@ -67,5 +67,5 @@ def run(name: str, owner: Owner, transpose: bool, *arrays: Array) -> None:
     """The arrays are the operands and then ``out``."""
     if arrays[-1].size:
         backend = backend_at(device_of(arrays[-1]))
-        with backend.active():
+        with backend.active(owner):
             OPERATIONS[name](owner, backend, transpose, *arrays)

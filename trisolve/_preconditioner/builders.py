@@ -2,31 +2,39 @@
 
 from numpy.typing import DTypeLike
 
-from .._backends.choose import backend_for
+from .._backends.base import Backend
+from .._backends.choose import backend_for, set_up
 from .._data.options import Options
 from .._data.validation import as_matrix
 from .._types import ArrayLike
+from .factor_map import nonzero_among
 from .factorise import factorise, source_of, warn_if_unread
 from .methods import METHODS
-from .operator import Contents, Preconditioner, orders_of
+from .operator import Contents, Preconditioner, folded_order, orders_of
 from .recipe import Recipe
-from .structure import FactorMap, as_ordering, structure_of
+from .structure import as_ordering, structure_of
+from .update import Refactoriser
 
 
 def _from_matrix(
     A: ArrayLike, recipe: Recipe, ordering: str | ArrayLike | None, options: Options
 ) -> Preconditioner:
     A = as_matrix(A)
-    backend, ordering = backend_for(options, A), as_ordering(ordering, A.shape[0])
-    source = source_of(A, recipe)
-    matrix = source.to_scipy()
-    structure = structure_of(matrix, recipe, ordering, METHODS[recipe.method].hermitian)
-    factor_map = FactorMap.of(matrix, structure, recipe)
-    warn_if_unread(source, factor_map, recipe)
-    factors = factorise(source, factor_map, recipe, options.scale)
-    del source, matrix, factor_map  # Planning needs the memory.
-    contents = Contents(factors, recipe, orders_of(structure.order), structure)
-    return Preconditioner(contents, options, backend)
+    backend, order = backend_for(options, A), as_ordering(ordering, A.shape[0])
+
+    def build(backend: Backend) -> Preconditioner:
+        source = source_of(A, recipe, backend)
+        structure = structure_of(source, recipe, order, METHODS[recipe.method].hermitian)
+        orders = orders_of(structure.order)
+        shared = Refactoriser.of(recipe, structure, folded_order(orders, backend), backend)
+        del structure  # Planning needs the memory.
+        factor_map = shared.factor_map(source)
+        factors = factorise(source, factor_map, recipe, options.scale)
+        warn_if_unread(source, recipe, nonzero_among(source, factor_map.probe))
+        del source, factor_map
+        return Preconditioner(Contents(factors, recipe, orders), options, backend, shared)
+
+    return set_up(backend, build)
 
 
 def ic(

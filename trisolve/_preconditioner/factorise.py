@@ -1,5 +1,6 @@
 """From a user's matrix to a method's factors, or to an error that says what to try instead."""
 
+import sys
 import warnings
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,16 +10,30 @@ import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from scipy.linalg import LinAlgWarning
 
-from .._data.arrays import packed
-from .._data.formats import FLOAT64, numeric, promote
-from .._data.sparsity import Sparsity, entry_at, rows_of, taken
-from .._data.triangle import Triangle, arrays_of, cut_triangle
-from .._data.validation import canonical, few_entries, first_missing, working_dtype
-from .._types import DType, HostArray, Matrix
+from .._backends.base import Answer, Backend
+from .._backends.choose import backend_at, ops_for
+from .._data.arrays import array_module, on_device, to_host
+from .._data.formats import FLOAT64, promote
+from .._data.maps import EntryMap
+from .._data.sparsity import Sparsity, entry_at, rows_of
+from .._data.triangle import Triangle, cut_triangle
+from .._data.validation import few_entries, first_missing, working_dtype
+from .._solve.reading import Source, read_matrix
+from .._types import Array, DType, Matrix
 from .equilibration import equilibrated
-from .methods import METHODS, BreakdownError, Packing, Source, Task, check_finite, out_of_range
+from .factor_map import FactorMap, ignored
+from .methods import (
+    METHODS,
+    NO_CHECKS,
+    BreakdownError,
+    Checks,
+    Packing,
+    Task,
+    check_finite,
+    out_of_range,
+)
 from .recipe import Recipe
-from .structure import FactorMap, ignored, structure_of
+from .structure import structure_of
 
 _REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
 
@@ -45,48 +60,51 @@ def _refuse_empty(entries: sp.coo_array, reads_lower: bool | None = None) -> Non
             raise LinAlgError(f"{name} {empty} of A is empty, so A is singular; {_REGULARISE}")
 
 
-def source_of(A: Matrix, recipe: Recipe) -> Source:
-    """A in the form that the methods read. It may share A's arrays."""
+def source_of(A: Matrix, recipe: Recipe, backend: Backend) -> Source:
+    """A in the form that the methods read, and where they do. It may share A's arrays."""
     if (few := few_entries(A)) is not None:
         _refuse_empty(few, recipe.reads_lower)
-    matrix = canonical(A)
-    if not matrix.nnz:  # The kernels read a first value, whether they need it or not.
-        _refuse_empty(matrix.tocoo())
-    indptr, indices, data = arrays_of(matrix)
-    return Source(data, indices, indptr, numeric(A.dtype, "A"))
+    source = read_matrix(A, backend_at(None) if recipe.needs_host else backend)
+    if not source.data.size:  # The kernels read a first value, whether they need it or not.
+        _refuse_empty(source.to_scipy().tocoo())
+    return source
 
 
-def warn_if_unread(source: Source, factor_map: FactorMap, recipe: Recipe) -> None:
+def in_double(source: Source) -> Array:
+    return ops_for(source.data).packed(source.data, promote(source.data.dtype, FLOAT64))
+
+
+def warn_if_unread(source: Source, recipe: Recipe, is_read: Answer) -> None:
     """Warn if all of A's nonzeros off the diagonal lie in the triangle that ``lower`` ignores.
 
-    The warning points two calls above the caller's own.
+    Nearly always the factor map's probe settles it: ``is_read`` says whether that is a nonzero.
     """
-    if (side := recipe.reads_lower) is None or not factor_map.lower.n:
+    if (side := recipe.reads_lower) is None or is_read:
         return
-    # Nearly always one entry settles it: the one after the diagonal in the first row of U.
-    if factor_map.upper.indptr[1] > 1:
-        offset = max(sources[1] for sources in factor_map.sources)
-        if offset >= 0 and source.data[offset]:
-            return
-    nonzero = (source.data != 0) & (source.indices != rows_of(source))
-    if nonzero.any() and ignored(source, side)[nonzero].all():
+    nonzero = (in_double(source) != 0) & (source.indices != rows_of(source))
+    if nonzero.any() and not (nonzero & ~ignored(source, side)).any():
+        depth = 1
+        while sys._getframe(depth).f_globals.get("__name__", "").startswith("trisolve."):
+            depth += 1
         warnings.warn(
             f"A's nonzeros off the diagonal all lie in the triangle that lower={side} ignores, so "
             f"M is only a diagonal; build it with lower={not side}, or pass A.T.conj()",
             LinAlgWarning,
-            stacklevel=4,
+            stacklevel=depth + 1,
         )
 
 
 def _unpacked(sparsity: Sparsity) -> Packing:
-    return Packing(np.arange(sparsity.nnz, dtype=sparsity.offset_dtype), np.empty(0, int))
+    slots = array_module(sparsity.indices).arange(sparsity.nnz, dtype=sparsity.offset_dtype)
+    return Packing(slots, np.empty(0, int), persistent=False)
 
 
-def _finished(sparsity: Sparsity, data: HostArray, dtype: DType, factor_map: FactorMap) -> Triangle:
+def _finished(sparsity: Sparsity, data: Array, dtype: DType, factor_map: FactorMap) -> Triangle:
     """The factor in A's own dtype, or in float32 if that is narrower."""
-    dtype, offsets = working_dtype(dtype), sparsity.diagonal_offsets
-    data = data.astype(dtype, copy=False)
-    if not (np.isfinite(data).all() and taken(data, offsets).all()):
+    ops, dtype, offsets = ops_for(data), working_dtype(dtype), sparsity.diagonal_offsets
+    data = ops.packed(data, dtype)
+    if ops.has_nonfinite(data) or ops.has_zero(ops.gather(data, EntryMap(offsets), dtype)):
+        data, offsets = to_host(data), to_host(offsets)
         broken = ~np.isfinite(data)
         broken[offsets[data[offsets] == 0]] = True
         row = entry_at(sparsity, int(broken.argmax()))[0]
@@ -94,11 +112,12 @@ def _finished(sparsity: Sparsity, data: HostArray, dtype: DType, factor_map: Fac
     return Triangle(sparsity, data, dtype)
 
 
-def _attempt(source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool) -> Factors:
+def _attempt(
+    source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool, checks: Checks = NO_CHECKS
+) -> Factors:
     method = METHODS[recipe.method]
-    values = packed(source.data, promote(source.data.dtype, FLOAT64))
     packings = _unpacked(factor_map.lower), _unpacked(factor_map.upper)
-    task = Task(source, values, factor_map, packings, recipe)
+    task = Task(source, in_double(source), factor_map, packings, recipe, checks)
     with np.errstate(all="ignore"):  # _finished reports what left the range.
         if scale and recipe.precision is not None:
             lower, upper, shift = equilibrated(method.run, task, method.hermitian)
@@ -121,7 +140,12 @@ def _works(source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool = 
 def explained(
     error: BreakdownError, source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool
 ) -> LinAlgError:
-    """The error for a breakdown, with a remedy that was tried here. A plainer fault raises."""
+    """The error for a breakdown, with a remedy that was tried here. A plainer fault raises.
+
+    It works on the host.
+    """
+    if on_device(source.data):
+        source, factor_map = source.moved(to_host), factor_map.on_host()
     matrix, side = source.to_scipy(), recipe.reads_lower
     check_finite(matrix, side)
     if side is not None:
@@ -138,9 +162,9 @@ def explained(
             error.hint = f"It succeeds {change}"
             break
     plain = Recipe("ilu")
-    whole = source_of(matrix, plain)._replace(dtype=source.dtype)
-    structure = structure_of(matrix := whole.to_scipy(), plain, None, hermitian=False)
-    ilu0_works = _works(whole, FactorMap.of(matrix, structure, plain), plain)
+    whole = source_of(matrix, plain, backend_at(None))._replace(dtype=source.dtype)
+    structure = structure_of(whole, plain, None, hermitian=False)
+    ilu0_works = _works(whole, FactorMap.of(whole, structure, plain), plain)
     advice = f"{error.hint}. Otherwise" if error.hint else "Instead"
     if side is not None:
         advice += ", with both triangles in A,"
@@ -162,10 +186,12 @@ def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe:
     return sum(int(np.count_nonzero(zeros)) for zeros in lost)
 
 
-def factorise(source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool) -> Factors:
-    """Return the factors on the host, each in its sparsity's order."""
+def factorise(
+    source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool, checks: Checks = NO_CHECKS
+) -> Factors:
+    """Return the factors where A lies, each in its sparsity's order."""
     try:
-        factors = _attempt(source, factor_map, recipe, scale)
+        factors = _attempt(source, factor_map, recipe, scale, checks)
     except BreakdownError as error:
         raise explained(error, source, factor_map, recipe, scale) from None
     if recipe.precision is None:

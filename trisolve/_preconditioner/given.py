@@ -7,23 +7,26 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse.linalg import SuperLU
 
-from .._backends.choose import backend_for
+from .._backends.base import Backend
+from .._backends.choose import backend_for, ops_for, set_up
 from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
 from .._data.formats import promote
 from .._data.options import Options
-from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, as_permutation
+from .._solve.reading import read_triangle
 from .._types import ArrayLike, HostArray
 from .factorise import Factors
 from .operator import Contents, Preconditioner, orders_of
 from .recipe import Recipe
 
 
-def _given(L: ArrayLike, U: ArrayLike | None) -> Factors:
+def _given(L: ArrayLike, U: ArrayLike | None, backend: Backend) -> Factors:
     """A user's factors, in one dtype."""
     named = {"L": L} if U is None else {"L": L, "U": U}
     given = [
-        triangle_of(as_matrix(factor, name), name == "L", unit=False, check=True, name=name)
+        read_triangle(
+            as_matrix(factor, name), backend, name == "L", unit=False, check=True, name=name
+        )
         for name, factor in named.items()
     ]
     if given[0].n != given[-1].n:
@@ -31,7 +34,7 @@ def _given(L: ArrayLike, U: ArrayLike | None) -> Factors:
             f"L has {given[0].n} rows and U has {given[-1].n}; pass factors of one matrix"
         )
     dtype = promote(given[0].data.dtype, given[-1].data.dtype)
-    given = [replace(t, data=t.data.astype(dtype, copy=False), dtype=dtype) for t in given]
+    given = [replace(t, data=ops_for(t.data).packed(t.data, dtype), dtype=dtype) for t in given]
     return Factors(given[0], None if U is None else given[1])
 
 
@@ -68,11 +71,15 @@ def from_factors(
     array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    backend, factors, orders = backend_for(options, L), _given(L, U), None
-    if perm is not None:
-        remedy = "pass the array for which the factors are those of A[perm][:, perm]"
-        orders = orders_of(as_permutation(perm, factors.lower.n, "perm", remedy))
-    return Preconditioner(Contents(factors, Recipe("from_factors"), orders), options, backend)
+
+    def build(backend: Backend) -> Preconditioner:
+        factors, orders = _given(L, U, backend), None
+        if perm is not None:
+            remedy = "pass the array for which the factors are those of A[perm][:, perm]"
+            orders = orders_of(as_permutation(perm, factors.lower.n, "perm", remedy))
+        return Preconditioner(Contents(factors, Recipe("from_factors"), orders), options, backend)
+
+    return set_up(backend_for(options, L), build)
 
 
 def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:
@@ -149,8 +156,12 @@ def from_superlu(
     options = Options.checked(precision, storage, scale, device, threads)
     if not all(getattr(lu, name, None) is not None for name in ("perm_r", "perm_c", "L", "U")):
         raise TypeError(f"lu is a {type(lu).__name__}; pass the result of splu or spilu")
-    backend, factors = backend_for(options, lu.L), _given(lu.L, lu.U)
-    n = factors.lower.n
-    orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
-    _check_solve(lu, factors, *orders)
-    return Preconditioner(Contents(factors, Recipe("from_superlu"), orders), options, backend)
+
+    def build(backend: Backend) -> Preconditioner:
+        factors = _given(lu.L, lu.U, backend)
+        n = factors.lower.n
+        orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
+        _check_solve(lu, factors, *orders)
+        return Preconditioner(Contents(factors, Recipe("from_superlu"), orders), options, backend)
+
+    return set_up(backend_for(options, lu.L), build)

@@ -1,5 +1,6 @@
-"""The numeric step of each method. It works on the host, on values in double precision."""
+"""The numeric step of each method. It works where A lies, in double precision."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -7,17 +8,22 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from .._backends.base import Answer
+from .._backends.choose import ops_for
 from .._backends.cpu.convert import convert
-from .._backends.cpu.ops import HOST, sizes_of
-from .._data.formats import component, limits, own_format
-from .._data.maps import EntryMap
+from .._backends.cpu.ops import sizes_of
+from .._backends.cuda import incomplete as on_gpu
+from .._data.arrays import array_module, on_device
+from .._data.formats import FLOAT64, limits, own_format
+from .._data.maps import EntryMap, located
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import arrays_of, cut_triangle
-from .._types import DType, HostArray
+from .._solve.reading import Source
+from .._types import Array, DType, HostArray
 from ..kernels.cpu import incomplete, triangles
 from ..kernels.cpu.digits import Digits
+from .factor_map import FactorMap, ignored, nonzero_among
 from .recipe import Recipe
-from .structure import FactorMap, ignored
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
@@ -33,47 +39,64 @@ class BreakdownError(Exception):
 class Packing(NamedTuple):
     """Where each of a factor's values goes in an array, and which items of that are zeros."""
 
-    slots: HostArray
-    padding: HostArray
+    slots: Array
+    padding: HostArray  # A GPU's plans have none.
+    persistent: bool  # Whether the array is to be a plan's own.
 
     @classmethod
-    def of(cls, slots: HostArray, size: int) -> "Packing":
+    def of(cls, slots: Array, size: int) -> "Packing":
+        """That of a plan with so many values."""
+        if size == len(slots):
+            return cls(slots, np.empty(0, int), True)
         is_padding = np.ones(size, bool)
         is_padding[slots] = False
-        return cls(slots, np.flatnonzero(is_padding))
+        return cls(slots, np.flatnonzero(is_padding), True)
 
-    def new(self, dtype: DType) -> HostArray:
-        array = np.empty(len(self.slots) + len(self.padding), dtype)
-        array[self.padding] = 0
+    def new(self, dtype: DType) -> Array:
+        array = ops_for(self.slots).empty(
+            len(self.slots) + len(self.padding), dtype, self.persistent
+        )
+        if self.padding.size:
+            array[self.padding] = 0
         return array
 
 
-class Source(NamedTuple):
-    """A as canonical CSR, and the dtype that it was given in."""
+class Checks(NamedTuple):
+    """Questions on A that a GPU has been asked, and what raises if their answers are bad.
 
-    data: HostArray
-    indices: HostArray
-    indptr: HostArray
-    dtype: DType
+    Its factorisation does not wait for them: the answers come with its own.
+    """
 
-    def to_scipy(self) -> sp.csr_array:
-        return sp.csr_array(self[:3], shape=(len(self.indptr) - 1,) * 2)
+    answers: Sequence[Answer]
+    run: Callable[[], None]
+
+
+NO_CHECKS = Checks((), lambda: None)
 
 
 class Task(NamedTuple):
-    """One numeric step. ``values`` are A's in double precision, and perhaps scaled."""
+    """One numeric step. ``values`` are A's in double precision, and perhaps scaled.
+
+    A GPU's kernel widens A's own instead, and rounds the factors to their dtype.
+    """
 
     source: Source
-    values: HostArray
+    values: Array
     factor_map: FactorMap
     packings: Sequence[Packing]  # Of L and of U.
     recipe: Recipe
+    checks: Checks = NO_CHECKS
     ones: HostArray | None = None  # What a vector of ones becomes where the columns are scaled.
+
+    def results(self) -> tuple[Array, Array]:
+        """Room for L and U."""
+        dtype = (self.source.data if on_device(self.values) else self.values).dtype
+        return self.packings[0].new(dtype), self.packings[1].new(dtype)
 
 
 class Result(NamedTuple):
-    lower: HostArray
-    upper: HostArray | None  # None where U is the adjoint of L, and the method does not form it.
+    lower: Array
+    upper: Array | None  # None where U is the adjoint of L, and the method does not form it.
     shift: float | None = None
 
 
@@ -97,7 +120,7 @@ class _Arguments(NamedTuple):
     digits: Digits | None
 
     @classmethod
-    def of(cls, task: Task) -> "_Arguments":
+    def of(cls, task: Task, out: tuple[HostArray, HostArray]) -> "_Arguments":
         found, recipe, dtype = task.factor_map, task.recipe, task.values.dtype
         (below, above), (left, right), n = found.sources, task.packings, found.lower.n
         modification, recent = None, np.empty(min(found.window + n, found.upper.nnz), dtype)
@@ -108,7 +131,7 @@ class _Arguments(NamedTuple):
             task.values,
             (found.lower.indptr, found.lower.indices, below, left.slots),
             (found.upper.indptr, found.upper.indices, above, right.slots),
-            (left.new(dtype), right.new(dtype)),
+            out,
             (np.zeros(n, dtype), recent, found.window - 1),
             modification,
             _digits(recipe.precision),
@@ -176,19 +199,50 @@ def _refuse_incurable(task: Task) -> None:
             raise out_of_range(int(wrong.argmax()), precision)
 
 
+def _run(
+    task: Task,
+    out: tuple[Array, Array],
+    shift: float = 0.0,
+    reading: tuple[bool, float] = (False, 0.0),
+    answers: Sequence[Answer] = (),
+) -> on_gpu.Verdict:
+    """Run the kernel where A lies: Cholesky's if U is the transpose of L, and otherwise LU's."""
+    found = task.factor_map
+    if found.schedule:
+        parts = (found.lower, found.upper), found.sources, (p.slots for p in task.packings), out
+        factors, answers = [*map(on_gpu.Factor, *parts)], [*answers, *task.checks.answers]
+        verdict = on_gpu.factorise(
+            task.source.data, factors, found.flip, found.schedule, answers, shift, reading
+        )
+        task.checks.run()
+        return verdict
+    task.checks.run()
+    if found.flip is None:
+        row, is_finite = incomplete.lu(*_Arguments.of(task, out))
+        return on_gpu.Verdict(row, is_finite, -1, False)
+    cursors = np.empty(found.lower.n, np.int32)
+    row, doubt = incomplete.cholesky(*_Arguments.of(task, out), cursors, shift, reading)
+    return on_gpu.Verdict(row, True, -1, doubt or row >= 0)  # It has not seen the later rows.
+
+
+def _in_range(verdict: on_gpu.Verdict, task: Task, result: Result) -> Result:
+    if verdict.out_of_range >= 0:
+        raise out_of_range(task.factor_map.row(verdict.out_of_range), result.lower.dtype)
+    return result
+
+
 def _ic(task: Task) -> Result:
     """Incomplete Cholesky: L L^H = A + shift diag(A) on the pattern. It also writes L^T, as U."""
     recipe, factor_map, shift = task.recipe, task.factor_map, task.recipe.parameter
     # The kernel only raises a doubt, and early enough that its own rounding does not matter.
     reading = recipe.reads_lower is None, _tolerance(task.source.dtype) / 2
-    cursors = np.empty(factor_map.lower.n, np.int32)
+    out, unmatched = task.results(), nonzero_among(task.source, factor_map.unmatched)
     for attempt, alpha in enumerate(AUTO_SHIFTS if isinstance(shift, str) else (shift,)):
-        arguments = _Arguments.of(task)
-        row, doubt = incomplete.cholesky(*arguments, cursors, alpha, reading)
-        if attempt == 0 and (row >= 0 or doubt or factor_map.unmatched):
+        verdict = _run(task, out, alpha, reading, [unmatched])
+        if attempt == 0 and (verdict.doubt or unmatched):
             _refuse_incurable(task)
-        if row < 0:
-            return Result(*arguments.out, shift=alpha)
+        if (row := verdict.breakdown) < 0:
+            return _in_range(verdict, task, Result(*out, shift=alpha))
     hint = "If A is positive definite, pass a larger shift or shift='auto'"
     raise BreakdownError(
         f"IC({recipe.fill}) breaks down in row {factor_map.row(row)} with shift {alpha:g}: "
@@ -199,13 +253,22 @@ def _ic(task: Task) -> Result:
 
 def _ilu(task: Task) -> Result:
     """Incomplete LU: L U = A on the pattern, with a unit L."""
-    row, finite = incomplete.lu(*(arguments := _Arguments.of(task)))
-    if row < 0:
-        return Result(*arguments.out)
+    verdict = _run(task, out := task.results())
+    if (row := verdict.breakdown) < 0:
+        return _in_range(verdict, task, Result(*out))
     row, precision = task.factor_map.row(row), task.recipe.precision
-    if not finite:
-        raise out_of_range(row, component(task.values.dtype) if precision is None else precision)
+    if not verdict.is_finite:
+        raise out_of_range(row, FLOAT64 if precision is None else precision)
     raise BreakdownError(f"ILU({task.recipe.fill}) meets a zero pivot in row {row}")
+
+
+def _is_hermitian(task: Task) -> bool:
+    """Whether A equals its adjoint exactly."""
+    source, values = task.source, task.values
+    if not on_device(values):
+        return _asymmetry(source.to_scipy(), np.zeros(task.factor_map.lower.n))[0] < 0
+    mirrors = EntryMap(located(source, source.indices, rows_of(source)))
+    return bool((values == ops_for(values).gather(values, mirrors, values.dtype).conj()).all())
 
 
 def _ssor(task: Task) -> Result:
@@ -215,10 +278,12 @@ def _ssor(task: Task) -> Result:
     rounding to ``storage`` cannot part them. The values are in their sparsities' order.
     """
     factor_map, omega = task.factor_map, float(task.recipe.parameter)
-    matrix = task.source.to_scipy()
-    check_finite(matrix, None)
+    ops, xp = ops_for(task.values), array_module(task.values)
+    task.checks.run()
+    if ops.has_nonfinite(task.values):
+        check_finite(task.source.to_scipy(), None)
     lower, upper = (
-        HOST.gather(task.values, EntryMap(sources), task.values.dtype)
+        ops.gather(task.values, EntryMap(sources), task.values.dtype)
         for sources in factor_map.sources
     )
     diagonal = lower[factor_map.lower.diagonal_offsets]
@@ -228,15 +293,15 @@ def _ssor(task: Task) -> Result:
             f"SSOR divides by the diagonal, and that of row {row} is zero or missing"
         )
 
-    def scale(values: HostArray, sparsity: Sparsity, scales: HostArray) -> None:
+    def scale(values: Array, sparsity: Sparsity, scales: Array) -> None:
         values *= scales
         values[sparsity.diagonal_offsets] /= omega
 
-    left = np.sqrt(omega / (2 - omega)) / np.sqrt(np.abs(diagonal))
+    left = math.sqrt(omega / (2 - omega)) / xp.sqrt(xp.abs(diagonal))
     scale(lower, factor_map.lower, left[factor_map.lower.indices])
-    if (diagonal.real > 0).all() and _asymmetry(matrix, np.zeros(len(left)))[0] < 0:
+    if (diagonal.real > 0).all() and _is_hermitian(task):
         return Result(lower, None)
-    scale(upper, factor_map.upper, (left * np.sign(diagonal).conj())[rows_of(factor_map.upper)])
+    scale(upper, factor_map.upper, (left * xp.sign(diagonal).conj())[rows_of(factor_map.upper)])
     return Result(lower, upper)
 
 

@@ -1,5 +1,6 @@
 """``Preconditioner``: two triangular solves between two permutations, and their stored form."""
 
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -7,13 +8,13 @@ import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
-from .._backends.choose import backend_for
-from .._data.memory import arrays_in, host_bytes
+from .._backends.choose import backend_for, set_up
+from .._data.indexing import inverted
+from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
-from .._data.sparsity import Permutation, inverted
+from .._data.sparsity import Permutation
 from .._data.validation import as_matrix, as_permutation
 from .._solve import pickling
-from .._solve.analysis import Analysis
 from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.pickling import damaged, validating
 from .._solve.stages import Permute, Stage, Substitute
@@ -41,19 +42,23 @@ def orders_of(order: HostArray | None) -> Orders:
     return None if order is None else (rank := inverted(order), rank)
 
 
-def _permuting(orders: Orders, backend: Backend) -> tuple[Permutation | None, list[Stage]]:
-    """The permutation for the plans to follow; or else the stages before and after the solves."""
+def folded_order(orders: Orders, backend: Backend) -> Permutation | None:
+    """The permutation that the plans follow, if they can."""
+    if orders and orders[0] is orders[1] and backend.folds_order:
+        return Permutation.of(orders[0]).inverse
+    return None
+
+
+def _permutes(orders: Orders, backend: Backend) -> list[Stage]:
+    """The stages before and after the solves, for plans that follow no order."""
     if orders is None:
-        return None, []
+        return []
     rows, columns = orders
-    into = Permutation.of(rows).inverse
-    if rows is columns and backend.folds_order:
-        return into, []
-    into = Permutation(*map(backend.persistent, into))
+    into = Permutation(*map(backend.persistent, Permutation.of(rows).inverse))
     back = into.inverse
     if rows is not columns:
         back = Permutation(*map(backend.persistent, Permutation.of(columns)))
-    return None, [Permute(backend, into), Permute(backend, back)]
+    return [Permute(backend, into), Permute(backend, back)]
 
 
 class Preconditioner(Inverse):
@@ -80,16 +85,22 @@ class Preconditioner(Inverse):
 
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
 
-    def __init__(self, contents: Contents, options: Options, backend: Backend) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        options: Options,
+        backend: Backend,
+        shared: Refactoriser | None = None,
+    ) -> None:
+        """Call it inside ``backend.active()``. ``shared`` is for a builder that has made it."""
         factors, recipe, orders, structure = contents
         orders = (orders[0],) * 2 if orders and np.array_equal(*orders) else orders
-        upper = factors.upper.sparsity if factors.upper else None
-        structure = structure or Structure(factors.lower.sparsity, upper, None)
-        with backend.active():
-            folded, permutes = _permuting(orders, backend)
-            analyses = [Analysis(part.in_order(folded), backend) for part in structure.triangles]
-            shared = Refactoriser(recipe, structure, analyses)
-            self._set_up(shared.load(factors, options, is_first=True), shared, orders, permutes)
+        if shared is None:
+            upper = factors.upper.sparsity if factors.upper else None
+            structure = structure or Structure(factors.lower.sparsity, upper, None)
+            shared = Refactoriser.of(recipe, structure, folded_order(orders, backend), backend)
+        permutes = [] if shared.is_folded else _permutes(orders, backend)
+        self._set_up(shared.load(factors, options, is_first=True), shared, orders, permutes)
 
     def _set_up(
         self, loaded: LoadedFactors, shared: Refactoriser, orders: Orders, permutes: list[Stage]
@@ -131,6 +142,7 @@ class Preconditioner(Inverse):
             "method": self._shared.recipe.name,
             "device": self._backend.name,
             "bytes": orders + sum(part["bytes"] for part in parts.values()),
+            "device_bytes": device_bytes(vars(self)),
             "host_bytes": host_bytes(vars(self)),
             "underflows": self._loaded.underflows + sum(p["underflows"] for p in parts.values()),
             **parts,
@@ -165,7 +177,7 @@ class Preconditioner(Inverse):
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        recipe, structure = self._shared.recipe, self._shared.structure
+        recipe, structure = self._shared.recipe, self._shared.structure_on_host()
         values, shift, underflows = self._loaded
         triangles = [pickling.dump_triangle(own.triangle) for own in values]
         spare = structure.upper if len(values) == 1 else None  # SSOR may need a U again.
@@ -189,7 +201,7 @@ class Preconditioner(Inverse):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)
         options = Options.checked(**state["options"])
-        Preconditioner.__init__(self, _load(state), options, backend_for(options))
+        set_up(backend_for(options), partial(Preconditioner.__init__, self, _load(state), options))
 
 
 def _load(state: dict[str, Any]) -> Contents:

@@ -46,6 +46,11 @@ class Recipe(NamedTuple):
         )
 
     @property
+    def needs_host(self) -> bool:
+        """Whether only the host can do the numeric step."""
+        return bool(self.modified) or self.precision is not None
+
+    @property
     def name(self) -> str:
         return f"{self.method}{self.fill}" if self.method in ("ic", "ilu") else self.method
 

@@ -1,17 +1,23 @@
-"""The symbolic step: an order, the factors' positions with their fill, and where A's values go."""
+"""The symbolic step: an order, and the factors' positions with their fill.
 
+Finding an order or fill runs on the host. The rest runs where A lies.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._data.arrays import grown
-from .._data.sparsity import Sparsity, entry_at, inverted, rows_of, taken
-from .._data.triangle import arrays_of, cut_triangle, outside_pattern
+from .._data.arrays import array_module, grown, like, on_device, packed
+from .._data.indexing import inverted
+from .._data.positions import Positions, cut_positions, sorted_positions
+from .._data.sparsity import Sparsity, rows_of
+from .._data.triangle import cut_triangle
 from .._data.validation import as_permutation
-from .._types import ArrayLike, HostArray
+from .._solve.reading import Source
+from .._types import Array, ArrayLike, HostArray
 from ..kernels.cpu import symbolic
-from ..kernels.cpu.gather import ZERO
 from ..kernels.cpu.jit import import_late
 from ..kernels.cpu.ordering import sorted_by
 from .recipe import Recipe
@@ -72,20 +78,25 @@ class Structure(NamedTuple):
     lower: Sparsity
     upper: Sparsity | None  # None for the transpose of L; in SSOR, for one that is not known.
     order: HostArray | None
-    is_fill: tuple[HostArray, ...] = ()  # For each factor's entries; empty where there is no fill.
+    is_fill: tuple[Array, ...] = ()  # For each factor's entries; empty where there is no fill.
 
     @property
     def triangles(self) -> list[Sparsity]:
         return [self.lower, self.upper] if self.upper else [self.lower]
 
+    def moved(self, move: Callable[[Array], Array]) -> "Structure":
+        """The same in another memory. The order stays on the host."""
+        upper, is_fill = self.upper and self.upper.moved(move), tuple(map(move, self.is_fill))
+        return Structure(self.lower.moved(move), upper, self.order, is_fill)
 
-def _graph_of(matrix: sp.csr_array, order: HostArray | None) -> tuple[HostArray, ...]:
+
+def graph_of(matrix: Source | sp.csr_array, order: HostArray | None) -> tuple[HostArray, ...]:
     """What the symbolic kernels take: the index arrays of CSR, an order and its inverse."""
     if order is None:
-        order = rank = np.arange(matrix.shape[0], dtype=np.int32)
+        order = rank = np.arange(len(matrix.indptr) - 1, dtype=np.int32)
     else:
         rank = inverted(order)
-    return *arrays_of(matrix)[:2], order, rank
+    return *(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices)), order, rank
 
 
 def _levels_up_to(
@@ -114,7 +125,7 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
     Entries of level l meet each other from level 2 l + 1 on, and where there are too many of them,
     that takes far longer than finding them. So such lower levels are tried first.
     """
-    n, graph = transpose.shape[0], _graph_of(transpose, order)
+    n, graph = transpose.shape[0], graph_of(transpose, order)
     limit, below = max(FILL_RATIO * transpose.nnz, FILL_FLOOR, transpose.nnz + n), np.zeros(n, int)
     if fill:
         symbolic.count_below(graph, below)
@@ -134,94 +145,62 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
     return found.T.tocsr()
 
 
+def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
+    """The triangle that a Hermitian method reads, and its transpose."""
+    half = cut_triangle(pattern, recipe.reads_lower is not False, pattern.dtype)[0]
+    return (pattern := half.to_scipy(copy=False)) + pattern.T
+
+
+def _pattern_of(source: Source) -> sp.csr_array:
+    """A's positions on the host."""
+    return source._replace(data=np.ones(len(source.indices), bool)).to_scipy()
+
+
+def _on_gpu(source: Source, recipe: Recipe, order: HostArray | None, hermitian: bool) -> Structure:
+    """The structure without fill."""
+    xp, rows, columns = array_module(source.indices), rows_of(source), source.indices
+    matrix = Positions(source.indptr, columns, rows)
+    if order is not None or recipe.reads_lower is False:
+        if hermitian:
+            read = xp.flatnonzero(
+                rows <= columns if recipe.reads_lower is False else rows >= columns
+            )
+            rows, columns = rows[read], columns[read]
+        if order is not None:
+            rank = like(rows, inverted(order))
+            rows, columns = rank[rows], rank[columns]
+        if hermitian:
+            rows, columns = xp.maximum(rows, columns), xp.minimum(rows, columns)
+        matrix = sorted_positions(rows, columns, len(source.indptr) - 1)[0]
+    upper = None if hermitian else cut_positions(matrix, False)[0]
+    return Structure(cut_positions(matrix, True)[0], upper, order)
+
+
 def structure_of(
-    matrix: sp.csr_array, recipe: Recipe, ordering: str | HostArray | None, hermitian: bool
+    source: Source, recipe: Recipe, ordering: str | HostArray | None, hermitian: bool
 ) -> Structure:
-    """The structure for canonical CSR. A ``hermitian`` method has the triangle that it reads."""
-    pattern = sp.csr_array((np.ones(matrix.nnz, bool), *arrays_of(matrix)[1::-1]), matrix.shape)
-    plain = ordering is None and not recipe.fill
+    """The structure, where A lies. A ``hermitian`` method has the triangle that it reads."""
+    if on_device(source.indices) and not recipe.fill:
+        if isinstance(ordering, str):
+            pattern = _pattern_of(source)
+            pattern = _mirrored(pattern, recipe) if hermitian else pattern
+            ordering = _order_of(ordering, pattern, hermitian)
+        return _on_gpu(source, recipe, ordering, hermitian)
+    pattern, plain = _pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
-        half = cut_triangle(pattern, recipe.reads_lower is not False, pattern.dtype)[0]
-        pattern = half.to_scipy(copy=False)
-        pattern = pattern + pattern.T
+        pattern = _mirrored(pattern, recipe)
     order = _order_of(ordering, pattern, hermitian)
     if not plain:
         pattern = _filled(pattern if hermitian else pattern.T.tocsr(), order, recipe.fill)
     sides = [True] if hermitian else [True, False]
     parts = [cut_triangle(pattern, lower, pattern.dtype)[0] for lower in sides]
     is_fill = tuple(part.data for part in parts) if recipe.fill else ()
-    return Structure(parts[0].sparsity, None if hermitian else parts[1].sparsity, order, is_fill)
+    found = Structure(parts[0].sparsity, None if hermitian else parts[1].sparsity, order, is_fill)
+    return found.moved(lambda array: like(source.indices, array))
 
 
-def with_upper_of(matrix: sp.csr_array, structure: Structure) -> Structure:
+def with_upper_of(source: Source, structure: Structure) -> Structure:
     """The structure with a U that has room for the mirror of L, and for this matrix."""
-    own = structure_of(matrix, Recipe("ssor"), structure.order, hermitian=False).triangles[1]
+    own = structure_of(source, Recipe("ssor"), structure.order, hermitian=False).triangles[1]
     upper, lower = (part.to_scipy(np.ones(part.nnz, bool)) for part in (own, structure.lower))
     return structure._replace(upper=Sparsity.of(upper + lower.T.tocsr(), lower=False, copy=False))
-
-
-def ignored(matrix: sp.csr_array, reads_lower: bool) -> HostArray:
-    """Which entries of CSR lie in the triangle that is not read."""
-    return (np.greater if reads_lower else np.less)(matrix.indices, rows_of(matrix))
-
-
-def _window(lower: Sparsity, upper: Sparsity) -> int:
-    """A power of two above the entries of U that lie between a row and its oldest pivot."""
-    oldest = taken(upper.indptr, taken(lower.indices, lower.indptr[:-1]))
-    return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
-
-
-class FactorMap(NamedTuple):
-    """Where the entries of one sorted CSR pattern go in the factors of a structure.
-
-    See ``kernels.cpu.incomplete`` for ``sources`` and ``window``.
-    """
-
-    lower: Sparsity
-    upper: Sparsity
-    order: HostArray | None
-    sources: tuple[HostArray, HostArray]
-    window: int
-    outside: HostArray  # The offsets of entries that count and have no place, so must be zero.
-    unmatched: bool  # Whether a Hermitian A has an entry above the diagonal and none below.
-    flip: HostArray | None  # If U is the transpose of L: for each of its entries, the offset in L.
-
-    @classmethod
-    def of(cls, matrix: sp.csr_array, structure: Structure, recipe: Recipe) -> "FactorMap":
-        lower, upper, order, is_fill = structure
-        graph, dtype, flip = _graph_of(matrix, order), sp.get_index_dtype(maxval=matrix.nnz), None
-        if upper is None:
-            upper, flip = lower.transposed()
-        below, above = (np.empty(part.nnz, dtype) for part in (lower, upper))
-        parts = (lower.indptr, lower.indices, below), (upper.indptr, upper.indices, above)
-        symbolic.find_sources(graph, parts, np.full(lower.n, ZERO, dtype))
-        skipped = np.zeros(matrix.nnz + 1, bool)  # The last is for ZERO.
-        if recipe.reads_lower is not None:
-            skipped[:-1] = ignored(matrix, recipe.reads_lower)
-            below[skipped[below]] = above[skipped[above]] = ZERO
-        if is_fill:
-            masks = is_fill if flip is None else (is_fill[0], taken(is_fill[0], flip))
-            for sources, mask in zip((below, above), masks, strict=True):
-                sources |= -mask.view(np.int8)  # ZERO has every bit set.
-        counts = [np.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
-        outside, unmatched = np.empty(0, np.int64), False
-        if counts[0] + counts[1] - counts[2] + np.count_nonzero(skipped) < matrix.nnz:
-            skipped[below] = skipped[above] = True
-            if flip is not None and recipe.reads_lower is None:
-                unpaired = ~skipped[:-1] & ignored(matrix, True)
-                skipped[:-1] |= unpaired
-                unmatched = bool(unpaired.any())
-            outside = np.flatnonzero(~skipped[:-1])
-        below = below if flip is None else taken(below, flip)
-        return cls(
-            lower, upper, order, (below, above), _window(lower, upper), outside, unmatched, flip
-        )
-
-    def row(self, row: int) -> int:
-        """A row of the factors as a row of A."""
-        return row if self.order is None else int(self.order[row])
-
-    def refuse_outside(self, matrix: sp.csr_array) -> None:
-        """Raise if a matrix of this pattern has a nonzero that the structure has no place for."""
-        if self.outside.size and (found := self.outside[matrix.data[self.outside] != 0]).size:
-            raise outside_pattern(entry_at(matrix, found[0]))

@@ -1,28 +1,35 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
-from .._backends.base import Plan
-from .._data.arrays import to_host
+from .._backends.base import Answer, ArrayOps, Backend, Plan
+from .._backends.choose import backend_at
+from .._backends.cpu.ops import HOST
+from .._backends.cuda.incomplete import Schedule
+from .._backends.cuda.plan import CudaPlan
+from .._data.arrays import like, on_device, to_host
 from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
-from .._data.triangle import Triangle, check_size
+from .._data.sparsity import Permutation
+from .._data.triangle import check_size
 from .._solve.analysis import PATTERN_ORDER, Analysis, Maps
 from .._solve.input_map import InputMap, Listing
+from .._solve.reading import Source
 from .._solve.values import Values
-from .._types import DType, Matrix
+from .._types import Array, DType, Matrix
+from .factor_map import FactorMap, nonzero_among
 from .factorise import Factors, explained, factorise, source_of, warn_if_unread
-from .methods import METHODS, BreakdownError, Packing, Source, Task
+from .methods import METHODS, BreakdownError, Checks, Packing, Task
 from .recipe import Recipe
-from .structure import FactorMap, Structure, with_upper_of
+from .structure import Structure, with_upper_of
 
 
 class LoadedFactors(NamedTuple):
-    """Factors as their plans hold them, where ``Factors`` has them on the host."""
+    """Factors as their plans hold them, where ``Factors`` has them in their sparsities' order."""
 
     values: Sequence[Values]  # Those of L, and of U unless it is the adjoint of L.
     shift: float | None
@@ -33,8 +40,12 @@ class _Known(NamedTuple):
     """The maps from the last matrix to its own sorted pattern, and from there to the factors."""
 
     input_map: InputMap
-    pattern: sp.csr_array
+    pattern: Source  # Without values.
     factor_map: FactorMap
+
+
+class _OtherListingError(Exception):
+    """A matrix lists its entries in another way than the last one did."""
 
 
 class Refactoriser:
@@ -49,14 +60,46 @@ class Refactoriser:
         self._maps = [*map(Maps, analyses)]
         self._last: _Known | None = None
         self._planned: tuple[list[Plan], list[Packing]] | None = None
+        self._ops: ArrayOps = HOST if recipe.needs_host else analyses[0].ops  # Of the numeric step.
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, structure: Structure, folded: Permutation | None, backend: Backend
+    ) -> "Refactoriser":
+        """With new analyses, whose plans follow the ``folded`` order."""
+        on_gpu = backend.sets_up(structure.lower.indices)
+        structure = structure.moved(backend.persistent if on_gpu else to_host)
+        parts = (part.in_order(folded) for part in structure.triangles)
+        return cls(recipe, structure, [Analysis(part, backend) for part in parts])
+
+    def structure_on_host(self) -> Structure:
+        if not on_device(self.structure.lower.indices):
+            return self.structure
+        with (backend := self._analyses[0].backend).active(), backend.setup_stream():
+            return self.structure.moved(to_host)
+
+    @property
+    def is_folded(self) -> bool:
+        return self._analyses[0].sparsity.permutation is not None
+
+    def factor_map(self, source: Source) -> FactorMap:
+        """The map for a matrix, in its memory."""
+        structure = self.structure.moved(lambda array: like(source.indices, array))
+        found = FactorMap.of(source, structure, self.recipe)
+        if not (on_device(source.indices) and METHODS[self.recipe.method].takes_packings):
+            return found
+        plan = self._analyses[0].first[0]
+        assert isinstance(plan, CudaPlan)
+        return found._replace(
+            schedule=Schedule.of(found.lower, found.upper, found.flip, plan.levels)
+        )
 
     def load(self, factors: Factors, options: Options, is_first: bool) -> LoadedFactors:
         """Round factors for their plans, that of L^H included, so that no application waits."""
         values, alone = [], factors.upper is None
         for analysis, maps, own in zip(self._analyses, self._maps, factors.triangles, strict=False):
-            triangle = Triangle(analysis.sparsity, own.data, own.dtype)
             kept = None if is_first else maps
-            values.append(Values.from_triangle(analysis, kept, triangle, options, alone))
+            values.append(Values.from_triangle(analysis, kept, own, options, alone))
         return LoadedFactors(values, factors.shift, factors.underflows)
 
     def with_known_upper(self, A: Matrix) -> "Refactoriser":
@@ -64,46 +107,48 @@ class Refactoriser:
         if self.structure.upper or METHODS[self.recipe.method].hermitian:
             return self
         check_size(self.structure.lower, A.shape[0])
-        structure = with_upper_of(source_of(A, self.recipe).to_scipy(), self.structure)
-        (lower,), upper = self._analyses, structure.triangles[1]
+        source = source_of(A, self.recipe, backend_at(None))
+        structure, (lower,) = with_upper_of(source, self.structure), self._analyses
+        upper = structure.triangles[1].moved(lower.ops.persistent)
         analysis = Analysis(upper.in_order(lower.sparsity.permutation), lower.backend)
-        return Refactoriser(self.recipe, structure, [lower, analysis])
+        return Refactoriser(self.recipe, structure._replace(upper=upper), [lower, analysis])
 
-    def _read(self, A: Matrix) -> tuple[Source, FactorMap]:
-        """A's values in sorted order on the host, and the map from there to the factors."""
-        check_size(self.structure.lower, A.shape[0])
-        listing, last = Listing.of(A, self._analyses[0].backend), self._last
-        if not (last and last.input_map.recognises(listing)):
-            pattern = source_of(listing.matrix, self.recipe).to_scipy().copy()
-            pattern.data = np.broadcast_to(True, pattern.nnz)  # Its values take no memory.
-            factor_map = FactorMap.of(pattern, self.structure, self.recipe)
-            last = self._last = _Known(InputMap.of(listing, pattern), pattern, factor_map)
-        data, (input_map, pattern, factor_map) = listing.values(), last
-        data = to_host(input_map.gather(listing.ops, data, PATTERN_ORDER, data.dtype))
-        return Source(data, pattern.indices, pattern.indptr, numeric(A.dtype, "A")), factor_map
+    def _learn(self, listing: Listing) -> _Known:
+        """Validate a listing, and make its maps."""
+        ops, backend = self._ops, self._analyses[0].backend
+        source = source_of(
+            listing.matrix, self.recipe, backend_at(None) if ops is HOST else backend
+        )
+        keep = np.array if ops is HOST else ops.persistent  # The index arrays may be the user's.
+        pattern = Source(np.empty(0), keep(source.indices), keep(source.indptr), source.dtype)
+        return _Known(
+            InputMap.of(listing, pattern), pattern, self.factor_map(pattern).persistent(ops)
+        )
 
     def _plans(self, factor_map: FactorMap) -> tuple[list[Plan], list[Packing]]:
         """The plans of the two solves with one vector, and where each keeps a factor's values."""
         if self._planned is None:
             flip, nnz = factor_map.flip, (factor_map.lower.nnz, factor_map.upper.nnz)
             first, lower = self._analyses[0].first
-            second, upper = self._analyses[-1].plan(transpose=flip is not None)
+            second, upper = self._analyses[-1].plan(transpose=flip is not None, waits=True)
             (lower_slots, lower_size), (slots, size) = lower.slots(nnz[0]), upper.slots(nnz[1])
-            packings = [Packing.of(lower_slots, lower_size)]
-            packings.append(Packing.of(slots if flip is None else slots[flip], size))
+            slots, keep = slots if flip is None else slots[like(slots, flip)], self._ops.persistent
+            packings = [Packing.of(keep(lower_slots), lower_size), Packing.of(keep(slots), size)]
             self._planned = [first, second], packings
         return self._planned
 
-    def _into_plans(self, source: Source, factor_map: FactorMap, options: Options) -> LoadedFactors:
+    def _into_plans(
+        self, source: Source, factor_map: FactorMap, options: Options, checks: Checks
+    ) -> LoadedFactors:
         """Let the kernel write the plans' own arrays, which is all that exact values need."""
         (plans, packings), recipe = self._plans(factor_map), self.recipe
-        task = Task(source, source.data, factor_map, packings, recipe)
+        task = Task(source, source.data, factor_map, packings, recipe, checks)
         try:
             out = METHODS[recipe.method].run(task)
         except BreakdownError as error:
             raise explained(error, source, factor_map, recipe, options.scale) from None
         assert out.upper is not None
-        upload, dtype = self._analyses[0].backend.persistent, source.data.dtype
+        upload, dtype = self._analyses[0].for_solves, source.data.dtype
         lower, upper = {plans[0]: upload(out.lower)}, {plans[1]: upload(out.upper)}
         arrays = [lower, upper] if factor_map.flip is None else [lower | upper]  # Both are L's.
         each = zip(self._analyses, self._maps, arrays, strict=True)
@@ -111,19 +156,48 @@ class Refactoriser:
             [Values(own, maps, dtype, options, a) for own, maps, a in each], out.shift
         )
 
+    def _factorise(
+        self, listing: Listing, known: _Known, is_known: Answer, dtype: DType, options: Options
+    ) -> LoadedFactors:
+        """On a GPU, the work begins before it is certain that the listing is the known one."""
+        (input_map, pattern, factor_map), recipe, data = known, self.recipe, listing.values()
+        if entries := input_map.map_to(listing.ops, PATTERN_ORDER):
+            data = listing.ops.gather(data, entries, data.dtype)
+        source = pattern._replace(
+            data=self._ops.packed(self._ops.fetched(data), data.dtype), dtype=dtype
+        )
+        is_outside = nonzero_among(source, factor_map.outside)
+        is_read = nonzero_among(source, factor_map.probe)
+
+        def check() -> None:
+            if not is_known:
+                raise _OtherListingError
+            if is_outside:
+                raise factor_map.outside_error(source)
+
+        checks = Checks((is_known, is_outside, is_read), check)
+        packs = METHODS[recipe.method].takes_packings and recipe.precision is None
+        if packs and _kept_as_written(source.data, options):
+            loaded = self._into_plans(source, factor_map, options, checks)
+        else:
+            factors = factorise(source, factor_map, recipe, options.scale, checks)
+            loaded = self.load(factors, options, is_first=False)
+        warn_if_unread(source, recipe, is_read)
+        return loaded
+
     def factorise(self, A: Matrix, options: Options) -> LoadedFactors:
         """Return A's factors, or raise as the builder would."""
-        (source, factor_map), recipe = self._read(A), self.recipe
-        factor_map.refuse_outside(source)
-        warn_if_unread(source, factor_map, recipe)
-        packs = METHODS[recipe.method].takes_packings and recipe.precision is None
-        if packs and _stays_double(source.data.dtype, options):
-            return self._into_plans(source, factor_map, options)
-        factors = factorise(source, factor_map, recipe, options.scale)
-        return self.load(factors, options, is_first=False)
+        check_size(self.structure.lower, A.shape[0])
+        listing, dtype = Listing.of(A, self._analyses[0].backend, self._ops), numeric(A.dtype, "A")
+        if (last := self._last) and (is_known := last.input_map.recognises(listing)) is not False:
+            with suppress(_OtherListingError):
+                return self._factorise(listing, last, is_known, dtype, options)
+        last = self._last = self._learn(listing)
+        return self._factorise(listing, last, True, dtype, options)
 
 
-def _stays_double(dtype: DType, options: Options) -> bool:
-    """Whether factors of this dtype are kept as the kernel writes them, and need no scaling."""
-    storage = options.storage_for(dtype)
-    return component(dtype) == storage == FLOAT64 and not options.may_normalise
+def _kept_as_written(data: Array, options: Options) -> bool:
+    """Whether the factors of these values are kept as the kernel writes them, with no scaling."""
+    written = component(data.dtype) if on_device(data) else FLOAT64
+    storage = options.storage_for(data.dtype)
+    return component(data.dtype) == storage == written and not options.may_normalise

@@ -8,20 +8,22 @@ from itertools import pairwise, product
 import numpy as np
 import scipy.sparse as sp
 
-from .._data.arrays import to_host
+from .._data.arrays import array_module, to_host
 from .._data.formats import FLOAT64, promote
 from .._data.validation import as_matrix, canonical
 from .._data.vectors import as_columns
-from .._types import ArrayLike, HostArray, Matrix, SparseMatrix
+from .._types import Array, ArrayLike, HostArray, Matrix, SparseMatrix
 
 
 def in_double(matrix: Matrix) -> SparseMatrix:
     return matrix.astype(promote(matrix.dtype, FLOAT64), copy=False)
 
 
-def largest_parts(array: HostArray) -> HostArray:
+def largest_parts(array: Array) -> Array:
     """The magnitude of each entry's larger part: unlike the modulus, it cannot overflow."""
-    return np.maximum(abs(array.real), abs(array.imag)) if array.dtype.kind == "c" else abs(array)
+    if array.dtype.kind != "c":
+        return abs(array)
+    return array_module(array).maximum(abs(array.real), abs(array.imag))
 
 
 def normwise(residual: float, matrix: float, x: float, b: float) -> float:

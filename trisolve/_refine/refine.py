@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+from .._backends.choose import backend_at
 from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
 from .._data.options import as_count
-from .._data.validation import as_matrix, canonical
+from .._data.validation import as_matrix
 from .._data.vectors import as_columns
+from .._solve.reading import read_matrix
 from .._types import Array, ArrayLike
-from .backward_error import in_double
 from .iterations import Aim, flexible_gmres, refinement
 from .system import Column, Iterate, System, largest
 
@@ -174,7 +175,7 @@ def refine(
     ----------
     A : sparse or dense matrix, shape (n, n)
     b : array_like, shape (n,) or (n, k)
-        For a CuPy array the vectors stay on its GPU. Each column is refined on its own.
+        For a CuPy array, A and the vectors stay on its GPU. Each column is refined on its own.
     M : LinearOperator
         A solver or preconditioner in any format, or anything else with ``shape`` and ``matvec``.
     method : {"ir", "fgmres"}
@@ -212,21 +213,24 @@ def refine(
     maxiter = max(100, 3 * cycle) if maxiter is None else as_count(maxiter, "maxiter")
     patience = max(cycle, 30) if cycle else 5  # GMRES can rest on a plateau for most of a cycle.
     settings = _Settings(_METHODS[method], float(rtol), maxiter, restart, patience)
-    matrix = in_double(canonical(as_matrix(A)))
+    matrix = as_matrix(A)
     b = as_columns(b, matrix.shape[0])
     if lacking := [name for name in ("matvec", "shape") if not hasattr(M, name)]:
         raise TypeError(
             f"M is a {type(M).__name__}, which has no {lacking[0]}; pass a LinearOperator, such as "
             "a solver, a preconditioner or trisolve.from_superlu(lu)"
         )
-    if tuple(M.shape) != matrix.shape:
+    if tuple(M.shape) != tuple(matrix.shape):
         raise ValueError(f"M has shape {M.shape} and A has {matrix.shape}; build M from A")
 
     kinds = {np.dtype(getattr(operand, "dtype", None)).kind for operand in (matrix, b, M)}
     dtype = complex_if("c" in kinds, FLOAT64)
+    backend = backend_at(device_of(b))
+    with backend.active():
+        source = read_matrix(matrix, backend)
     if not b.size:
         return Refinement(like(b, np.empty(b.shape, dtype)), True, [])
-    system = System(matrix, M, dtype, device_of(b))
+    system = System(source, M, dtype, backend)
     with system.active():
         columns = [b] if b.ndim == 1 else [b[:, j] for j in range(b.shape[1])]
         results = [_refine_column(system, column, settings) for column in columns]

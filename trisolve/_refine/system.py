@@ -12,15 +12,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator
 
-from .._backends.base import PEAK_EXPONENT
-from .._backends.choose import backend_at
-from .._backends.cpu.convert import convert
-from .._data.arrays import on_device, to_host
+from .._backends.base import PEAK_EXPONENT, Backend
+from .._data.arrays import array_module, on_device, to_host
+from .._data.formats import FLOAT64, promote
+from .._data.indexing import index_dtype, taken
+from .._data.sparsity import rows_of
 from .._data.validation import as_dense
-from .._types import Array, DType, HostArray
+from .._solve.reading import Source
+from .._types import Array, DType, SparseMatrix
 from ..kernels.cpu.jit import import_late
 from .backward_error import exact_residual, largest_parts, normwise
 
@@ -48,13 +49,24 @@ def largest(vector: Array) -> float:
     return float(abs(vector).max())
 
 
-def _row_exponents(matrix: sp.csr_array) -> HostArray:
+def _row_exponents(values: Array, rows: Array, n: int) -> Array:
     """The exponent of each row's largest entry. An empty row gets the smallest of the others."""
-    sizes, stored = np.zeros(matrix.shape[0]), np.diff(matrix.indptr) > 0
-    sizes[stored] = np.maximum.reduceat(largest_parts(matrix.data), matrix.indptr[:-1][stored])
-    exponents = np.frexp(sizes)[1].astype(np.int16)
-    exponents[sizes == 0] = exponents[sizes > 0].min(initial=1024)
-    return exponents
+    xp = array_module(values)
+    xp.maximum.at(sizes := xp.zeros(n), rows, largest_parts(values))
+    exponents = xp.frexp(sizes)[1]
+    least = xp.where(sizes > 0, exponents, 1024).min()
+    return xp.where(sizes == 0, least, exponents).astype(np.int16)
+
+
+def _csr(source: Source) -> SparseMatrix:
+    """The matrix of SciPy or of CuPy."""
+    if not on_device(source.data):
+        return source.to_scipy()
+    index, n = index_dtype(len(source.data)), len(source.indptr) - 1
+    arrays = source.data, *(array.astype(index, copy=False) for array in source[1:3])
+    matrix = import_late("cupyx.scipy.sparse").csr_matrix(arrays, shape=(n, n))
+    matrix.has_canonical_format = True
+    return matrix
 
 
 class System:
@@ -63,28 +75,27 @@ class System:
     ``weights`` undoes the scaling of the rows, up to a common factor. ``xp`` is NumPy or CuPy.
     """
 
-    def __init__(
-        self, matrix: sp.csr_array, M: LinearOperator, dtype: DType, gpu: int | None
-    ) -> None:
-        self._M, self.dtype, self._n = M, dtype, matrix.shape[0]
-        self._backend = backend_at(gpu)
-        self.xp: Any = np if gpu is None else import_late("cupy")
+    def __init__(self, source: Source, M: LinearOperator, dtype: DType, backend: Backend) -> None:
+        self._M, self.dtype, self._backend = M, dtype, backend
+        n = self._n = len(source.indptr) - 1
         with self.active():
-            exponents = _row_exponents(matrix)
-            data = convert(matrix.data, dtype, shifts=np.repeat(-exponents, np.diff(matrix.indptr)))
-            scaled = type(matrix)((data, matrix.indices, matrix.indptr), matrix.shape)
-            sums = abs(scaled) @ np.ones(self._n)
-            spread = np.maximum(exponents - exponents.max(), -_WIDEST_SPREAD)
-            weights = np.ldexp(1.0, spread - spread.min() // 2)
-            self._norm = largest(weights * sums)
-
-            sparse = None if gpu is None else import_late("cupyx.scipy.sparse")
-            self._scaled, self._matrix = scaled, sparse.csr_matrix(scaled) if sparse else scaled
-            to_device = self._backend.to_device
-            self.weights, self._sums = to_device(weights), to_device(sums)
-            self._divisors = to_device(np.where(sums == 0, 1, sums))
-            self._up, self._down = to_device(exponents), to_device(-exponents)
-            self._to_one = to_device(exponents + PEAK_EXPONENT)
+            source = source.moved(backend.fetched)
+            xp = self.xp = array_module(source.data)
+            values, rows = (
+                backend.packed(source.data, promote(source.data.dtype, FLOAT64)),
+                rows_of(source),
+            )
+            exponents = _row_exponents(values, rows, n)
+            self._scaled = source._replace(
+                data=backend.convert(values, dtype, shifts=taken(-exponents, rows))
+            )
+            self._matrix = _csr(self._scaled)
+            self._sums = _csr(source._replace(data=abs(self._scaled.data))) @ xp.ones(n)
+            spread = xp.maximum(exponents - exponents.max(), -_WIDEST_SPREAD).astype(np.int32)
+            self.weights = xp.ldexp(xp.ones(n), spread - spread.min() // 2)
+            self._norm = largest(self.weights * self._sums)
+            self._divisors = xp.where(self._sums == 0, 1.0, self._sums)
+            self._up, self._down, self._to_one = exponents, -exponents, exponents + PEAK_EXPONENT
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -155,8 +166,10 @@ class System:
         return largest(residual / self._divisors) / b.size_by_rows
 
     def exact_residual(self, b: Column, parts: Sequence[Array]) -> Array:
-        """The residual of the sum of these vectors, with one rounding. It is slow."""
-        exact = exact_residual(self._scaled, [*map(to_host, parts)], to_host(b.values))
+        """The residual of the sum of these vectors, with one rounding. It is slow, on the host."""
+        if on_device(self._scaled.data):
+            self._scaled = self._scaled.moved(to_host)
+        exact = exact_residual(self._scaled.to_scipy(), [*map(to_host, parts)], to_host(b.values))
         return self._backend.to_device(exact)
 
     def certain_residual(self, b: Column, at: Iterate) -> Array:

@@ -6,13 +6,13 @@ builds from others. So the methods are overridden, and those operators are repla
 
 import operator
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from .._data.arrays import on_device
+from .._backends.choose import backend_at
+from .._data.arrays import device_of, on_device
 from .._data.validation import as_dense
 from .._data.vectors import as_columns
 from .._types import Array, ArrayLike
@@ -128,7 +128,8 @@ class Combination(Operator):
 
     def _times(self, x: Array, trans: str = "N") -> Array:
         # CuPy computes on the current GPU, where nothing would wait for a solve on another.
-        with x.device if on_device(x) else nullcontext():
+        # A CUDA graph must also keep the terms' results.
+        with backend_at(device_of(x)).active(self):
             return self._combine(x, trans)
 
     def _flipped(self, name: str) -> LinearOperator:

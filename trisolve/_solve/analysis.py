@@ -5,16 +5,18 @@ child that is forked meanwhile. Call everything inside ``backend.active()``.
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._backends.base import ArrayOps, Backend, Plan
-from .._backends.cpu.ops import HostOps
+from .._backends.cpu.ops import HOST, HostOps
+from .._data.arrays import on_device, to_host
+from .._data.indexing import index_dtype, inverted
 from .._data.maps import EntryMap, composed, looked_up
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, HostArray
+from .._types import Array, DType
 from ..kernels.cpu.gather import invert
 
 
@@ -23,13 +25,15 @@ class Target(NamedTuple):
 
     key: Hashable
     # For each value, its offset in the pattern or ``ZERO``; None for the pattern's own order.
-    sources: Callable[[], HostArray | None]
+    sources: Callable[[], Array | None]
 
-    def slots(self, nnz: int) -> tuple[HostArray, int]:
+    def slots(self, nnz: int) -> tuple[Array, int]:
         """For each of the pattern's entries, its offset among these values; and their number."""
         sources = self.sources()
         assert sources is not None
-        invert(sources, slots := np.empty(nnz, sp.get_index_dtype(maxval=len(sources))))
+        if on_device(sources):  # A GPU's plan has no padding.
+            return inverted(sources), nnz
+        invert(sources, slots := np.empty(nnz, index_dtype(len(sources))))
         return slots, len(sources)
 
 
@@ -40,16 +44,24 @@ class Gatherer:
     """Brings values from one order to any target, by one gather where they lie.
 
     ``to_pattern`` gives the map from their order to the pattern's; by default they are the same.
+    Unless it ``keeps`` its maps, each is made for one use.
     """
 
-    def __init__(self, to_pattern: Callable[[], EntryMap | None] = lambda: None) -> None:
-        self._to_pattern = to_pattern
+    def __init__(
+        self, to_pattern: Callable[[], EntryMap | None] = lambda: None, keeps: bool = True
+    ) -> None:
+        self._to_pattern, self._keeps = to_pattern, keeps
         self._maps: dict[tuple[Hashable, bool], EntryMap | None] = {}  # By target and memory.
 
+    def has_map(self, ops: ArrayOps, target: Target) -> bool:
+        return (target.key, isinstance(ops, HostOps)) in self._maps
+
     def map_to(self, ops: ArrayOps, target: Target) -> EntryMap | None:
-        """The map to a target, in the memory that ``ops`` works in. It is built once."""
+        """The map to a target, in the memory that ``ops`` works in."""
         if (key := (target.key, isinstance(ops, HostOps))) not in self._maps:
             entries = composed(self._to_pattern(), target.sources())
+            if not self._keeps:  # From the pool, since to free any other memory waits for the GPU.
+                return entries and entries.moved(ops.fetched)
             self._maps.setdefault(key, entries and entries.moved(ops.persistent))
         return self._maps[key]
 
@@ -60,22 +72,34 @@ class Gatherer:
         return ops.gather(values, self.map_to(ops, target), dtype, persistent)
 
 
+def for_setup(sparsity: Sparsity, backend: Backend) -> Sparsity:
+    """The sparsity where this back end analyses it, in arrays that can be kept."""
+    return sparsity.moved(backend.persistent if backend.sets_up(sparsity.indices) else to_host)
+
+
 class Analysis:
-    """The plans of one sparsity on one back end, which every set of values shares."""
+    """The plans of one sparsity on one back end, which every set of values shares.
+
+    Plans, maps and rounded values are made where the sparsity lies, which is what ``ops`` is for.
+    """
 
     def __init__(self, sparsity: Sparsity, backend: Backend) -> None:
         self.sparsity, self.backend = sparsity, backend
+        self.ops: ArrayOps = backend if on_device(sparsity.indices) else HOST
         self._plans: dict[tuple[bool, int], Plan] = {}  # By direction and columns.
         self._first: tuple[Plan, Target] | None = None
         self.diagonal = Target("diagonal", sparsity.diagonal_by_rows_of_a)
 
     def plan(
-        self, transpose: bool, k: int = 1, items: int = 1, once: bool = False
+        self, transpose: bool, k: int = 1, items: int = 1, once: bool = False, waits: bool = False
     ) -> tuple[Plan, Target]:
-        """The plan for k right-hand sides, and the order of its values; see ``Backend.pick``."""
+        """The plan for k right-hand sides, and the order of its values; see ``Backend.pick``.
+
+        Unless the caller ``waits`` for its own stream anyway, planning keeps off that.
+        """
         sparsity, found = self.sparsity, None
 
-        def triangle() -> tuple[Sparsity, HostArray | None]:
+        def triangle() -> tuple[Sparsity, Array | None]:
             """The one that is planned, and the offsets of its entries in the sparsity.
 
             A transpose is too large to keep, so it is made once for this call and its target.
@@ -86,7 +110,8 @@ class Analysis:
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
-                self._plans.setdefault(key, self.backend.plan(triangle()[0], columns))
+                with nullcontext() if waits else self.backend.setup_stream():
+                    self._plans.setdefault(key, self.backend.plan(triangle()[0], columns))
             return self._plans[key]
 
         plan = self.backend.pick(planned, k, items, once)
@@ -95,14 +120,18 @@ class Analysis:
     @property
     def first(self) -> tuple[Plan, Target]:
         """The plan for one vector, untransposed. A solver always has values for it."""
-        self._first = self._first or self.plan(False)
+        self._first = self._first or self.plan(False, waits=True)
         return self._first
+
+    def for_solves(self, array: Array) -> Array:
+        """A persistent array of the host or of the back end, in the back end's memory."""
+        return array if on_device(array) else self.backend.persistent(array)
 
 
 class Maps:
     """The maps between an analysis' own orders. Those who get new values keep and share them."""
 
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, keeps: bool = True) -> None:
         nnz = analysis.sparsity.nnz
-        self.from_pattern = Gatherer()
-        self.from_first = Gatherer(lambda: EntryMap(analysis.first[1].slots(nnz)[0]))
+        self.from_pattern = Gatherer(keeps=keeps)
+        self.from_first = Gatherer(lambda: EntryMap(analysis.first[1].slots(nnz)[0]), keeps)

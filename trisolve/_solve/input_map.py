@@ -1,13 +1,14 @@
 """From the entries as a caller's matrix lists them to those of a pattern."""
 
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from .._backends.base import ArrayOps, Backend
-from .._backends.cpu.ops import HOST
-from .._data.arrays import device_of, on_device, to_host
+from .._backends.base import Answer, ArrayOps, Backend
+from .._backends.choose import ops_for
+from .._data.arrays import array_module, device_of, like, on_device, to_host
 from .._data.maps import EntryMap, map_onto, map_to_positions
 from .._data.sparsity import Sparsity
 from .._data.validation import INDEX_ARRAYS, canonical, is_sparse, positions, working_dtype
@@ -21,6 +22,23 @@ def _on_host(array: Array) -> HostArray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _same_numbers(own: Array, given: Array) -> bool:
+    return (
+        given.dtype.kind == "i"
+        and own.shape == given.shape
+        and bool((own == like(own, given)).all())
+    )
+
+
+def _kept(given: Array, same: Array | None) -> Array:
+    """A copy of a caller's index array, for which the host can use a pattern's that is the same."""
+    if on_device(given):
+        return ops_for(given).persistent(given)
+    if same is None or on_device(same):
+        return np.array(given)
+    return same.astype(given.dtype, copy=False)
+
+
 class Listing(NamedTuple):
     """The arrays of a matrix in CSR, CSC or COO, not yet validated, and what works on them."""
 
@@ -30,16 +48,14 @@ class Listing(NamedTuple):
     ops: ArrayOps
 
     @classmethod
-    def of(cls, A: Matrix, backend: Backend) -> "Listing":
-        """Arrays on the back end's GPU stay there, and all others come to the host."""
+    def of(cls, A: Matrix, backend: Backend, ops: ArrayOps) -> "Listing":
+        """Arrays on the back end's GPU stay there. Other data goes where ``ops`` works."""
         matrix = A if is_sparse(A) and A.format in INDEX_ARRAYS else canonical(A)
         data = as_array(matrix.data, "A.data")
-        if on_device(data) and f"cuda:{device_of(data)}" != backend.name:
-            data = to_host(data)
         indices = [getattr(matrix, name) for name in INDEX_ARRAYS[matrix.format]]
-        if on_device(data):
+        if on_device(data) and {f"cuda:{device_of(a)}" for a in (data, *indices)} == {backend.name}:
             return cls(matrix, indices, data, backend)
-        return cls(matrix, [*map(_on_host, indices)], data, HOST)
+        return cls(matrix, [*map(_on_host, indices)], ops.fetched(data), ops)
 
     def values(self) -> Array:
         """The data in the dtype that duplicates add up in: float32 or wider."""
@@ -55,7 +71,7 @@ class InputMap(Gatherer):
         self.has_sums = entries is not None and entries.starts is not None
         self._listed: tuple[str, list[Array]] = "", []  # The format, and its own index arrays.
         # The map to the sums that the pattern has no place for, and their rows and columns.
-        self._outside: tuple[EntryMap, HostArray] | None = None
+        self._outside: tuple[EntryMap, list[Array]] | None = None
 
     @classmethod
     def of(
@@ -65,40 +81,38 @@ class InputMap(Gatherer):
         unit: bool = False,
         one_side: bool = False,
     ) -> "InputMap":
-        """Validate a listing on the host, map it to a pattern, and remember it.
+        """Validate a listing where the pattern lies, map it to that, and remember it.
 
         For a triangle, ``unit`` gives the diagonal ones, and ``one_side`` lets the other
         triangle hold anything.
         """
-        matrix, indices = listing.matrix, [*map(_on_host, listing.indices)]
-        own = [*zip((pattern.indptr, pattern.indices), indices, strict=True)]
+        matrix, ops, entries, outside = listing.matrix, ops_for(pattern.indices), None, None
+        own = [*zip((pattern.indptr, pattern.indices), listing.indices, strict=True)]
         is_plain = not (unit or getattr(pattern, "permutation", None)) and matrix.format == "csr"
         is_plain &= listing.data.shape == pattern.indices.shape
-        if is_plain and all(b.dtype.kind == "i" and np.array_equal(a, b) for a, b in own):
-            found, indices = cls(None), [a.astype(b.dtype, copy=False) for a, b in own]
-        else:
-            rows, columns = positions(matrix)
+        if not (is_plain := is_plain and all(starmap(_same_numbers, own))):
+            rows, columns = positions(matrix, move=ops.fetched)
             entries, outside = map_onto(pattern, rows, columns, unit)
-            found, indices = cls(entries), [*map(np.array, indices)]
             if one_side:
                 outside &= columns < rows if pattern.lower else columns > rows
-            if outside.any():
-                sums, where = map_to_positions(outside, rows, columns)
-                found._outside = sums.moved(listing.ops.persistent), where
-        found._listed = matrix.format, [*map(listing.ops.persistent, indices)]
+        found = cls(entries and entries.moved(ops.persistent))
+        if outside is not None and (offsets := array_module(outside).flatnonzero(outside)).size:
+            sums, where = map_to_positions(offsets, rows, columns)
+            found._outside = sums.moved(listing.ops.persistent), [*map(ops.persistent, where)]
+        found._listed = matrix.format, [_kept(b, a if is_plain else None) for a, b in own]
         return found
 
-    def recognises(self, listing: Listing) -> bool:
+    def recognises(self, listing: Listing) -> Answer:
         """Whether the listing is the one that this was made from, so that it is valid too."""
         (form, indices), data = self._listed, listing.data
         if form != listing.matrix.format or data.shape != indices[1].shape:
             return False
         pairs = [*zip(listing.indices, indices, strict=True)]
         for given, own in pairs:
-            same_memory = type(given) is type(own) is type(data)
+            same_memory = type(given) is type(own)
             if not (same_memory and given.dtype == own.dtype and given.shape == own.shape):
                 return False
-        return listing.ops.equal(pairs)
+        return ops_for(indices[1]).equal(pairs)
 
     def outside_pattern(self, ops: ArrayOps, values: Array) -> tuple[int, ...] | None:
         """The row and column of a nonzero that the pattern has no place for, if there is one."""
@@ -107,4 +121,5 @@ class InputMap(Gatherer):
         entries, where = self._outside
         if not ops.has_nonzero(sums := ops.gather(values, entries, values.dtype)):
             return None
-        return tuple(where[(to_host(sums) != 0).argmax()].tolist())
+        first = int((to_host(sums) != 0).argmax())
+        return tuple(int(axis[first]) for axis in where)

@@ -5,16 +5,16 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._backends.base import UNSCALED, Compressed, NeedsValidationError, Scaling
-from .._backends.choose import backend_for
+from .._backends.base import UNSCALED, Backend, Compressed, NeedsValidationError, Scaling
+from .._backends.choose import backend_for, set_up
 from .._backends.passes import in_passes
 from .._data.arrays import like
 from .._data.formats import Route, component, numeric
 from .._data.options import Options, as_flag
-from .._data.triangle import triangle_of
 from .._data.validation import as_matrix, is_sparse
 from .._data.vectors import as_columns
 from .._types import Array, ArrayLike, DType, SparseMatrix
+from .reading import read_triangle
 from .rounding import round_triangle
 
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
@@ -100,8 +100,8 @@ def spsolve_triangular(
     A = as_matrix(A)
     b = as_columns(b, A.shape[0])
     route = options.route(numeric(A.dtype, "A"), b.dtype)
-    backend = backend_for(options, A)
-    with backend.active():
+
+    def solve_on(backend: Backend) -> Array:
         rhs = backend.to_device(b)
 
         def solve(matrix: Compressed, data: Array, scaling: Scaling) -> Array:
@@ -117,9 +117,11 @@ def spsolve_triangular(
             with suppress(NeedsValidationError):
                 return solve(own, A.data, UNSCALED)
 
-        triangle = triangle_of(A, lower, unit, check)
+        triangle = read_triangle(A, backend, lower, unit, check)
         rounded = round_triangle(triangle, options)
         if not b.size:
             return like(b, np.empty(b.shape, route.result))
         scaling = rounded.scaling.moved(backend.to_device)
         return solve(Compressed.of(triangle.sparsity), rounded.data, scaling)
+
+    return set_up(backend_for(options, A), solve_on)

@@ -64,7 +64,7 @@ class Inverse(Operator):
         """Check b and ``out``, bring b to the back end, and return x as an array of its kind."""
         b = as_columns(b, self._n)
         target = None if out is None else as_out(out, b, self._result_dtype(b.dtype))
-        with self._backend.active():
+        with self._backend.active(self):
             if not b.size:
                 empty = np.empty(b.shape, self._result_dtype(b.dtype))
                 return like(b, empty) if out is None else out
@@ -85,7 +85,7 @@ class Inverse(Operator):
         b : array_like, shape (n,) or (n, k)
             A CuPy array is solved on the current stream, and the call does not wait for it.
         trans : {"N", "T", "H"}
-            The first "T" or "H" analyses the transpose, on the host.
+            The first "T" or "H" analyses the transpose.
         out : ndarray, optional
             A writable array of x's kind, shape and dtype, in any layout. It may be b. An error
             leaves it untouched; an interrupt may leave part of x there.
@@ -113,7 +113,7 @@ class Inverse(Operator):
 def copy_into(out: Array, x: Array) -> None:
     """Round x to out's dtype, into out. Either may be on the host or on a GPU."""
     backend = backend_at(device_of(out))
-    with backend.active():
+    with backend.active(x):
         backend.convert(backend.to_device(x), out.dtype, out=out)
 
 

@@ -1,6 +1,7 @@
 """``Pattern``: analyse once, and solve with new values every time."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -19,7 +20,7 @@ from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
 from .._types import Array, ArrayLike, DType, HostArray, Mode, Out, SparseMatrix
-from .analysis import Analysis
+from .analysis import Analysis, for_setup
 from .entries import Entries
 from .input_map import InputMap
 from .keys import register
@@ -150,7 +151,10 @@ class Pattern:
 
     def _analysis(self, gpu: int | None) -> Analysis:
         if gpu not in self._analyses:
-            self._analyses.setdefault(gpu, Analysis(self._sparsity, backend_at(gpu)))
+            backend = backend_at(gpu)
+            with backend.active(), backend.setup_stream():
+                sparsity = for_setup(self._sparsity, backend)
+            self._analyses.setdefault(gpu, Analysis(sparsity, backend))
         return self._analyses[gpu]
 
     def solve(self, values: ArrayLike, b: ArrayLike, trans: str = "N") -> Array:
@@ -177,7 +181,7 @@ class Pattern:
         values, b = as_values(values, self._nnz), as_columns(b, self._n, batched=True)
         gpu = values.data.device_id if on_device(values) else None
         backend = self._analysis(gpu).backend
-        with backend.active():
+        with backend.active(self):
             rhs = backend.to_device(b)
             if values.ndim == 1 and b.ndim <= 2:
                 return like(b, self._apply(gpu, values, rhs, mode, None))
@@ -206,7 +210,8 @@ class Pattern:
             in_place = self._in_place[transpose].bind(values, UNSCALED, call)
             return lambda values, b, out: in_place(backend.convert(values, stored), b, out)
         plan, target = self._analysis(gpu).plan(transpose, call.k, call.items, once=True)
-        entries = self._input_map.map_to(backend, target)
+        with nullcontext() if self._input_map.has_map(backend, target) else backend.setup_stream():
+            entries = self._input_map.map_to(backend, target)
         assert entries is not None
         gathered = Layout.row_major(stored, (*values.shape[:-1], entries.sources.size))
         solve = plan.bind(gathered, UNSCALED, call)

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .._backends.base import UNSCALED, ArrayOps, Scaling
-from .._backends.cpu.convert import convert
-from .._backends.cpu.ops import HOST, exponents_of, sizes_of
-from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format
+from .._backends.choose import ops_for
+from .._backends.cpu.ops import exponents_of, sizes_of
+from .._data.arrays import array_module, on_device, to_host
+from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format, promote
+from .._data.indexing import taken
+from .._data.maps import EntryMap
 from .._data.options import Options
+from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
-from .._types import Array, DType, HostArray
+from .._types import Array, DType
 
 # float16 has so little range that each row is pushed to the top of it. The other formats put the
 # row's largest entry near 1, which leaves float32 arithmetic room on both sides.
@@ -24,9 +26,9 @@ _COMFORTABLE = {
 
 
 class Rounded(NamedTuple):
-    """A triangle's values in ``storage``, on the host. Even a transpose's keep the same order."""
+    """A triangle's values in ``storage``, where it lies. Even a transpose's keep the same order."""
 
-    data: HostArray
+    data: Array
     is_lossy: bool = False  # Whether rounding or scaling may have lost something of A.
     underflows: int = 0  # Entries that rounded to zero.
     subnormals: int = 0  # Entries that rounding left with fewer digits than the format has.
@@ -48,24 +50,26 @@ def needs_shifts(ops: ArrayOps, values: Array, matrix: DType, options: Options) 
     cramped = options.may_normalise and storage != FLOAT16
     if not (cramped or (options.scale and narrows(matrix, options))):
         return False
-    return ops.exceeds(values, *_COMFORTABLE[storage.name])
+    return bool(ops.exceeds(values, *_COMFORTABLE[storage.name]))
 
 
-def _subnormals(values: HostArray) -> int:
-    sizes, normal = sizes_of(values), float(limits(values.dtype).smallest_normal)
-    return int(np.count_nonzero((sizes > 0) & (sizes < normal)))
+def _widened(values: Array, least: DType) -> Array:
+    """The same numbers in a dtype that holds them, and that their array module computes in."""
+    return ops_for(values).convert(values, promote(least, FLOAT64) if on_device(values) else least)
 
 
-def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[HostArray, HostArray]:
+def _subnormals(wide: Array, stored: DType) -> int:
+    sizes, normal = sizes_of(wide), float(limits(stored).smallest_normal)
+    return int(array_module(sizes).count_nonzero((sizes > 0) & (sizes < normal)))
+
+
+def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[Array, Array]:
     """The exponent that scales each row, or each column; and the same for each entry."""
-    sparsity, sizes = triangle.sparsity, sizes_of(triangle.data)
-    if by_rows:
-        largest = np.maximum.reduceat(sizes, sparsity.indptr[:-1])
-    else:
-        np.maximum.at(largest := np.zeros(sparsity.n, sizes.dtype), sparsity.indices, sizes)
+    sparsity, sizes = triangle.sparsity, sizes_of(_widened(triangle.data, triangle.data.dtype))
+    xp, groups = array_module(sizes), rows_of(sparsity) if by_rows else sparsity.indices
+    xp.maximum.at(largest := xp.zeros(sparsity.n, sizes.dtype), groups, sizes)
     shifts = _ROW_EXPONENT[options.storage_for(triangle.dtype).name] - exponents_of(largest)
-    each = np.repeat(shifts, np.diff(sparsity.indptr)) if by_rows else shifts[sparsity.indices]
-    return shifts, each
+    return shifts, taken(shifts, groups)
 
 
 def _remedy(storage: DType, options: Options) -> str:
@@ -75,35 +79,43 @@ def _remedy(storage: DType, options: Options) -> str:
     return f"pass scale=True, or, where one row spans more than that format does, {wider}"
 
 
-def _rounded(triangle: Triangle, options: Options, shifts: HostArray | None = None) -> Rounded:
+def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) -> Rounded:
     """Scale each entry and round it, or raise ``OverflowError``."""
-    data = convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
+    ops, xp = ops_for(triangle.data), array_module(triangle.data)
+    data = ops.convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
     if shifts is None and data.itemsize >= triangle.data.itemsize:
         return Rounded(data)
 
     storage, sparsity = options.storage_for(triangle.dtype), triangle.sparsity
-    wide = convert(data, triangle.data.dtype)
-    if (overflows := np.isinf(wide) & np.isfinite(triangle.data)).any():
+    wide, given = (_widened(own, triangle.data.dtype) for own in (data, triangle.data))
+    if (overflows := xp.isinf(wide) & xp.isfinite(given)).any():
         offset = int(overflows.argmax())
+        value = to_host(triangle.data[offset])
         raise OverflowError(
-            f"entry {sparsity.entry(offset)} is {triangle.data[offset]}, beyond {storage}'s "
+            f"entry {sparsity.entry(offset)} is {value}, beyond {storage}'s "
             f"largest number, {float(limits(storage).max):g}; {_remedy(storage, options)}"
         )
     if (lost := wide[sparsity.diagonal_offsets] == 0).any():
-        offset = sparsity.diagonal_offsets[lost.argmax()]
+        offset = int(sparsity.diagonal_offsets[int(lost.argmax())])
         raise OverflowError(
-            f"the diagonal of row {sparsity.entry(offset)[0]}, {triangle.data[offset]}, rounds to "
-            f"zero in {storage}; {_remedy(storage, options)}"
+            f"the diagonal of row {sparsity.entry(offset)[0]}, "
+            f"{to_host(triangle.data[offset])}, rounds to zero in {storage}; "
+            f"{_remedy(storage, options)}"
         )
     if shifts is None and not narrows(triangle.dtype, options):
         return Rounded(data)  # A matrix in 16 bits, of which only a sum of duplicates can overflow.
-    underflows = np.count_nonzero(triangle.data) - np.count_nonzero(wide)
-    return Rounded(data, True, int(underflows), _subnormals(data))
+    underflows = xp.count_nonzero(given) - xp.count_nonzero(wide)
+    return Rounded(data, True, int(underflows), _subnormals(wide, data.dtype))
+
+
+def _diagonal(triangle: Triangle, rounded: Rounded) -> Array:
+    entries = EntryMap(triangle.sparsity.diagonal_offsets)
+    return ops_for(rounded.data).gather(rounded.data, entries, rounded.data.dtype)
 
 
 def _rounded_by_columns(
     triangle: Triangle, options: Options, by_rows: Rounded
-) -> tuple[Rounded, HostArray] | None:
+) -> tuple[Rounded, Array] | None:
     """The transpose of a scaled triangle, with row shifts of its own, if those serve it better.
 
     The triangle's row shifts, taken as column shifts, give exactly its transpose, which a symmetric
@@ -119,14 +131,15 @@ def _rounded_by_columns(
     except OverflowError:
         return None
     if options.precision == FLOAT16:
-        return None if _subnormals(own.data[triangle.sparsity.diagonal_offsets]) else (own, shifts)
+        diagonal = _widened(_diagonal(triangle, own), triangle.data.dtype)
+        return None if _subnormals(diagonal, own.data.dtype) else (own, shifts)
     return None if any(r.underflows or r.subnormals for r in (own, by_rows)) else (own, shifts)
 
 
 def round_triangle(triangle: Triangle, options: Options, transpose: bool = False) -> Rounded:
     """Round a triangle, or its transpose, which cannot fail where the triangle does not."""
     rows = columns = each = None
-    if needs_shifts(HOST, triangle.data, triangle.dtype, options):
+    if needs_shifts(ops := ops_for(triangle.data), triangle.data, triangle.dtype, options):
         rows, each = _shifts(triangle, options, by_rows=True)
     narrow = _rounded(triangle, options, each)
     if transpose and rows is not None:
@@ -134,7 +147,7 @@ def round_triangle(triangle: Triangle, options: Options, transpose: bool = False
         narrow, rows, columns = (*own, None) if own else (narrow, None, rows)
     weights = None
     if options.may_normalise:
-        weights = HOST.weights(narrow.data[triangle.sparsity.diagonal_offsets])
+        weights = ops.weights(_diagonal(triangle, narrow))
         weights = weights if rows is None else weights + rows
     scaling = Scaling(rows, columns, weights).moved(triangle.sparsity.by_rows_of_a)
     return narrow._replace(scaling=scaling)

@@ -1,5 +1,7 @@
 """``TriangularSolver``: analyse once, solve many times."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import scipy.sparse as sp
@@ -7,17 +9,18 @@ from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
 from .._backends.base import Backend
-from .._backends.choose import backend_for
+from .._backends.choose import backend_for, set_up
 from .._data.formats import FLOAT32, promote
-from .._data.memory import host_bytes
+from .._data.memory import device_bytes, host_bytes
 from .._data.options import Options, as_flag
-from .._data.triangle import Triangle, triangle_of
+from .._data.triangle import Triangle
 from .._data.validation import as_matrix
 from .._data.vectors import as_mode, as_sparse_columns
 from .._types import ArrayLike
-from .analysis import Analysis
+from .analysis import Analysis, for_setup
 from .operator import Inverse, say_options_are_kept
 from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
+from .reading import read_triangle
 from .sparse import SparseSolve
 from .stages import Substitute
 from .update import Updater
@@ -92,17 +95,25 @@ class TriangularSolver(Inverse):
         unit = as_flag(unit_diagonal, "unit_diagonal")
         check = as_flag(check_triangular, "check_triangular")
         reorder, A = as_flag(reorder, "reorder"), as_matrix(A)
-        backend = backend_for(options, A)
-        with backend.active():
-            triangle = triangle_of(A, side, unit, check, reorder=reorder)
-        self._analyse(triangle, options, backend, unit, check)
+
+        def build(backend: Backend) -> None:
+            self._analyse(
+                read_triangle(A, backend, side, unit, check, "A", reorder),
+                options,
+                unit,
+                check,
+                backend,
+            )
+
+        set_up(backend_for(options, A), build)
 
     def _analyse(
-        self, triangle: Triangle, options: Options, backend: Backend, unit: bool, check: bool
+        self, triangle: Triangle, options: Options, unit: bool, check: bool, backend: Backend
     ) -> None:
-        analysis = Analysis(triangle.sparsity, backend)
-        with backend.active():
-            values = Values.from_triangle(analysis, None, triangle, options)
+        """Call it inside ``backend.active()``."""
+        analysis = Analysis(for_setup(triangle.sparsity, backend), backend)
+        triangle = replace(triangle, sparsity=analysis.sparsity)  # Planning needs the memory.
+        values = Values.from_triangle(analysis, None, triangle, options)
         self._set_up(values, Updater(analysis, unit, check))
 
     def _set_up(self, values: Values, updater: Updater) -> None:
@@ -148,7 +159,7 @@ class TriangularSolver(Inverse):
 
         Entries that A lacks count as stored zeros. This solver is unchanged. The call is
         fastest when A lists its entries as the last matrix did; the values of CuPy's CSR, CSC and
-        COO then stay on the GPU, unless they must be rounded or scaled.
+        COO then stay on the GPU.
 
         Raises
         ------
@@ -168,7 +179,10 @@ class TriangularSolver(Inverse):
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: device, formats, parallelism, bytes, underflows. Its keys may change."""
-        return self._values.info | {"host_bytes": host_bytes(vars(self))}
+        return self._values.info | {
+            "device_bytes": device_bytes(vars(self)),
+            "host_bytes": host_bytes(vars(self)),
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         permutation = self._values.analysis.sparsity.permutation
@@ -186,4 +200,4 @@ class TriangularSolver(Inverse):
         options = Options.checked(**state["options"])
         triangle = load_triangle(state["triangle"], state["order"])
         flags = state["unit_diagonal"], state["check_triangular"]
-        self._analyse(triangle, options, backend_for(options), *flags)
+        set_up(backend_for(options), partial(self._analyse, triangle, options, *flags))

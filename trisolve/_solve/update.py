@@ -1,7 +1,6 @@
 """New values for a solver: read where they lie, checked, and gathered into its first plan."""
 
 from .._backends.base import UNSCALED, ArrayOps, Scaling
-from .._backends.cpu.ops import HOST
 from .._data.arrays import to_host
 from .._data.formats import numeric
 from .._data.options import Options
@@ -25,7 +24,7 @@ class Updater:
         """Return A's values, or raise as a new solver would. Call it inside ``active()``."""
         sparsity = self._analysis.sparsity
         check_size(sparsity, A.shape[0])
-        listing, input_map = Listing.of(A, self._analysis.backend), self._last
+        listing, input_map = Listing.of(A, self._analysis.backend, self._analysis.ops), self._last
         if not (input_map and input_map.recognises(listing)):
             input_map = self._last = InputMap.of(listing, sparsity, self.unit, not self.check)
         ops, data, dtype = listing.ops, listing.values(), numeric(A.dtype, "A")
@@ -34,7 +33,7 @@ class Updater:
                 triangle_of(listing.matrix, sparsity.lower, self.unit, self.check)
             raise outside_pattern(entry)
         exact = self._exact(input_map, ops, data, dtype, options)
-        return exact or self._through_host(input_map, data, dtype, options)
+        return exact or self._rounded(input_map, data, dtype, options)
 
     def _exact(
         self, listed: InputMap, ops: ArrayOps, data: Array, dtype: DType, options: Options
@@ -56,19 +55,15 @@ class Updater:
             diagonal = self._maps.from_first.gather(ops, array, analysis.diagonal, stored)
             _refuse_zeros(ops, diagonal)
             scaling = Scaling(weights=ops.weights(diagonal)) if options.may_normalise else scaling
-        if ops is not analysis.backend:
-            upload = analysis.backend.persistent
-            array, scaling = upload(array), scaling.moved(upload)
+        array, scaling = analysis.for_solves(array), scaling.moved(analysis.backend.persistent)
         return Values(analysis, self._maps, dtype, options, {plan: array}, scaling)
 
-    def _through_host(
-        self, input_map: InputMap, data: Array, dtype: DType, options: Options
-    ) -> Values:
-        """The values, rounded and scaled on the host."""
-        analysis, data = self._analysis, to_host(data)
-        ordered = input_map.gather(HOST, data, PATTERN_ORDER, data.dtype)
-        diagonal = self._maps.from_pattern.gather(HOST, ordered, analysis.diagonal, data.dtype)
-        _refuse_zeros(HOST, diagonal)
+    def _rounded(self, input_map: InputMap, data: Array, dtype: DType, options: Options) -> Values:
+        """The values, rounded and scaled where the analysis lies."""
+        analysis, ops = self._analysis, self._analysis.ops
+        ordered = input_map.gather(ops, data := ops.fetched(data), PATTERN_ORDER, data.dtype)
+        diagonal = self._maps.from_pattern.gather(ops, ordered, analysis.diagonal, data.dtype)
+        _refuse_zeros(ops, diagonal)
         triangle = Triangle(analysis.sparsity, data.copy() if ordered is data else ordered, dtype)
         return Values.from_triangle(analysis, self._maps, triangle, options)
 

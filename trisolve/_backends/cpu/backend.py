@@ -34,10 +34,14 @@ class CpuBackend(HostOps):
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
 
-    def active(self) -> AbstractContextManager[object]:
+    def active(self, owner: object = None) -> AbstractContextManager[object]:
         return _NO_CONTEXT
 
-    setup_stream = active
+    def setup_stream(self) -> AbstractContextManager[object]:
+        return _NO_CONTEXT
+
+    def sets_up(self, entries: Array) -> bool:
+        return False
 
     def synchronize(self) -> None:
         """Work on the host is done when its call returns."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..._data.arrays import packed
 from ..._data.formats import carrier, complex_if, component, holds, own_format
-from ..._data.sparsity import taken
+from ..._data.indexing import taken
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.gather import take

@@ -7,26 +7,30 @@ from itertools import starmap
 
 import numpy as np
 
-from ..._data.arrays import packed
+from ..._data.arrays import array_module, packed, to_host
 from ..._data.formats import carrier
 from ..._data.maps import EntryMap
-from ..._types import DType, HostArray
+from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
 from ..base import WEIGHTLESS
 from .convert import convert, find_peaks, permute
 
 
-def sizes_of(values: HostArray) -> HostArray:
-    """The magnitude of each value's larger part; zero for Inf and NaN, which no scaling changes."""
+def sizes_of(values: Array) -> Array:
+    """The magnitude of each value's larger part; zero for Inf and NaN, which no scaling changes.
+
+    Values on a GPU must be in double precision, since CuPy flushes float32's subnormals.
+    """
+    xp = array_module(values)
     if values.dtype.kind == "c":
-        return np.maximum(sizes_of(values.real), sizes_of(values.imag))
-    sizes = np.abs(values if values.itemsize > 2 else values.astype(np.float32))
-    sizes[~np.isfinite(sizes)] = 0
+        return xp.maximum(sizes_of(values.real), sizes_of(values.imag))
+    sizes = xp.abs(values if values.itemsize > 2 else values.astype(np.float32))
+    xp.copyto(sizes, 0, where=~xp.isfinite(sizes))
     return sizes
 
 
-def exponents_of(sizes: HostArray) -> HostArray:
-    return (np.frexp(sizes)[1] - 1).astype(np.int16)
+def exponents_of(sizes: Array) -> Array:
+    return (array_module(sizes).frexp(sizes)[1] - 1).astype(np.int16)
 
 
 @cache
@@ -37,13 +41,14 @@ def _constants(dtype: DType) -> HostArray:
 class HostOps:
     """The ``ArrayOps`` for NumPy arrays."""
 
+    fetched = persistent = staticmethod(to_host)
     packed = staticmethod(packed)
     permute = staticmethod(permute)
     convert = staticmethod(convert)
     peaks = staticmethod(find_peaks)
 
-    def persistent(self, array: HostArray) -> HostArray:
-        return array
+    def empty(self, size: int, dtype: DType, persistent: bool) -> HostArray:
+        return np.empty(size, dtype)
 
     def gather(
         self, values: HostArray, entries: EntryMap | None, dtype: DType, persistent: bool = False
@@ -65,6 +70,9 @@ class HostOps:
 
     def has_nonzero(self, values: HostArray) -> bool:
         return bool(values.any())
+
+    def has_nonfinite(self, values: HostArray) -> bool:
+        return not np.isfinite(values).all()
 
     def exceeds(self, values: HostArray, low: float, high: float) -> bool:
         sizes = sizes_of(values)

@@ -11,13 +11,6 @@ import numpy as np
 
 from ..._data.sparsity import Sparsity
 from ..._types import HostArray
-from ...kernels.cpu.boxes import (
-    best_sides,
-    cross_section,
-    find_boxes,
-    find_coordinates,
-    find_strides,
-)
 from ...kernels.cpu.ordering import dependency_order, levels_of, sorted_by
 from ...kernels.cpu.tiles import (
     FINISH,
@@ -31,6 +24,7 @@ from ...kernels.cpu.tiles import (
     find_gaps,
     most_tiles,
 )
+from ..boxes import best_sides, cross_section, find_boxes, find_space, find_strides
 from .threads import threads_that_pay
 
 BOX_ROWS = 8192
@@ -67,20 +61,19 @@ def runs(sparsity: Sparsity, at_gaps: bool) -> Cells:
 
 
 def boxes(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells | None:
-    """The boxes of ``kernels/cpu/boxes.py``, for a grid in three dimensions."""
-    if len(strides := find_strides(sparsity.indptr, sparsity.indices)) < 2:
+    """The boxes of ``_backends/boxes.py``, for a grid in three dimensions."""
+    if len(strides := find_strides(sparsity)) < 2:
         return None
-    unchained = dependency_order(sparsity.n, sparsity.lower), np.full(sparsity.n, -1, np.int32)
-    space = find_coordinates(*sparsity.csr, *unchained, level, strides)
+    space = find_space(sparsity, strides, level)
     if space.extents[2] < FEWEST_PLANES:
         return None
     middle, points = cross_section(space)
     most_points, volume = (max(rows * points // len(middle), 1) for rows in (WIDE_LEVEL, BOX_ROWS))
     if (found := find_boxes(space, best_sides(space, most_points, volume))) is None:
         return None
-    box, occupied = found
+    box, counts = found
     # A lone thread then goes along the lines of a grid, as the matrix does.
-    turn = np.arange(occupied.size, dtype=np.int32).reshape(occupied.shape[::-1]).T.ravel()
+    turn = np.arange(np.prod(counts), dtype=np.int32).reshape(counts[::-1]).T.ravel()
     return _grouped(sparsity, turn[box])
 
 

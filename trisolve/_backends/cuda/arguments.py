@@ -1,13 +1,13 @@
 """CuPy arrays as ``arrays.cuh`` takes them."""
 
 from itertools import pairwise
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._data.arrays import Layout
 from ..._types import DeviceArray, DType, HostArray
+from .runtime import Gpu
 
 
 def format_of(dtype: DType) -> int:
@@ -43,6 +43,5 @@ class Items(NamedTuple):
         steps = np.ix_(*(np.arange(size) * stride for size, stride in axes))
         return cls(0, np.ravel(sum(steps)))
 
-    def table(self, cupy: ModuleType) -> DeviceArray | None:
-        """The table on the GPU. ``asarray`` copies through pinned memory, so it does not wait."""
-        return None if self.offsets is None else cupy.asarray(self.offsets)
+    def table(self, gpu: Gpu) -> DeviceArray | None:
+        return None if self.offsets is None else gpu.table(self.offsets)

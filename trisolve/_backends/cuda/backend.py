@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.arrays import to_current_device, to_host
+from ..._data.arrays import device_of, to_current_device, to_host
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DeviceArray, DType
 from ..base import Compressed, NeedsValidationError
 from .ops import DeviceOps
+from .paths import find_space
 from .plan import CudaPlan
 from .planner.choose import Candidate, choose, for_columns
 from .products import multiply, sample
@@ -19,25 +20,36 @@ from .source import KernelSpec
 from .team import Team
 
 Planner = Callable[[Sparsity, int], Candidate]  # For so many columns at a time.
+# A matrix on the host with fewer entries is set up there: that is quicker than CuPy's launches.
+UPLOAD_PAYS = 2**16
 
 
 class CudaBackend(DeviceOps):
     """The ``Backend`` of the GPU with this number, or of the current one.
 
     Benchmarks and tests pass a ``planner`` that picks another candidate, or ``sleeps`` for the
-    other back-off of ``KernelSpec``.
+    other back-off of ``KernelSpec``. Without ``sets_up``, all set-up runs on the host.
     """
 
     folds_order = True
 
     def __init__(
-        self, ordinal: int | None, planner: Planner = choose, sleeps: bool = False
+        self,
+        ordinal: int | None,
+        planner: Planner | None = None,
+        sleeps: bool = False,
+        sets_up: bool = True,
     ) -> None:
         super().__init__(gpu := find_gpu(ordinal))
-        self.name, self._planner, self._sleeps = f"cuda:{gpu.ordinal}", planner, sleeps
+        self.name, self._sleeps, self._sets_up = f"cuda:{gpu.ordinal}", sleeps, sets_up
+        self._planner = planner or partial(choose, space_finder=partial(find_space, gpu))
         self.active, self.setup_stream = gpu.active, gpu.setup_stream
         self.synchronize = gpu.synchronize
         self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
+
+    def sets_up(self, entries: Array) -> bool:
+        least = 1 if device_of(entries) == self.gpu.ordinal else UPLOAD_PAYS
+        return self._sets_up and entries.size >= least
 
     def to_device(self, array: DeviceArray) -> DeviceArray:
         if not isinstance(array, self.gpu.cupy.ndarray):

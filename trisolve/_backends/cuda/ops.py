@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._data.arrays import Layout, to_host
+from ..._data.arrays import Layout, device_of, to_current_device, to_host
 from ..._data.maps import EntryMap
-from ..._types import DeviceArray, DType, Out
+from ..._types import Array, DeviceArray, DType, Out
+from .answers import Flag, Flags
 from .arguments import Items, extent, format_of, strided
 from .planner.layout import THREADS
 from .runtime import Gpu, Launch
@@ -24,17 +25,23 @@ def peak_finder(gpu: Gpu, b: DeviceArray | Layout) -> Launch:
 
 
 class DeviceOps:
-    """The ``ArrayOps`` for CuPy arrays. A question waits for its answer, and downloads no more."""
+    """The ``ArrayOps`` for CuPy arrays. A question downloads no more than its answer."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.persistent = gpu, gpu.persistent
 
-    def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> list[bool]:
-        """Whether there is a zero, a nonzero, and a size outside the range."""
-        flags, size = self.gpu.all_ones(3, np.uint32), values.size
-        arguments = values, format_of(values.dtype), size, low, high, flags
+    def fetched(self, array: Array) -> DeviceArray:
+        return array if device_of(array) == self.gpu.ordinal else to_current_device(to_host(array))
+
+    def empty(self, size: int, dtype: DType, persistent: bool) -> DeviceArray:
+        return (self.gpu.unpooled if persistent else self.gpu.cupy.ndarray)((size,), dtype)
+
+    def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> Flags:
+        """Whether there is a zero, a nonzero, a size outside the range, and an Inf or a NaN."""
+        flags, size = Flags(self.gpu, 4), values.size
+        arguments = values, format_of(values.dtype), size, low, high, flags.array
         self.gpu.launch(_VALUES, "survey", size, *arguments)
-        return (to_host(flags) == 0).tolist()
+        return flags
 
     def _rescale(self, source: DeviceArray, dtype: DType, out: Out, *last: object) -> DeviceArray:
         """Launch ``rescale``, whose last arguments are those from ``take`` on."""
@@ -60,32 +67,34 @@ class DeviceOps:
         items, wide = Items.of(values, batch, 1), entries and entries.sources.itemsize == 8
         source = values, format_of(values.dtype), values.strides[-1], items.stride
         sizes, maps = (math.prod(batch), size), (*(entries or (None,) * 3), int(bool(wide)))
-        arguments = *source, items.table(gpu.cupy), *sizes, *maps, result, format_of(dtype)
+        arguments = *source, items.table(gpu), *sizes, *maps, result, format_of(dtype)
         gpu.launch(_VALUES, "gather", result.size, *arguments)
         if persistent:
             gpu.synchronize()
         return result
 
-    def equal(self, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> bool:
-        flag = self.gpu.all_ones(1, np.uint32)
+    def equal(self, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> Flag:
+        flags = Flags(self.gpu, 1)
         for first, second in pairs:
             arrays = first, first.strides[0], second, second.strides[0], format_of(first.dtype)
-            self.gpu.launch(_VALUES, "compare", first.size, *arrays, first.size, flag)
-        return bool(to_host(flag)[0])
+            self.gpu.launch(_VALUES, "compare", first.size, *arrays, first.size, flags.array)
+        return Flag(flags, 0, if_cleared=False)
 
-    def has_zero(self, values: DeviceArray) -> bool:
-        return self._survey(values)[0]
+    def has_zero(self, values: DeviceArray) -> Flag:
+        return Flag(self._survey(values), 0)
 
-    def has_nonzero(self, values: DeviceArray) -> bool:
-        return self._survey(values)[1]
+    def has_nonzero(self, values: DeviceArray) -> Flag:
+        return Flag(self._survey(values), 1)
 
-    def exceeds(self, values: DeviceArray, low: float, high: float) -> bool:
-        return self._survey(values, low, high)[2]
+    def exceeds(self, values: DeviceArray, low: float, high: float) -> Flag:
+        return Flag(self._survey(values, low, high), 2)
+
+    def has_nonfinite(self, values: DeviceArray) -> Flag:
+        return Flag(self._survey(values), 3)
 
     def weights(self, diagonal: DeviceArray) -> DeviceArray:
-        size, result = diagonal.size, self.gpu.unpooled(diagonal.shape, np.dtype(np.int16))
+        size, result = diagonal.size, self.gpu.cupy.ndarray(diagonal.shape, np.int16)
         self.gpu.launch(_VALUES, "weigh", size, diagonal, format_of(diagonal.dtype), size, result)
-        self.gpu.synchronize()
         return result
 
     def peaks(self, b: DeviceArray, weights: DeviceArray) -> DeviceArray:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..._data.arrays import Layout
+from ..._data.arrays import Layout, like, on_device
 from ..._data.sparsity import Sparsity
-from ..._types import DeviceArray, HostArray, Out
+from ..._types import Array, DeviceArray, Out
 from ..base import Call, Plan, PlanSolve, Scaling
 from .arguments import Items, extent, strided
 from .ops import peak_finder
@@ -20,17 +20,26 @@ class CudaPlan(Plan):
 
     def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate, sleeps: bool) -> None:
         self._gpu, self.estimate, self._sleeps = gpu, candidate.estimate, sleeps
-        arrays, self._sources = lay_out(candidate.graph, candidate.cut)
+        arrays, sources = lay_out(candidate.graph, candidate.cut)
         if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
-            arrays = arrays._replace(rows=sparsity.permutation.order[arrays.rows])
-        self._arrays, self._tiles = Arrays(*map(gpu.persistent, arrays)), len(arrays.tiles) - 1
-        self._info = {"tiling": candidate.tiling, "levels": candidate.levels, "tiles": self._tiles}
+            order = like(arrays.rows, sparsity.permutation.order)
+            arrays = arrays._replace(rows=order[arrays.rows])
+        self._arrays, self._tiles = Arrays(*gpu.all_persistent(arrays)), len(arrays.tiles) - 1
+        kept: list[Array] = [sources, candidate.levels]  # A factorisation follows the levels.
+        kept = gpu.all_persistent(kept) if on_device(sources) else kept
+        self._sources: Array = kept[0]
+        self.levels: Array = kept[1]
+        self._info = {"tiling": candidate.tiling, "levels": candidate.depth, "tiles": self._tiles}
+
+    @property
+    def for_setup(self) -> tuple[Array, ...]:
+        return self._sources, self.levels
 
     @property
     def info(self) -> dict[str, Any]:
         return self._info
 
-    def sources(self, sparsity: Sparsity) -> HostArray:
+    def sources(self, sparsity: Sparsity) -> Array:
         return self._sources
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
@@ -65,7 +74,7 @@ class CudaPlan(Plan):
             scratch, peaks = gpu.allocate(size), None
             gpu.fill_with_sentinel(scratch, size)
             x = cupy.ndarray(shape, route.result) if out is None else out
-            tables = (value_items.table(cupy), b_items.table(cupy)) if batch else (None, None)
+            tables = (value_items.table(gpu), b_items.table(gpu)) if batch else (None, None)
             if find_peaks:
                 find_peaks(b, scaling.weights, peaks := scratch + lines * CACHE_LINE)
             launch(values, b, x, scratch, peaks, *tables)

@@ -1,12 +1,13 @@
 """Everything that touches CuPy's runtime: finding a GPU, memory, compiling and launching.
 
-The CUDA back end uses allocation, transfers, memset and its own kernels, and none of CuPy's.
+A solve uses allocation, memset and trisolve's own kernels. Set-up also uses CuPy's, but only on
+integers and on double precision, since they flush float32's subnormals.
 """
 
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
@@ -14,8 +15,10 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
-from ..._types import DeviceArray, DType, HostArray
+from ..._data.arrays import on_device, refuse_capture
+from ..._types import Array, DeviceArray, DType, HostArray
 from ...kernels.cpu.jit import import_late
+from .capture import Graphs
 from .planner.layout import THREADS
 from .source import COMPILE_OPTIONS, KernelSpec
 
@@ -84,10 +87,11 @@ class Kernel:
 class _Activation:
     """Makes a GPU current. It is entered on every solve, so it asks the runtime little."""
 
-    __slots__ = "_gpu", "_previous", "_stream"
+    __slots__ = "_capture", "_gpu", "_owner", "_previous", "_stream"
 
-    def __init__(self, gpu: "Gpu") -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: "Gpu", owner: object = None) -> None:
+        self._gpu, self._owner = gpu, owner
+        self._capture: AbstractContextManager[None] | None = None
 
     def __enter__(self) -> None:
         gpu = self._gpu
@@ -97,10 +101,12 @@ class _Activation:
                 gpu.set_device(gpu.ordinal)
             self._stream = gpu.current_stream(gpu.ordinal)
             if self._stream.is_capturing():
-                raise RuntimeError(
-                    "trisolve cannot run during CUDA graph capture: a replay would use memory that "
-                    "has gone back to the pool; call it outside the capture"
-                )
+                if self._owner is None:
+                    refuse_capture()
+                self._capture = gpu.graphs.joining(self._stream, self._owner)
+                self._capture.__enter__()
+            elif gpu.graphs.alive:
+                gpu.graphs.release()
         except BaseException:
             gpu.set_device(self._previous)
             raise
@@ -108,7 +114,9 @@ class _Activation:
     def __exit__(self, error: type[BaseException] | None, value: object, trace: object) -> None:
         gpu = self._gpu
         try:
-            if error is None and self._stream.ptr:
+            if self._capture:
+                self._capture.__exit__(None, None, None)
+            elif error is None and self._stream.ptr:
                 gpu.hold(self._stream)
         finally:
             if self._previous != gpu.ordinal:
@@ -124,7 +132,7 @@ class Gpu:
         self.current_device, self.set_device = cuda.runtime.getDevice, cuda.runtime.setDevice
         self.current_stream = cuda.get_current_stream
         self.allocate = cuda.alloc  # Bare memory from the pool is quicker to get than an array.
-        self.active = partial(_Activation, self)
+        self.active, self.graphs = partial(_Activation, self), Graphs(cuda)
         self._kernels: dict[tuple[KernelSpec, str | None], Kernel] = {}
         self._busy: deque[tuple[Event, Stream]] = deque()
         self._lock = threading.Lock()
@@ -188,6 +196,7 @@ class Gpu:
 
     def setup_stream(self) -> AbstractContextManager[None]:
         """Work on a stream of its own, which does not wait for the caller's."""
+        refuse_capture()
         return self._using(self._setup_stream)
 
     @contextmanager
@@ -208,13 +217,31 @@ class Gpu:
         memory = self.cupy.cuda.UnownedMemory(address, size, None, self.ordinal)
         return self.cupy.ndarray(shape, dtype, self.cupy.cuda.MemoryPointer(memory, 0), strides)
 
-    def persistent(self, array: HostArray) -> DeviceArray:
-        """An unpooled copy, which any stream may read at once."""
-        result = self.unpooled(array.shape, array.dtype)
-        if array.size:
-            result.set(array, self._setup_stream)
-            self._setup_stream.synchronize()
-        return result
+    def all_persistent(self, arrays: Sequence[Array]) -> list[DeviceArray]:
+        """Unpooled copies, which any stream may read at once. Only a GPU's arrays wait for it."""
+        refuse_capture()
+        stream = self.current_stream() if any(map(on_device, arrays)) else self._setup_stream
+        copies = [self.unpooled(array.shape, array.dtype) for array in arrays]
+        for array, copy in zip(arrays, copies, strict=True):
+            if array.size and on_device(array):
+                packed = self.cupy.ascontiguousarray(array)
+                copy.data.copy_from_device_async(packed.data, copy.nbytes, stream)
+            elif array.size:
+                copy.set(array, stream)
+        stream.synchronize()
+        return copies
+
+    def persistent(self, array: Array) -> DeviceArray:
+        return self.all_persistent([array])[0]
+
+    def table(self, array: HostArray) -> DeviceArray:
+        """A copy for the next launch, which does not wait for the current stream."""
+        if not (stream := self.current_stream()).is_capturing():
+            return self.cupy.asarray(array)  # Through pinned memory.
+        with self._using(self._setup_stream):
+            copy = self.persistent(array)
+        with self.graphs.joining(stream, copy):
+            return copy
 
     def unpooled(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """An empty array from outside CuPy's pool, which outlasts the kernels reading it.
@@ -239,6 +266,7 @@ class Gpu:
 
     def kernel(self, spec: KernelSpec, name: str | None = None) -> Kernel:
         if (found := self._kernels.get((spec, name))) is None:
+            refuse_capture()
             found = self._kernels[spec, name] = Kernel(spec, name, self._processors)
         return found
 

@@ -60,6 +60,38 @@ def levels_of(indptr: Array, indices: Array, lower: bool, block: int) -> Array:
     return levels
 
 
+@kernel
+def find_paths(
+    indptr: Array,
+    indices: Array,
+    lower: bool,
+    heads: Array,
+    successor: Array,
+    near: int,
+    far: int,
+    second: Array,
+    third: Array,
+) -> None:
+    """The longest paths that count only entries at least ``near``, or ``far``, from the diagonal.
+
+    Both start as -1. A chain of rows, which starts at one of ``heads`` and follows ``successor``
+    until that is -1, stays together. The heads are in dependency order.
+    """
+    for chain in range(heads.size):
+        row, y, z = word(heads, chain), 0, 0
+        while row >= 0:
+            begin, end = off_diagonal(indptr, row, lower)
+            for at in range(begin, end):
+                other = word(indices, at)
+                y = max(y, word(second, other) + (abs(row - other) >= near))
+                z = max(z, word(third, other) + (abs(row - other) >= far))
+            row = word(successor, row)
+        row = word(heads, chain)
+        while row >= 0:
+            second[np.uint64(row)], third[np.uint64(row)] = y, z
+            row = word(successor, row)
+
+
 def shortness(indptr: Array) -> Array:
     """A key that sorts rows longest first; past 255 entries the difference does not matter."""
     key = np.empty(len(indptr) - 1, np.int32)

@@ -68,6 +68,7 @@ RELAXED_ACCESSES(u64, "l")
     }
 ARITHMETIC(float, "f32", "f")
 ARITHMETIC(double, "f64", "d")
+UNARY(square_root, "sqrt.rn.f64", double, "d", double, "d")
 UNARY(float_to_double, "cvt.f64.f32", double, "d", float, "f")
 UNARY(double_to_float, "cvt.rn.f32.f64", float, "f", double, "d")
 UNARY(half_to_float, "cvt.f32.f16", float, "f", u16, "h")

@@ -130,6 +130,11 @@ template <class X, int N> INLINE Claim claim(u64 *ticket, u64 groups, Claim &not
     return notice;
 }
 
+// The next ticket for a warp that works on its own, and polls only global memory.
+INLINE i64 claim_for_warp(u64 *counter) {
+    return from_lane(threadIdx.x % WARP == 0 ? i64(atomicAdd(counter, 1ull) + 1) : 0, 0);
+}
+
 // This comes between a tile and the next claim. After it, a thread may still read those entries of
 // the shared x that it will itself refill.
 INLINE void finish_tile() {

@@ -54,8 +54,8 @@ INLINE u64 finite_size(Complex<double> value) {
     return max(finite(size_of(value.re)), finite(size_of(value.im)));
 }
 
-// Clears found[0] for a zero, found[1] for any other value, and found[2] for a finite size that is
-// not zero and lies outside a range.
+// Clears found[0] for a zero, found[1] for any other value, found[2] for a finite size that is not
+// zero and lies outside a range, and found[3] for an Inf or a NaN.
 extern "C" __global__ void __launch_bounds__(THREADS)
     survey(const void *array, i64 format, i64 size, double low, double high, u32 *found) {
     const Strided values = {array, Format(format), Format(format).size, 0};
@@ -65,8 +65,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const u64 finite = finite_size(value);
         seen |= is_zero(value) ? 1 : 2;
         if (finite && (finite < size_of(low) || finite > size_of(high))) seen |= 4;
+        if (max(size_of(value.re), size_of(value.im)) >> 52 == 2047) seen |= 8;
     });
-    for (int flag = 0; flag < 3; ++flag)
+    for (int flag = 0; flag < 4; ++flag)
         if (__any_sync(WHOLE_WARP, seen >> flag & 1) && threadIdx.x % WARP == 0)
             store_relaxed(found + flag, 0u);
 }

@@ -6,9 +6,12 @@ from itertools import product
 from typing import NamedTuple, Protocol, TypeVar
 
 from ...._data.sparsity import Sparsity
+from ...._types import Array
+from ...boxes import Space, find_space
 from .cost import COSTS, Estimate, estimate
-from .graph import Graph, chained_graph, plain_graph
-from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, GROUP_COLUMNS, TILE_VALUES, WARP
+from .graph import Graph, SpaceFinder, chained_graph, plain_graph
+from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, GROUP_COLUMNS, TILE_ENTRIES, TILE_VALUES
+from .runs import sort_into_runs
 from .steps import Cut, Limits, cut_steps, cut_tiles
 from .tilings import TILINGS
 
@@ -31,10 +34,19 @@ Planned = TypeVar("Planned", bound=_Estimated)
 
 class Candidate(NamedTuple):
     tiling: str
-    levels: int
+    space: Space  # That of the plain graph.
     estimate: Estimate
     graph: Graph
     cut: Cut
+
+    @property
+    def levels(self) -> Array:
+        return self.space.coordinates[0]
+
+    @property
+    def depth(self) -> int:
+        """The number of levels."""
+        return self.space.extents[0]
 
     @property
     def time(self) -> float:
@@ -45,51 +57,51 @@ class Candidate(NamedTuple):
         return math.sqrt(time(columns) * time(MANY_GROUPS * columns))
 
 
-def _cuts(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Cut]]:
-    rows = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns
-    limits = Limits(rows, (WARP // columns).bit_length() - 1, COSTS.lead(graph.chained))
-    if (cells := TILINGS[tiling](graph, limits)) is None:
+def _tiled(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Candidate]:
+    rows, nnz = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns, graph.sparsity.nnz
+    limits = Limits(rows, COSTS.lead(graph.chained), nnz > TILE_ENTRIES)
+    if (cell := TILINGS[tiling](graph, limits)) is None:
         return
-    name, steps = f"chained {tiling}" if graph.chained else tiling, cut_steps(graph, *cells, limits)
-    cut = cut_tiles(*steps, limits)
-    yield name, cut
+    name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cell)
+    cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
+    yield Candidate(name, space, estimate(runs, cut, nnz, columns), graph, cut)
     if tiling != "levels" or columns > 1:
         # A cell that stays whole keeps its warps waiting for loads, but it saves hops and tiles.
-        whole = cut_tiles(*steps, limits._replace(lead=0))
+        whole = cut_tiles(by_place, steps, limits._replace(lead=0))
         if len(whole.tiles) < WHOLE_CELLS_DIFFER * len(cut.tiles):
-            yield f"{name}, whole", whole
+            found = estimate(runs, whole, nnz, columns)
+            yield Candidate(f"{name}, whole", space, found, graph, whole)
 
 
-def _graphs(sparsity: Sparsity, columns: int) -> list[Graph]:
+def _graphs(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> list[Graph]:
     """The plain graph comes last. Chains need all the lanes of a warp for their rows."""
-    plain = plain_graph(sparsity)
+    plain = plain_graph(sparsity, columns, space_finder)
     if columns == 1 and (chained := chained_graph(plain, COSTS.most_chained_stages(plain.stages))):
         return [chained, plain]
     return [plain]
 
 
-def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
-    graphs = _graphs(sparsity, columns)
+def candidates(
+    sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space
+) -> Iterator[Candidate]:
+    graphs = _graphs(sparsity, columns, space_finder)
     for graph, tiling in product(graphs, TILINGS):
-        for name, cut in _cuts(graph, tiling, columns):
-            yield Candidate(name, graphs[-1].stages, estimate(graph, cut, columns), graph, cut)
+        yield from _tiled(graph, tiling, graphs[-1].space, columns)
 
 
-def choose(sparsity: Sparsity, columns: int) -> Candidate:
+def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
     """The candidate that the model finds fastest; of equals, the first.
 
     To save time, only the tiling that is best with chains is tried again without them.
     """
-    graphs, tilings, best, time = _graphs(sparsity, columns), list(TILINGS), None, math.inf
+    graphs, tilings, best = _graphs(sparsity, columns, space_finder), list(TILINGS), None
     for graph in graphs:
         for tiling in tilings:
-            if best and time <= best.estimate.floor(graph.stages):
+            if best and best.time <= best.estimate.floor(graph.stages):
                 break
-            for name, cut in _cuts(graph, tiling, columns):
-                found = estimate(graph, cut, columns, limit=time)
-                candidate = Candidate(name, graphs[-1].stages, found, graph, cut)
-                if candidate.time < time:
-                    best, time, winner = candidate, candidate.time, tiling
+            for candidate in _tiled(graph, tiling, graphs[-1].space, columns):
+                if best is None or candidate.time < best.time:
+                    best, winner = candidate, tiling
         tilings = [winner]
     assert best is not None  # Any graph has levels.
     return best

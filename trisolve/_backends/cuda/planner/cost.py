@@ -1,21 +1,21 @@
 """The cost model that chooses among tilings: a plan is played through, step by step.
 
+It sees only the runs. So it takes a step to need all of the layer before its own, and the one run
+of another cell that each of its runs names. ``benchmarks/plan_model.py`` follows every entry.
+
 Its constants are estimates for a large data-centre GPU, and none has been measured.
 ``benchmarks/gpu.py`` lists each candidate's time beside its prediction, to correct them by.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ...._types import Array
 from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import helper, kernel
-from ....kernels.cpu.ordering import off_diagonal
-from .graph import Graph
-from .layout import CHAIN, PLACE, STEP, SUM, WARPS
-from .steps import BATCHES, HEIGHT, KIND, LOG_LANES, ROUNDS, Cut
+from ....kernels.cpu.jit import kernel
+from .layout import CHAIN, STEP, SUM, WARPS, Runs
+from .steps import BATCHES, CELL, FIRST_RUN, HEIGHT, KIND, LAST_RUN, LAYER, LOG_LANES, ROUNDS, Cut
 
 
 class Costs(NamedTuple):
@@ -82,80 +82,59 @@ class Estimate(NamedTuple):
 # A step's two times. CLOCK is when its x can be read. ALONE counts from its tile's start, as if no
 # other tile held that up.
 CLOCK, ALONE = range(2)
-FAR = -1  # In place of ALONE, once the step's tile is over.
-
-
-@helper
-def _latest(graph: Graph, rows: Array, step_of: Array, times: Array) -> tuple[float, float, bool]:
-    """The times at which all that the rows need is there, and whether some of it is far."""
-    clock = alone = least = 0.0
-    for member in range(rows.size):
-        begin, end = off_diagonal(graph.indptr, word(rows, member), graph.lower)
-        for at in range(begin, end):
-            other = np.uint64(word(step_of, word(graph.indices, at)))
-            # One instruction each; Numba's max also looks for NaN.
-            clock = clock if clock > times[other, CLOCK] else times[other, CLOCK]
-            alone = alone if alone > times[other, ALONE] else times[other, ALONE]
-            least = least if least < times[other, ALONE] else times[other, ALONE]
-    return clock, alone, least == FAR
 
 
 @kernel
 def _play(
-    graph: Graph,
-    cut: Cut,
-    costs: Costs,
-    limit: float,
-    step_of: Array,
-    free: Array,
-    times: Array,
-    spans: Array,
+    back: Array, steps: Array, tiles: Array, costs: Costs, solved: Array, warps: Array, spans: Array
 ) -> None:
-    """Each step's times into the next row of ``times``, and each tile's into ``spans``.
+    """Each tile's times into ``spans``, and into ``solved`` when another tile can read each run.
 
-    All arrays start as zeros, so a link reads the row before the first step's. ``free`` has the
-    times at which the blocks can take another tile.
+    Both start as zeros. ``warps`` has room for the times of each warp's last step.
     """
+    # Of the layer before a step's own and of that one: the part in this tile, and the part outside.
+    near = near_alone = far = own = own_alone = own_far = 0.0
     for tile in range(len(spans)):
-        first, end = cut.tiles[tile, STEP] + 1, cut.tiles[tile + 1, STEP] + 1
-        place, block = cut.tiles[tile, PLACE], min(tile, free.size - 1)
-        for other in range(free.size if tile >= free.size else 0):
-            block = other if free[other] < free[block] else block
-        summed, sums, sums_alone = 0, 0.0, 0.0
+        first, end = word(tiles[tile], STEP), word(tiles[tile + 1], STEP)
+        free = spans[tile - costs.resident_blocks, CLOCK] if tile >= costs.resident_blocks else 0.0
+        sums = sums_alone = last = last_alone = 0.0
         for index in range(first, end):
-            step = cut.steps[index - 1]
-            clock, alone = free[block] + costs.tile, costs.tile
-            if index - WARPS >= first:
-                clock, alone = times[index - WARPS, CLOCK], times[index - WARPS, ALONE]
-            rows = cut.rows[place + summed * (step[KIND] != CHAIN) :][: step[HEIGHT]]
-            ready, ready_alone, far = sums, sums_alone, False
+            step, before, warp = steps[index], steps[max(index - 1, 0)], warps[index % WARPS]
+            if step[LAYER] != before[LAYER]:
+                near, near_alone, far = own, own_alone, own_far
+                own = own_alone = own_far = 0.0
+                if step[CELL] != before[CELL]:
+                    near = near_alone = far = 0.0
+            if index - first < WARPS:
+                warp[CLOCK], warp[ALONE] = free + costs.tile, costs.tile
+            ready, ready_alone, outside = sums, sums_alone, 0.0
             if step[KIND] != CHAIN:
-                ready, ready_alone, far = _latest(graph, rows, step_of, times)
-            loading = step[BATCHES] * costs.load + far * costs.poll
+                ready, ready_alone, outside = near, near_alone, far
+                for run in range(step[FIRST_RUN], step[LAST_RUN] + 1):
+                    if word(back, run):
+                        outside = max(outside, solved[run - word(back, run)])
+            loading = step[BATCHES] * costs.load + (outside > 0) * costs.poll
             work = costs.step + step[LOG_LANES] * costs.shuffle + step[ROUNDS] * costs.round
-            clock = times[index, CLOCK] = max(clock + loading, ready) + work
-            alone = times[index, ALONE] = max(alone + loading, ready_alone) + work
+            clock = warp[CLOCK] = max(warp[CLOCK] + loading, max(ready, outside)) + work
+            alone = warp[ALONE] = max(warp[ALONE] + loading, ready_alone) + work
+            last, last_alone = max(last, clock), max(last_alone, alone)
             if step[KIND] == SUM:
-                summed += rows.size
                 sums, sums_alone = max(sums, clock), max(sums_alone, alone)
-            else:
-                for at in range(rows.size):
-                    step_of[np.uint64(word(rows, at))] = index
-                place, summed, sums, sums_alone = place + rows.size, 0, 0.0, 0.0
-        for index in range(first, end):
-            for column in CLOCK, ALONE:
-                spans[tile, column] = max(spans[tile, column], times[index, column])
-            times[index, CLOCK], times[index, ALONE] = times[index, CLOCK] + costs.global_hop, FAR
-        free[block] = spans[tile, CLOCK]
-        if costs.launch + free[block] > limit:
-            return
+                continue
+            own, own_alone, sums, sums_alone = max(own, clock), max(own_alone, alone), 0.0, 0.0
+            for run in range(step[FIRST_RUN], step[LAST_RUN] + 1):
+                solved[run] = max(solved[run], clock + costs.global_hop)
+        spans[tile, CLOCK], spans[tile, ALONE] = last, last_alone
+        far = max(far, near + costs.global_hop) if near else far
+        own_far = max(own_far, own + costs.global_hop)
+        near = near_alone = own = own_alone = 0.0
 
 
-def estimate(graph: Graph, cut: Cut, columns: int, limit: float = math.inf) -> Estimate:
-    """Once the time is known to pass ``limit``, the rest of the plan is left out."""
-    n, free = len(cut.rows), np.zeros(COSTS.resident_blocks)
-    times, spans = np.zeros((len(cut.steps) + 1, 2)), np.zeros((len(cut.tiles) - 1, 2))
-    _play(graph, cut, COSTS, limit, np.zeros(n, np.int32), free, times, spans)
+def estimate(runs: Runs, cut: Cut, entries: int, columns: int) -> Estimate:
+    """For a triangle of so many entries."""
+    n, spans = len(cut.rows), np.zeros((len(cut.tiles) - 1, 2))
+    solved, warps = np.zeros(len(runs.back)), np.empty((WARPS, 2))
+    _play(runs.back, cut.steps, cut.tiles, COSTS, solved, warps, spans)
     ends, lengths = spans.T
     starts = np.sort(ends - lengths)
     at_work = np.arange(1, len(starts) + 1) - np.searchsorted(np.sort(ends), starts, "right")
@@ -164,8 +143,8 @@ def estimate(graph: Graph, cut: Cut, columns: int, limit: float = math.inf) -> E
         columns,
         float(ends.max(initial=0)),
         float(lengths.sum()) / COSTS.resident_blocks,
-        4 * (len(graph.indices) + n) / COSTS.bytes_per_ns,
-        8 * len(graph.indices) / COSTS.bytes_per_ns,
+        4 * (entries + n) / COSTS.bytes_per_ns,
+        8 * entries / COSTS.bytes_per_ns,
         2 * 8 * n / COSTS.bytes_per_ns,
         LOOKAHEAD * int(at_work.max(initial=0)),
         columns * int(lanes.sum()) / max(len(lanes), 1),

@@ -1,25 +1,24 @@
-"""Writing out the arrays of the plan that was chosen."""
+"""Writing out the arrays of the plan that was chosen, where its graph lies."""
 
 import numpy as np
-import scipy.sparse as sp
 
+from ...._data.arrays import array_module, like
+from ...._data.indexing import groups_of, inverted, stable_order, starts_of, taken
 from ...._types import Array
-from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import helper, kernel
-from ....kernels.cpu.ordering import off_diagonal
-from .graph import Graph
-from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, VALUE, WARP, Arrays
+from ....kernels.cpu.jit import kernel
+from .graph import Graph, off_diagonal_counts
+from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, TILE_FIELDS, VALUE, WARP, Arrays
 from .steps import HEIGHT, KIND, LINKS, LOG_LANES, SUM_LANES, Cut
 
 ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest chain takes at once.
 
 
 @kernel
-def _write_steps(cut: Cut, headers: Array) -> None:
-    for tile in range(len(cut.tiles) - 1):
+def _write_steps(steps: Array, tiles: Array, headers: Array) -> None:
+    for tile in range(len(tiles) - 1):
         first = summed = link = links = 0
-        for index in range(cut.tiles[tile, STEP], cut.tiles[tile + 1, STEP]):
-            step = cut.steps[index]
+        for index in range(tiles[tile, STEP], tiles[tile + 1, STEP]):
+            step = steps[index]
             header = (step[HEIGHT] - 1) << 10 | step[LOG_LANES] << 15 | step[KIND] << 18
             own_first = first if step[KIND] == CHAIN else first + summed
             headers[index] = header | own_first | link << 20
@@ -29,74 +28,48 @@ def _write_steps(cut: Cut, headers: Array) -> None:
                 first, summed, link = first + step[HEIGHT], 0, links
 
 
-@helper
-def _sort_by_age(graph: Graph, row: int, ages: Array, starts: Array) -> None:
-    """starts[age] = where the row's entries of that age begin, with the oldest first."""
-    begin, end = off_diagonal(graph.indptr, row, graph.lower)
-    for age in range(starts.size):
-        starts[age] = 0
-    for at in range(begin, end):
-        starts[word(ages, word(graph.stage, row) - word(graph.stage, word(graph.indices, at)))] += 1
-    start = 0
-    for age in range(starts.size - 1, 0, -1):
-        start, starts[age] = start + starts[age], start
+def _by_age(graph: Graph, row: Array, column: Array, place: Array, tile: Array) -> Array:
+    """The order in which a plan holds these entries, which come row by row and farthest first.
 
-
-@kernel
-def _write_entries(
-    graph: Graph, place_of: Array, ages: Array, starts: Array, arrays: Arrays, sources: Array
-) -> None:
-    """A row's entries go from the farthest to the nearest.
-
-    Batches are waited for in turn, so a row of several is first sorted by the *age* of its entries:
-    the bit length of the stages that they lie back. Links have age 0.
+    Batches are waited for in turn, so a row of several is sorted by the *age* of its entries: the
+    bit length of the stages that they lie back. Links have age 0, and come last in their tile.
     """
-    diagonal = sources[arrays.tiles[-1, VALUE] :]
-    for tile in range(len(arrays.tiles) - 1):
-        origin, done, head = arrays.tiles[tile], 0, 0
-        link = origin[VALUE] + arrays.tiles[tile + 1, ENTRY] - origin[ENTRY]
-        for place in range(origin[PLACE], arrays.tiles[tile + 1, PLACE]):
-            row = word(arrays.rows, place)
-            begin, end = off_diagonal(graph.indptr, row, graph.lower)
-            outer, nth = word(graph.outer, row), 0
-            place_of[np.uint64(row)] = place
-            diagonal[place] = end if graph.lower else begin - 1
-            if outer == end - begin:
-                head = place
-            if outer > ONE_BATCH:
-                _sort_by_age(graph, row, ages, starts)
-            for turn in range(end - begin):
-                at = begin + turn if graph.lower else end - 1 - turn
-                other, age = word(graph.indices, at), 1
-                if outer > ONE_BATCH or outer < end - begin:
-                    age = word(ages, word(graph.stage, row) - word(graph.stage, other))
-                if age == 0:
-                    arrays.links[place] |= 1 << (word(place_of, other) - head)
-                    sources[link], link = at, link + 1
-                    continue
-                if outer > ONE_BATCH:
-                    nth = starts[age]
-                    starts[age] += 1
-                arrays.places[np.uint64(origin[ENTRY] + done + nth)] = word(place_of, other)
-                sources[np.uint64(origin[VALUE] + done + nth)], nth = at, nth + 1
-            done += outer
-            arrays.ends[place] = done
+    xp = array_module(row)
+    back = taken(graph.stage, row) - taken(graph.stage, column)
+    keys = (taken(tile, place).astype(np.int64) * 2 + (back == 0) << 30 | place) << 5
+    back *= taken(graph.outer, row) > ONE_BATCH
+    keys |= 31 - xp.searchsorted(1 << xp.arange(30, dtype=np.int32), back, "right")
+    return stable_order(keys)
 
 
 def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     """The plan's arrays, and for each of its values the offset in the sparsity."""
-    n, index = len(cut.rows), sp.get_index_dtype(maxval=len(graph.indices))
-    arrays = Arrays(
-        cut.tiles,
-        np.empty(len(cut.steps), np.uint32),
-        cut.rows,
-        np.empty(n, np.int32),
-        np.zeros(n if graph.chained else 0, np.uint32),
-        np.empty(cut.tiles[-1, ENTRY], np.int32),
-    )
-    _write_steps(cut, arrays.steps)
-    sources = np.empty(len(graph.indices), index)
-    ages = np.frexp(np.arange(graph.stages + 1))[1]
-    starts = np.empty(ages[-1] + 1, np.int64)
-    _write_entries(graph, np.empty(n, np.int32), ages, starts, arrays, sources)
-    return arrays, sources
+    sparsity, rows, xp = graph.sparsity, cut.rows, array_module(cut.rows)
+    n, size, index = sparsity.n, sparsity.nnz - sparsity.n, sparsity.offset_dtype
+    _write_steps(cut.steps, cut.tiles, headers := np.empty(len(cut.steps), np.uint32))
+    tiles = xp.empty((len(cut.tiles), TILE_FIELDS), np.int64)
+    tiles[:, : STEP + 1] = like(rows, cut.tiles)
+    first_places = tiles[:, PLACE].copy()
+    tile, place_of = groups_of(first_places, n), inverted(rows)
+
+    starts = starts_of(taken(off_diagonal_counts(sparsity), rows), index)
+    diagonal, place = taken(sparsity.diagonal_offsets, rows).astype(index), groups_of(starts, size)
+    left = taken(starts[1:], place) - xp.arange(size, dtype=index)  # In its row, itself included.
+    offsets = taken(diagonal, place) + (-left if sparsity.lower else left)
+    del left
+    if graph.chained or (n and int(graph.outer.max()) > ONE_BATCH):
+        order = _by_age(graph, taken(rows, place), taken(sparsity.indices, offsets), place, tile)
+        offsets, place = taken(offsets, order), taken(place, order)
+    places, links = taken(place_of, taken(sparsity.indices, offsets)), xp.empty(0, np.uint32)
+    tiles[:, VALUE] = taken(starts, first_places)
+
+    if graph.head is not None:
+        position = places - taken(taken(place_of, taken(graph.head, rows)), place)
+        is_link = position >= 0  # Any other entry lies in an earlier layer.
+        bits = (np.uint32(1) << position[is_link].astype(np.uint32)).astype(np.uint32)
+        xp.add.at(links := xp.zeros(n, np.uint32), place[is_link], bits)
+        places, starts = places[~is_link], starts_of(taken(graph.outer, rows), index)
+    tiles[:, ENTRY] = first_entries = taken(starts, first_places)
+    ends = (starts[1:] - taken(first_entries, tile)).astype(np.int32, copy=False)
+    arrays = Arrays(tiles, like(rows, headers), rows, ends, links, places)
+    return arrays, xp.concatenate([offsets, diagonal])

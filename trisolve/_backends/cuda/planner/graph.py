@@ -5,107 +5,90 @@ of the longest path of chains that ends in it, so chains of one stage are indepe
 graph each row is a chain of its own, and stages are the usual levels.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...._data.sparsity import Sparsity
+from ...._data.arrays import array_module, like, to_host
+from ...._data.indexing import counts_of, stable_order, taken
+from ...._data.sparsity import Sparsity, rows_of
 from ...._types import Array
-from ....kernels.cpu.intrinsics import word
-from ....kernels.cpu.jit import kernel
-from ....kernels.cpu.ordering import dependency_order, levels_of, off_diagonal
-from .layout import BATCH, TILE_ENTRIES, WARP
+from ....kernels.cpu.ordering import dependency_order
+from ...boxes import Space, find_space, find_strides
+from .chains import find_chains
+from .layout import BATCH, WARP
 
-LONGEST_CHAINED_ROW = TILE_ENTRIES // WARP  # So that any chain fits a tile.
+SpaceFinder: TypeAlias = Callable[[Sparsity, list[int]], Space]  # As ``find_space``.
 
 
 class Graph(NamedTuple):
-    indptr: Array
-    indices: Array
-    lower: bool
-    heads: Array  # Each chain's first row, in dependency order.
-    successor: Array  # By row: the next of its chain, or -1.
-    stage: Array  # By row.
+    """Its arrays lie where the sparsity's do."""
+
+    sparsity: Sparsity
+    entry_rows: Array
+    strides: list[int]
+    space: Space  # Its first coordinate is the stage.
+    order: Array  # The rows chain by chain, in dependency order.
+    head: Array | None  # By row: the first of its chain. None in the plain graph.
     outer: Array  # By row: its entries in the columns of other chains.
-    log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to a warp.
-    stages: int
+    log_slots: int  # Of the lanes that a warp has for each column.
+    log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to the slots.
 
     @property
     def chained(self) -> bool:
-        return len(self.heads) < len(self.stage)
+        return self.head is not None
+
+    @property
+    def stage(self) -> Array:
+        return self.space.coordinates[0]
+
+    @property
+    def stages(self) -> int:
+        return self.space.extents[0]
 
 
-@kernel
-def _find_chains(plain: Graph, head: Array, successor: Array, stage: Array, outer: Array) -> None:
-    """Append each row to the chain of its latest dependency, unless that would hold the chain up.
-
-    So its other dependencies must come before the chain's head: in level, in stage, and in the
-    order of their own heads, which thereby stays a dependency order.
-    """
-    n, indices, levels = head.size, plain.indices, plain.stage
-    for turn in range(n):
-        row = turn if plain.lower else n - 1 - turn
-        begin, end = off_diagonal(plain.indptr, row, plain.lower)
-        level, latest, own_stage = word(levels, row), row, 0
-        for at in range(begin, end):
-            other = word(indices, at)
-            own_stage = max(own_stage, word(stage, other) + 1)
-            if word(levels, other) == level - 1:
-                latest = other
-        head[row], stage[row], successor[row] = row, own_stage, -1
-        first = word(head, latest)
-        longest = max(end - begin, word(outer, first))
-        if latest == row or word(successor, latest) >= 0 or longest > LONGEST_CHAINED_ROW:
-            continue
-        links, joins = 0, level - word(levels, first) < WARP
-        for at in range(begin, end):
-            other = word(indices, at)
-            if word(head, other) == first:
-                links += 1
-            elif (
-                word(levels, other) >= word(levels, first)
-                or word(stage, other) >= word(stage, first)
-                or (word(head, other) < first) != plain.lower
-            ):
-                joins = False
-                break
-        if joins:
-            head[row], stage[row], successor[latest] = first, stage[first], row
-            outer[row] -= links
+def off_diagonal_counts(sparsity: Sparsity) -> Array:
+    return (sparsity.indptr[1:] - sparsity.indptr[:-1]).astype(np.int32) - 1
 
 
-@kernel
-def _find_lanes(outer: Array, log_lanes: Array) -> None:
-    for row in range(outer.size):
-        doublings = 0
-        for lanes in 1, 2, 4, 8, 16:
-            doublings += outer[row] > lanes * BATCH
-        log_lanes[row] = doublings
+def _log_lanes(outer: Array, log_slots: int) -> Array:
+    xp = array_module(outer)
+    return xp.searchsorted(BATCH << xp.arange(log_slots, dtype=np.int32), outer).astype(np.int32)
 
 
-def _graph(
-    of: Sparsity | Graph, heads: Array, successor: Array, stage: Array, outer: Array
-) -> Graph:
-    log_lanes, stages = np.empty(len(outer), np.int8), int(stage.max(initial=-1)) + 1
-    _find_lanes(outer, log_lanes)
-    return Graph(of.indptr, of.indices, of.lower, heads, successor, stage, outer, log_lanes, stages)
+def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> Graph:
+    xp, n, strides = array_module(sparsity.indices), sparsity.n, find_strides(sparsity)
+    order = xp.arange(*((0, n, 1) if sparsity.lower else (n - 1, -1, -1)), dtype=np.int32)
+    outer, log_slots = off_diagonal_counts(sparsity), (WARP // columns).bit_length() - 1
+    space, lanes = space_finder(sparsity, strides), _log_lanes(outer, log_slots)
+    return Graph(sparsity, rows_of(sparsity), strides, space, order, None, outer, log_slots, lanes)
 
 
-def plain_graph(sparsity: Sparsity) -> Graph:
-    n, indptr = sparsity.n, sparsity.indptr
-    levels, outer = levels_of(*sparsity.csr, n), np.empty(n, np.int32)
-    np.subtract(indptr[1:], indptr[:-1], out=outer, casting="unsafe")
-    outer -= 1
-    heads, successor = dependency_order(n, sparsity.lower), np.full(n, -1, np.int32)
-    return _graph(sparsity, heads, successor, levels, outer)
+def _joins(plain: Graph) -> int:
+    """The levels in which some row needs two of the level before, and so must start a chain."""
+    xp, level, rows = array_module(plain.stage), plain.stage, plain.entry_rows
+    is_next = taken(level, rows) - taken(level, plain.sparsity.indices) == 1
+    needs = xp.zeros(len(level), np.int32)
+    xp.add.at(needs, rows, is_next.astype(np.int32))
+    joining = counts_of(level * (needs > 1), plain.stages)[1:]  # The other rows count for level 0.
+    return int((joining > 0).sum())
 
 
 def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
-    """None if chains leave more stages than that."""
-    head, successor, stage = (np.empty_like(plain.stage) for _ in range(3))
-    outer = plain.outer.copy()
-    _find_chains(plain, head, successor, stage, outer)
-    if stage.max(initial=0) + 1 > most_stages:
+    """None if chains leave more stages than that. The search is made only where it is promising."""
+    if most_stages < 1 or 1 + _joins(plain) > most_stages:
         return None
-    heads = plain.heads[head[plain.heads] == plain.heads]
-    return _graph(plain, heads, successor, stage, outer)
+    sparsity, move = plain.sparsity.moved(to_host), partial(like, plain.stage)
+    head, successor, stage, outer = find_chains(sparsity, to_host(plain.stage))
+    if stage.max() + 1 > most_stages:
+        return None
+    rows = dependency_order(sparsity.n, sparsity.lower)
+    space = find_space(sparsity, plain.strides, stage, (rows[head[rows] == rows], successor))
+    head, outer = move(head), move(outer)
+    order = taken(plain.order, stable_order(taken(plain.order, taken(head, plain.order))))
+    lanes = _log_lanes(outer, plain.log_slots)
+    return plain._replace(
+        space=space.moved(move), order=order, head=head, outer=outer, log_lanes=lanes
+    )

@@ -17,7 +17,7 @@ Nothing is padded: entries lie row after row, as in CSR.
 
 from typing import NamedTuple
 
-from ...._types import Array
+from ...._types import Array, HostArray
 
 WARP = 32
 THREADS = 512  # In a block.
@@ -34,10 +34,25 @@ TILE_VALUES = 1024  # Rows times columns.
 CHAINED_TILE_ROWS = TILE_VALUES // 2
 TILE_STEPS = 256
 TILE_LINKS = 640
-TILE_ENTRIES = 2**30  # Offsets within a tile have 32 bits.
+TILE_ENTRIES = 2**30  # In one step. A tile has under twice as many, so offsets in it have 32 bits.
 
 SOLVE, SUM, CHAIN = range(3)
 PLACE, STEP, ENTRY, VALUE, TILE_FIELDS = range(5)
+
+
+LONGEST_RUN = 128
+MOST_IN_TABLE = 255
+
+
+class Runs(NamedTuple):
+    """The rows in plan order, as ``runs.py`` describes them to the host. All are by run."""
+
+    rows: HostArray
+    gap: HostArray  # The stages since the run before it; ``MOST_IN_TABLE`` in a new cell.
+    log_lanes: HostArray
+    batches: HostArray  # Of each row, up to ``MOST_IN_TABLE``.
+    links: HostArray  # Not zero for a row that continues a chain. It ends with one more zero.
+    back: HostArray  # How many runs back it needs one of another cell; or zero.
 
 
 class Arrays(NamedTuple):

@@ -1,0 +1,115 @@
+"""Grouping rows into boxes, for both planners, in NumPy or CuPy arrays.
+
+The boxes lie in three coordinates that never fall along a dependency, so no two form a cycle. Any
+matrix has such coordinates. On a grid they follow its directions, so the boxes are compact.
+"""
+
+from collections.abc import Callable
+from math import isqrt, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data.arrays import array_module
+from .._data.sparsity import Sparsity
+from .._types import Array, HostArray
+from ..kernels.cpu.ordering import dependency_order, find_paths, levels_of
+
+SAMPLES = 1024
+GAP = 2.5  # Distances this many times apart, with none between, belong to different directions.
+
+
+class Space(NamedTuple):
+    """A row's level, and the longest paths to it that count only entries beyond each stride."""
+
+    coordinates: tuple[Array, ...]  # int32, by row.
+    extents: list[int]
+
+    @classmethod
+    def of(cls, *coordinates: Array) -> "Space":
+        return cls(coordinates, [int(own.max()) + 1 if own.size else 0 for own in coordinates])
+
+    def moved(self, move: Callable[[HostArray], Array]) -> "Space":
+        return Space(tuple(map(move, self.coordinates)), self.extents)
+
+
+def _sample(array: Array) -> Array:
+    """Offsets into a long array that spread evenly, and are in step with no grid."""
+    shares = array_module(array).arange(SAMPLES, dtype=float) * ((5**0.5 - 1) / 2) % 1.0
+    return (shares * float(len(array))).astype(np.int64)
+
+
+def find_strides(sparsity: Sparsity) -> list[int]:
+    """Up to two distances from the diagonal that separate the directions of a grid."""
+    if not sparsity.nnz:
+        return []
+    xp, entries = array_module(sparsity.indices), _sample(sparsity.indices)
+    rows = xp.searchsorted(sparsity.indptr, entries, "right") - 1
+    distances = xp.sort(abs(rows - sparsity.indices[entries]))
+    distances = distances[distances > 0]
+    # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.
+    outliers = len(distances) // 50 + 1
+    gaps: list[int] = []
+    ratios = distances[outliers:] / distances[:-outliers]
+    ratios[: 2 * outliers] = 0  # The few smallest distances of any matrix lie far apart.
+    while len(gaps) < 2 and ratios.size and float(ratios[at := int(ratios.argmax())]) >= GAP:
+        gaps.append(isqrt(int(distances[at]) * int(distances[at + outliers])) + 1)
+        ratios[max(at - outliers, 0) : at + outliers + 1] = 0
+    return sorted(gaps)
+
+
+def find_space(
+    sparsity: Sparsity,
+    strides: list[int],
+    levels: HostArray | None = None,
+    chains: tuple[HostArray, HostArray] | None = None,
+) -> Space:
+    """The space of a triangle on the host. Without strides, it has only the levels.
+
+    ``chains`` is the heads and successors of ``find_paths``; by default each row stands alone.
+    """
+    n = sparsity.n
+    levels = levels_of(*sparsity.csr, n) if levels is None else levels
+    if not strides:
+        return Space.of(levels)
+    chains = chains or (dependency_order(n, sparsity.lower), np.full(n, -1, np.int32))
+    second, third = np.full((2, n), -1, np.int32)
+    find_paths(*sparsity.csr, *chains, *[*strides, n][:2], second, third)
+    return Space.of(levels, second, third)
+
+
+def cross_section(space: Space) -> tuple[Array, int]:
+    """The rows of a typical level, and the number of distinct points that they lie on."""
+    levels, second, third = space.coordinates
+    xp = array_module(levels)
+    middle = xp.flatnonzero(levels == xp.sort(levels[_sample(levels)])[SAMPLES // 2])
+    points = xp.sort(second[middle].astype(np.int64) * space.extents[2] + third[middle])
+    return middle, 1 + int((points[1:] != points[:-1]).sum())
+
+
+def best_sides(space: Space, most_points: int, volume: int) -> tuple[int, int, int]:
+    """The sides that leave the fewest boxes on a path from corner to corner.
+
+    A box has at most so many points in each level, and ``volume`` points in all.
+    """
+    sides, extents = np.arange(1, most_points + 1), space.extents
+    y, z = np.nonzero(np.outer(sides, sides) <= most_points)
+    y, z = y + 1, z + 1
+    x = np.maximum(volume // (y * z), 1).clip(max=extents[0])
+    best = np.argmin(extents[0] / x + np.maximum(extents[1] / y, 1) + np.maximum(extents[2] / z, 1))
+    return int(x[best]), int(y[best]), int(z[best])
+
+
+def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[Array, list[int]] | None:
+    """Each row's box as a flat index, and the number of boxes in each direction.
+
+    Returns those two, or None if there are more boxes than rows.
+    """
+    counts = [-(-extent // side) for extent, side in zip(space.extents, sides, strict=True)]
+    if prod(counts) > len(space.coordinates[0]):
+        return None
+    box = space.coordinates[0] // sides[0]
+    for axis in 1, 2:
+        box *= counts[axis]
+        box += space.coordinates[axis] // sides[axis]
+    return box, counts

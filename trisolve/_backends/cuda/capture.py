@@ -1,0 +1,97 @@
+"""Solves inside a CUDA graph: keeping alive what the graph points at, for as long as it lasts.
+
+CuPy's pool knows nothing of graphs, and would hand a captured solve's scratch out again. So each
+capture gets a pool of its own, and a *user object* of the driver, which is told when the graph and
+all that was instantiated from it are gone. CuPy does not bind those calls.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_uint64, c_void_p
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cupy.cuda import MemoryPointer, Stream
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
+
+# The driver calls a destructor on a thread of its own, where it may neither block nor call CUDA.
+# So that is CPython's function which opens a bare lock: it does not need the interpreter.
+_new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_RELEASE = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, c_void_p)
+
+
+@cache
+def driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := getattr(driver(), name)(*arguments):
+        raise RuntimeError(
+            f"this solve cannot join the CUDA graph, since {name} returned error {code}; "
+            "call it outside the capture"
+        )
+
+
+@contextmanager
+def _relaxed() -> Iterator[None]:
+    """Let this thread allocate and free. PyTorch captures in a mode that would forbid it."""
+    _call("cuThreadExchangeStreamCaptureMode", mode := byref(c_int(_RELAXED)))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", mode)
+
+
+class _Graph:
+    """What one graph needs. Its lock stays shut while the graph lives."""
+
+    def __init__(self, cuda: ModuleType, handle: c_void_p) -> None:
+        kept: dict[int, object] = {}
+
+        def allocate(size: int) -> "MemoryPointer":
+            memory = cuda.Memory(size)
+            kept[id(memory)] = memory  # A pool frees its spare blocks when the GPU is full.
+            return cuda.MemoryPointer(memory, 0)
+
+        self.kept, self.pool, self.lock = kept, cuda.MemoryPool(allocate), c_void_p(_new_lock())
+        _acquire(self.lock, 0)
+        watcher = c_void_p()
+        _call("cuUserObjectCreate", byref(watcher), self.lock, _RELEASE, 1, _NO_DESTRUCTOR_SYNC)
+        _call("cuGraphRetainUserObject", handle, watcher, 1, _MOVE_REFERENCE)
+
+
+class Graphs:
+    """The graphs of one GPU that hold a solve."""
+
+    def __init__(self, cuda: ModuleType) -> None:
+        self._cuda = cuda
+        self.alive: dict[int, _Graph] = {}  # By the number of their capture.
+
+    @contextmanager
+    def joining(self, stream: "Stream", owner: object) -> Iterator[None]:
+        """Work on a stream that is being captured. The owner and all allocations are kept."""
+        status, number, handle = c_int(), c_uint64(), c_void_p()
+        results = byref(status), byref(number), byref(handle), None, None
+        _call("cuStreamGetCaptureInfo_v2", c_void_p(stream.ptr), *results)
+        if (graph := self.alive.get(number.value)) is None:
+            graph = self.alive.setdefault(number.value, _Graph(self._cuda, handle))
+        graph.kept[id(owner)] = owner
+        with _relaxed(), self._cuda.using_allocator(graph.pool.malloc):
+            yield
+
+    def release(self) -> None:
+        """Free what the graphs that are gone had needed."""
+        for number, graph in list(self.alive.items()):
+            # A lock is never freed, since another thread may be about to try it.
+            if _acquire(graph.lock, 0):
+                with _relaxed():
+                    del self.alive[number], graph.pool
+                    graph.kept.clear()

@@ -1,0 +1,61 @@
+"""Counting, sorting and looking up integers, in NumPy or CuPy arrays alike.
+
+A result lies where the arguments do, and only a function that says so waits for a GPU.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import DTypeLike
+
+from .._types import Array
+from ..kernels.cpu.gather import take
+from .arrays import array_module, on_device
+
+
+def index_dtype(most: int) -> type[np.signedinteger]:
+    """int32 if it holds this number, else int64."""
+    return sp.get_index_dtype(maxval=most)
+
+
+def taken(vector: Array, offsets: Array) -> Array:
+    """vector[offsets], for offsets that are known to be in range."""
+    if on_device(vector):
+        return vector.take(offsets)
+    take(vector, offsets, result := np.empty(len(offsets), vector.dtype))
+    return result
+
+
+def inverted(order: Array) -> Array:
+    """The permutation that undoes this one."""
+    xp = array_module(order)
+    inverse = xp.empty_like(order)
+    inverse[order] = xp.arange(len(order), dtype=order.dtype)
+    return inverse
+
+
+def stable_order(keys: Array) -> Array:
+    """The order that sorts the keys, and leaves equal ones as they stand."""
+    return keys.argsort(kind="stable").astype(index_dtype(len(keys)), copy=False)
+
+
+def counts_of(keys: Array, size: int) -> Array:
+    """How often each number from 0 to ``size`` - 1 occurs. CuPy's bincount would wait twice."""
+    if not on_device(keys):
+        return np.bincount(keys, minlength=size).astype(np.int32)
+    xp = array_module(keys)
+    xp.add.at(counts := xp.zeros(size, np.int32), keys, 1)
+    return counts
+
+
+def starts_of(counts: Array, dtype: DTypeLike = np.int64) -> Array:
+    """Where each of some groups begins if they follow each other, and then where the last ends."""
+    padded = array_module(counts).zeros(len(counts) + 1, dtype)
+    padded[1:] = counts
+    return padded.cumsum(dtype=dtype)
+
+
+def groups_of(starts: Array, size: int) -> Array:
+    """The group of each of ``size`` items, as int32, from what ``starts_of`` gives."""
+    if not on_device(starts):
+        return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+    return counts_of(starts[1:-1], size + 1)[:-1].cumsum(dtype=np.int32)

@@ -1,0 +1,134 @@
+"""Where A's values go in its factors. A map is made where A lies."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._backends.base import Answer, ArrayOps
+from .._backends.choose import ops_for
+from .._backends.cuda.incomplete import Schedule
+from .._data.arrays import array_module, like, on_device, to_host
+from .._data.indexing import index_dtype, taken
+from .._data.maps import EntryMap, located
+from .._data.sparsity import Sparsity, entry_at, rows_of
+from .._data.triangle import outside_pattern
+from .._solve.reading import Source
+from .._types import Array, HostArray
+from ..kernels.cpu import symbolic
+from ..kernels.cpu.gather import ZERO
+from .recipe import Recipe
+from .structure import Structure, graph_of
+
+
+def ignored(matrix: Source | sp.csr_array, reads_lower: bool) -> Array:
+    """Which entries of CSR lie in the triangle that is not read."""
+    rows = rows_of(matrix)
+    return matrix.indices > rows if reads_lower else matrix.indices < rows
+
+
+def nonzero_among(source: Source, offsets: Array) -> Answer:
+    """Whether A has a nonzero at one of these offsets, of which some may be ``ZERO``."""
+    if not offsets.size:
+        return False
+    ops = ops_for(source.data)
+    return ops.has_nonzero(ops.gather(source.data, EntryMap(offsets), source.data.dtype))
+
+
+def _window(lower: Sparsity, upper: Sparsity) -> int:
+    """A power of two above the entries of U that lie between a row and its oldest pivot."""
+    oldest = taken(upper.indptr, taken(lower.indices, lower.indptr[:-1]))
+    return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
+
+
+def _sources(source: Source, parts: list[Sparsity], order: HostArray | None) -> list[Array]:
+    """For each entry of each part of A[order][:, order], its offset in A or ``ZERO``."""
+    if on_device(source.indices):
+        own = None if order is None else like(source.indices, order)
+        listed = ((rows_of(part), part.indices) for part in parts)
+        return [located(source, *(at if own is None else map(own.take, at))) for at in listed]
+    dtype = index_dtype(len(source.indices))
+    found = [np.empty(part.nnz, dtype) for part in parts]
+    each = tuple((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
+    symbolic.find_sources(graph_of(source, order), each, np.full(parts[0].n, ZERO, dtype))
+    return found
+
+
+class FactorMap(NamedTuple):
+    """Where the entries of one sorted CSR pattern go in the factors of a structure.
+
+    See ``kernels.cpu.incomplete`` for ``sources`` and ``window``.
+    """
+
+    lower: Sparsity
+    upper: Sparsity
+    order: HostArray | None
+    sources: tuple[Array, Array]
+    flip: Array | None  # If U is the transpose of L: for each of its entries, the offset in L.
+    # The next three are offsets in A.
+    outside: Array  # The entries that count and have no place, so must be zero.
+    unmatched: Array  # Those of a Hermitian A above the diagonal that have none below.
+    probe: Array  # If one triangle is read: perhaps one of its entries off the diagonal.
+    window: int = 0  # For the host's kernels.
+    schedule: Schedule | None = None  # For a GPU's.
+
+    @classmethod
+    def of(cls, source: Source, structure: Structure, recipe: Recipe) -> "FactorMap":
+        """The structure lies where A does. A's values are not read."""
+        lower, upper, order, is_fill = structure
+        xp, nnz, flip = array_module(source.indices), len(source.indices), None
+        if upper is None:
+            upper, flip = lower.transposed()
+        below, above = _sources(source, [lower, upper], order)
+        skipped = xp.zeros(nnz + 1, bool)  # The last is for ZERO.
+        masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
+        for sources, mask in zip((below, above), masks, strict=False):
+            sources |= -mask.view(np.int8)  # ZERO has every bit set.
+        if recipe.reads_lower is not None:
+            skipped[:-1] = ignored(source, recipe.reads_lower)
+            for sources in below, above:
+                sources |= -skipped[sources].view(np.int8)
+        counts = [xp.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
+        outside = unmatched = probe = xp.empty(0, np.int64)
+        if counts[0] + counts[1] - counts[2] + xp.count_nonzero(skipped) < nnz:
+            skipped[below] = skipped[above] = True
+            if flip is not None and recipe.reads_lower is None:
+                skipped[unmatched := xp.flatnonzero(~skipped[:-1] & ignored(source, True))] = True
+            outside = xp.flatnonzero(~skipped[:-1])
+        below = below if flip is None else taken(below, flip)
+        if recipe.reads_lower is not None and lower.n and int(upper.indptr[1]) > 1:
+            probe = xp.maximum(below[1:2], above[1:2])  # The second entry of U's first row.
+        found = cls(lower, upper, order, (below, above), flip, outside, unmatched, probe)
+        return found if on_device(below) else found._replace(window=_window(lower, upper))
+
+    def _moved(self, move: Callable[[Array], Array]) -> "FactorMap":
+        """With all its own arrays moved, but not the structure's."""
+        return self._replace(
+            upper=self.upper if self.flip is None else self.upper.moved(move),
+            sources=(move(self.sources[0]), move(self.sources[1])),
+            flip=None if self.flip is None else move(self.flip),
+            outside=move(self.outside),
+            unmatched=move(self.unmatched),
+            probe=move(self.probe),
+            schedule=self.schedule and self.schedule.moved(move),
+        )
+
+    def persistent(self, ops: ArrayOps) -> "FactorMap":
+        return self._moved(ops.persistent)
+
+    def on_host(self) -> "FactorMap":
+        moved = self._replace(schedule=None)._moved(to_host)
+        lower, upper = moved.lower.moved(to_host), moved.upper.moved(to_host)
+        return moved._replace(lower=lower, upper=upper, window=_window(lower, upper))
+
+    def row(self, row: int) -> int:
+        """A row of the factors as a row of A."""
+        return row if self.order is None else int(self.order[row])
+
+    def outside_error(self, source: Source) -> ValueError:
+        """The error for a matrix of this pattern that has a nonzero among ``outside``."""
+        offsets = to_host(self.outside)
+        return outside_pattern(
+            entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0]))
+        )

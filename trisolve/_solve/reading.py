@@ -1,0 +1,115 @@
+"""Reading a user's matrix where its set-up will run: on the host, or on the back end's GPU.
+
+A GPU only notices that a triangle has a fault. The host then reads it too, and names that.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import scipy.sparse as sp
+
+from .._backends.base import Backend
+from .._data.arrays import array_module, to_host
+from .._data.formats import numeric
+from .._data.maps import EntryMap
+from .._data.positions import Positions, cut_positions, sorted_positions
+from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
+from .._data.validation import (
+    INDEX_ARRAYS,
+    canonical,
+    has_few_entries,
+    is_sparse,
+    positions,
+    working_dtype,
+)
+from .._data.vectors import as_array
+from .._types import Array, DeviceArray, DType, Matrix
+from ..kernels.cpu.gather import ONE
+
+
+class Source(NamedTuple):
+    """A as ``canonical`` has it, and the dtype that it was given in. It may share A's arrays."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    dtype: DType
+
+    def moved(self, move: Callable[[Array], Array]) -> "Source":
+        return Source(move(self.data), move(self.indices), move(self.indptr), self.dtype)
+
+    def to_scipy(self) -> sp.csr_array:
+        return sp.csr_array(self.moved(to_host)[:3], shape=(len(self.indptr) - 1,) * 2)
+
+
+def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceArray] | None:
+    """A's sorted positions and their values, unless the host is to read it."""
+    if not (is_sparse(A) and A.format in INDEX_ARRAYS) or has_few_entries(A):
+        return None
+    if not backend.sets_up(data := as_array(A.data, f"{name}.data")):
+        return None
+    rows, columns = positions(A, name, backend.fetched)
+    if not len(rows):
+        return None
+    data, dtype = backend.fetched(data)[: len(rows)], working_dtype(numeric(A.dtype, name))
+    found, entries = sorted_positions(rows, columns, A.shape[0])
+    return found, backend.gather(data, entries, dtype) if entries else backend.packed(data, dtype)
+
+
+def read_matrix(A: Matrix, backend: Backend) -> Source:
+    """A matrix from ``as_matrix``. Call it inside ``backend.active()``."""
+    if found := _on_gpu(A, backend, "A"):
+        (indptr, indices, _), data = found
+    else:
+        indptr, indices, data = arrays_of(canonical(A))
+    return Source(data, indices, indptr, numeric(A.dtype, "A"))
+
+
+def _cut(
+    backend: Backend,
+    matrix: Positions,
+    data: DeviceArray,
+    lower: bool | None,
+    flags: tuple[bool, bool, bool],
+    dtype: DType,
+) -> Triangle | None:
+    """What ``triangle_of`` gives; None where that would raise, or search for an order."""
+    unit, check, reorder = flags
+    sides = {True: matrix.indices < matrix.rows, False: matrix.indices > matrix.rows}
+    stored = {side: bool(mask.any()) for side, mask in sides.items()}
+    if reorder and all(stored.values()):
+        return None
+
+    def has_nonzero(side: bool) -> bool:
+        if not stored[side]:
+            return False
+        entries = EntryMap(array_module(data).flatnonzero(sides[side]))
+        return bool(backend.has_nonzero(backend.gather(data, entries, data.dtype)))
+
+    if lower is None:
+        lower = not stored[False] or (stored[True] and not has_nonzero(False))
+    if check and has_nonzero(not lower):
+        return None
+    sparsity, sources = cut_positions(matrix, lower)
+    diagonal = sparsity.diagonal_offsets
+    if unit:
+        sources[diagonal] = ONE
+    elif backend.has_zero(backend.gather(data, EntryMap(sources[diagonal]), data.dtype)):
+        return None
+    return Triangle(sparsity, backend.gather(data, EntryMap(sources), data.dtype), dtype)
+
+
+def read_triangle(
+    A: Matrix,
+    backend: Backend,
+    lower: bool | None,
+    unit: bool,
+    check: bool,
+    name: str = "A",
+    reorder: bool = False,
+) -> Triangle:
+    """``triangle_of``, for this back end. Call it inside ``backend.active()``."""
+    check_sides(lower, check, reorder)
+    found, flags = _on_gpu(A, backend, name), (unit, check, reorder)
+    triangle = found and _cut(backend, *found, lower, flags, numeric(A.dtype, name))
+    return triangle or triangle_of(A, lower, unit, check, name, reorder)

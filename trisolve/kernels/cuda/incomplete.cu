@@ -1,0 +1,239 @@
+// Incomplete Cholesky and LU on any pattern, a thread to each entry (i, j), over k < min(i, j):
+//
+//   LU:        t = a[i, j] - sum_k l[i, k] u[k, j];        l[i, j] = t / u[j, j], or u[i, j] = t.
+//   Cholesky:  t = a[j, i] - sum_k conj(u[k, i]) u[k, j];  u[i, j] = t / u[i, i], or the root of t.
+//
+// There U is L^T. Each sum runs over ascending k and nothing is fused, so the bits are those of
+// cpu/incomplete.py. Stored is the type of A and of the results; Number, that of the arithmetic.
+//
+// Overwrites the results, `verdict` and `scratch`. Those two arrive as all ones. Scratch holds the
+// ticket, and a cache line later the entries that get polled: U's, and for LU then L's.
+//
+// A ticket is a warp of entries. They come row by row in the order of L's levels, and from left to
+// right, so each needs only earlier ones. Whatever an entry comes to, it is published.
+
+// The verdict's words: the least 2 i + (its entries are finite) of a row i that breaks down; the
+// least 2^30 (it is U's) + i of a row that leaves Stored's range; and one that is cleared if A may
+// not be Hermitian, finite and positive on its diagonal.
+enum { BREAKDOWN, OUT_OF_RANGE, DOUBT };
+
+constexpr u64 INF_SIZE = 0x7FFull << 52;
+constexpr double ROUNDING = 0x1p-50;  // A pivot this far below its diagonal is rounding error.
+
+INLINE double minus(double a, double b) { return sum(a, negated(b)); }
+INLINE double times(double a, double b) { return product(a, b); }
+INLINE double over(double a, double b) { return quotient(a, b); }
+INLINE double conjugated(double a) { return a; }
+INLINE double real_part(double a) { return a; }
+INLINE double magnitude(double a) { return reinterpreted<double>(size_of(a)); }
+INLINE bool is_finite(double a) { return size_of(a) < INF_SIZE; }
+INLINE bool is_finite(float a) { return size_of(a) < FLOAT_INF; }
+
+// Whether 0 <= low < value < Inf. A NaN fails.
+INLINE bool lies_above(double low, double value) {
+    return bits_of(low) < bits_of(value) && bits_of(value) < INF_SIZE;
+}
+
+#if PARTS == 1
+INLINE Number from_real(double a) { return a; }
+#else
+INLINE Number from_real(double a) { return {a, 0.0}; }
+INLINE Number minus(Number a, Number b) { return sum(a, negated(b)); }
+INLINE Number conjugated(Number a) { return {a.re, negated(a.im)}; }
+INLINE double real_part(Number a) { return a.re; }
+INLINE double magnitude(Number a) { return sum(magnitude(a.re), magnitude(a.im)); }  // Or more.
+template <class R> INLINE bool is_finite(Complex<R> a) {
+    return is_finite(a.re) && is_finite(a.im);
+}
+
+INLINE Number times(Number a, Number b) {
+    return {minus(product(a.re, b.re), product(a.im, b.im)),
+            sum(product(a.re, b.im), product(a.im, b.re))};
+}
+
+// Smith's division.
+INLINE Number over(Number a, Number b) {
+    if (size_of(b.re) >= size_of(b.im)) {
+        const double ratio = quotient(b.im, b.re), below = sum(b.re, product(b.im, ratio));
+        return {quotient(sum(a.re, product(a.im, ratio)), below),
+                quotient(minus(a.im, product(a.re, ratio)), below)};
+    }
+    const double ratio = quotient(b.re, b.im), below = sum(product(b.re, ratio), b.im);
+    return {quotient(sum(product(a.re, ratio), a.im), below),
+            quotient(minus(product(a.im, ratio), a.re), below)};
+}
+#endif
+
+// Sorted rows, and where the value of each of their entries is polled.
+struct Rows {
+    const i64 *indptr;
+    const int *indices;
+    Indices offsets;  // Null for the identity.
+    Number *polled;
+
+    INLINE Number *value(i64 at) const { return polled + (offsets.array ? offsets[at] : at); }
+};
+
+// What is left of a row. It ends with its diagonal.
+struct Cursor {
+    i64 at, last;
+
+    INLINE Cursor(const Rows &rows, int row) : at(rows.indptr[row]), last(rows.indptr[row + 1] - 1) {}
+
+    // Move to the first index that is k or more; k is not above the diagonal's. The steps double
+    // and then halve, so that a dense row costs its readers little.
+    INLINE int seek(const int *indices, int k) {
+        i64 step = 1;
+        for (; at + step <= last && indices[at + step - 1] < k; step *= 2) at += step;
+        while (step /= 2)
+            if (at + step <= last && indices[at + step - 1] < k) at += step;
+        return indices[at];
+    }
+};
+
+// The terms of an entry's sum: the k below `bound` that two rows have in common.
+struct Terms {
+    Cursor left, right;
+    int bound;
+    Number *first, *second;  // The next term's factors; null once there is none.
+
+    INLINE void advance(const Rows &left_rows, const Rows &right_rows) {
+        first = second = nullptr;
+        for (int k = left_rows.indices[left.at]; k < bound;) {
+            const int other = right.seek(right_rows.indices, k);
+            if (other == k) {
+                first = left_rows.value(left.at++), second = right_rows.value(right.at++);
+                return;
+            }
+            k = other < bound ? left.seek(left_rows.indices, other) : bound;
+        }
+    }
+};
+
+// A's values, through the offsets of a FactorMap.
+struct Sources {
+    const Stored *values;
+    Indices offsets;
+
+    INLINE Number operator[](i64 at) const {
+        const i64 offset = offsets[at];
+        return offset < 0 ? Number{} : converted<Number>(values[offset]);
+    }
+};
+
+// Cholesky's a[j, i], for U's entry `at`. It has a[j, i] among `below` and a[i, j] among `above`.
+// Unless `both` are stored, one of them is zero.
+struct Hermitian {
+    Sources below, above;
+    const i64 *u_indptr;
+    bool both;
+    double tolerance;
+
+    INLINE Number entry(int i, int j, i64 at, bool &doubt) const {
+        const Number value = below[at];
+        if (i == j) {
+            const double gap = magnitude(minus(value, conjugated(value)));
+            doubt = !lies_above(gap, product(tolerance, real_part(value)));
+            return from_real(real_part(value));
+        }
+        const Number mirror = conjugated(above[at]), gap = minus(value, mirror);
+        doubt = !is_finite(gap);
+        if (!both) return sum(value, mirror);
+        if (!is_zero(gap)) {
+            const auto root = [&](int k) { return square_root(real_part(below[u_indptr[k]])); };
+            doubt = !lies_above(magnitude(gap), product(product(tolerance, root(i)), root(j)));
+        }
+        return value;
+    }
+};
+
+// The last place from 0 to n - 1 that starts at or before an entry.
+INLINE int place_of(const i64 *starts, int n, i64 entry) {
+    int place = 0;
+    for (int size = n; size > 1; size -= size / 2)
+        if (starts[place + size / 2] <= entry) place += size / 2;
+    return place;
+}
+
+// `order` has the rows by place, and `starts` the first entry of each. The rows of c are U's
+// columns. `flip` leads from U's entries to L's, and is null for LU. Offsets are all `wide` or not.
+extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
+    factorise(const Stored *values, const i64 *l_indptr, const int *l_indices,
+              const i64 *u_indptr, const int *u_indices, const i64 *c_indptr, const int *c_indices,
+              const int *order, const i64 *starts, const void *l_sources, const void *u_sources,
+              const void *l_slots, const void *u_slots, const void *c_offsets, const void *flip,
+              i64 wide, Stored *l_result, Stored *u_result, void *scratch, u32 *verdict, i64 n,
+              double one_plus_shift, i64 both, double tolerance) {
+    const bool cholesky = flip;
+    const auto indices = [&](const void *array) { return Indices{array, !!wide}; };
+    Number *const u = static_cast<Number *>(scratch) + CACHE_LINE / sizeof(Number);
+    const Rows columns = {c_indptr, c_indices, indices(c_offsets), u};
+    // The left factors: L's row i, which for Cholesky is U's column i.
+    const Rows rows = {l_indptr, l_indices, indices(cholesky ? c_offsets : nullptr),
+                       cholesky ? u : u + u_indptr[n]};
+    const Sources below = {values, indices(l_sources)}, above = {values, indices(u_sources)};
+    const Hermitian A = {below, above, u_indptr, !!both, tolerance};
+
+    for (;;) {
+        const i64 first = claim_for_warp(static_cast<u64 *>(scratch)) * WARP;
+        if (first >= starts[n]) return;
+        const i64 entry = min(first + threadIdx.x % WARP, starts[n] - 1);
+        bool waiting = entry == first + threadIdx.x % WARP;
+
+        const int place = place_of(starts, n, entry), i = order[place];
+        const i64 from_end = starts[place + 1] - entry, in_u = u_indptr[i + 1] - u_indptr[i];
+        const bool is_lower = from_end > in_u;
+        const i64 at = is_lower ? l_indptr[i + 1] - 1 - (from_end - in_u) : u_indptr[i + 1] - from_end;
+        const int j = is_lower ? l_indices[at] : u_indices[at];
+
+        bool doubt = false;
+        Number total = cholesky ? A.entry(i, j, at, doubt) : is_lower ? below[at] : above[at];
+        if (doubt) store_relaxed(verdict + DOUBT, 0u);
+        const bool is_root = cholesky && i == j;
+        if (is_root) total = from_real(product(real_part(total), one_plus_shift));
+        const double least_pivot = product(ROUNDING, magnitude(total));
+        Number *const own = is_lower ? rows.polled + at : u + at;
+        Number *const pivot = is_lower || (cholesky && !is_root) ? u + u_indptr[min(i, j)] : nullptr;
+        Terms terms = {Cursor(rows, i), Cursor(columns, j), min(i, j)};
+        terms.advance(rows, columns);
+
+        // Entries of one warp may depend on each other, so all its lanes go round one loop. A
+        // lane looks for its next term, or after the last one for its pivot.
+        for (Backoff backoff; __any_sync(WHOLE_WARP, waiting);) {
+            const bool is_term = terms.first;
+            Number *const wanted = is_term ? terms.second : pivot;
+            const Number right = waiting && wanted ? anywhere(wanted).peek() : Number{};
+            const Number left = waiting && is_term ? anywhere(terms.first).peek() : Number{};
+            const bool moved = waiting && !is_nan_exact(left) && !is_nan_exact(right);
+            if (moved && is_term) {
+                total = minus(total, times(right, cholesky ? conjugated(left) : left));
+                terms.advance(rows, columns);
+            }
+            if (moved && !terms.first && !(is_term && pivot)) {
+                if (pivot) total = over(total, right);
+                if (is_root) {
+                    const bool positive = lies_above(least_pivot, real_part(total));
+                    total = from_real(square_root(positive ? real_part(total) : -1.0));
+                }
+                anywhere(own).post(escaped(total));
+                waiting = false;
+            }
+            if (__any_sync(WHOLE_WARP, moved)) backoff = Backoff();
+            else backoff.pause();
+        }
+
+        if (entry != first + threadIdx.x % WARP) continue;
+        const Stored result = escaped(converted<Stored>(total));
+        if (is_lower) l_result[indices(l_slots)[at]] = result;
+        else u_result[indices(u_slots)[at]] = result;
+        if (cholesky) l_result[indices(l_slots)[indices(flip)[at]]] = result;
+        else if (i == j)
+            l_result[indices(l_slots)[l_indptr[i + 1] - 1]] = converted<Stored>(from_real(1.0));
+
+        const bool finite = is_finite(total);
+        if (cholesky ? is_root && !finite : !finite || (i == j && is_zero(total)))
+            atomicMin(verdict + BREAKDOWN, 2u * i + finite);
+        if (!is_finite(result) || (i == j && is_zero(result)))
+            atomicMin(verdict + OUT_OF_RANGE, cholesky ? u32(j) : u32(!is_lower) << 30 | i);
+    }
+}
