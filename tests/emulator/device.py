@@ -34,12 +34,12 @@ class HostDevice(Captures):
         self._runtime, self._thread, self._handles = runtime, threading.local(), count(4096)
         self._events, self._buffers = {}, {}
         self._blocks = {}  # By address: a number that no other allocation has, and the size.
-        self._fault = None
+        self._fault, self._shortcuts = None, {}
         self.rehearsal = operations.Rehearsal(self)
         self.log = deque(maxlen=2**14)  # (what, stream)
         self.transferred = 0  # Bytes to and from the host.
         self.allocated = self.peak = 0  # Bytes of the device's memory.
-        self.busy = 0.0  # Seconds spent on what a GPU would do.
+        self.tape, self.is_replaying = None, False
         self.capacity = 2**62
         self.occupancy = 3  # Blocks on a processor.
         self.grid = None  # Of the last launch.
@@ -60,6 +60,36 @@ class HostDevice(Captures):
             self._fault = None
 
     @contextmanager
+    def with_shortcuts(self, **shortcuts):
+        """Kernels of these names are not emulated: a function gets their arguments, for NumPy."""
+        self._shortcuts = shortcuts
+        try:
+            yield
+        finally:
+            self._shortcuts = {}
+
+    @contextmanager
+    def recording(self):
+        """Give a tape of all that the host learns from the device."""
+        self.tape = deque()
+        try:
+            yield self.tape
+        finally:
+            self.tape = None
+
+    @contextmanager
+    def replaying(self, tape):
+        """The device does nothing, and the host learns what the tape says.
+
+        So the host's part of the same calls can be timed with nothing else in its caches.
+        """
+        self.tape, self.is_replaying = tape.copy(), True
+        try:
+            yield
+        finally:
+            self.tape, self.is_replaying = None, False
+
+    @contextmanager
     def stubbed(self):
         """Launches and memsets do nothing, so that the host's part of a solve can be timed."""
         self.launchKernel = self.memsetAsync = self._ignore
@@ -68,15 +98,6 @@ class HostDevice(Captures):
         finally:
             del self.launchKernel, self.memsetAsync
             vars(self._thread).pop("launch", None)
-
-    @contextmanager
-    def working(self):
-        """Time work that stands for a GPU's, so that the rest is the host's own."""
-        start, before = time.perf_counter(), self.busy
-        try:
-            yield
-        finally:
-            self.busy = before + time.perf_counter() - start
 
     def block_at(self, address):
         """The start and the number of the allocation that holds an address, if one does."""
@@ -115,14 +136,17 @@ class HostDevice(Captures):
         if homes - {self.getDevice()} or (gy, gz, ty, tz) != (1, 1, 1, 1):
             raise KernelError(f"{name} is launched on the wrong device, or in several dimensions")
         self.grid = grid
-        with self.working():
-            source = self._fault(source) if self._fault else source
-            run, addresses = kernel(source, name).launch(arguments, packed, grid, threads)
+        if self.is_replaying:
+            return
+        if shortcut := self._shortcuts.get(name):
+            self.enqueue(name, stream, lambda: shortcut(*operations.seen(arguments)))
+            return
+        source = self._fault(source) if self._fault else source
+        run, addresses = kernel(source, name).launch(arguments, packed, grid, threads)
 
         def work():
             seed = next(self._seeds) % 2**32
-            with self.working():
-                run(seed, seed.bit_count() % 2 if self._canonical is None else self._canonical)
+            run(seed, seed.bit_count() % 2 if self._canonical is None else self._canonical)
 
         self.enqueue(name, stream, work, addresses)
 
@@ -139,9 +163,8 @@ class HostDevice(Captures):
         return address
 
     def hostAlloc(self, size, flags):
-        with self.working():
-            buffer = np.empty(size + 256, np.uint8)
-            buffer[: 2**26] = 0x3C  # A finite number in every format.
+        buffer = np.empty(size + 256, np.uint8)
+        buffer[: 0 if self.is_replaying else 2**26] = 0x3C  # A finite number in every format.
         address = buffer.ctypes.data + 255 & -256
         self._buffers[address] = buffer
         return address
@@ -151,33 +174,30 @@ class HostDevice(Captures):
         self.freeHost(address)
 
     def freeHost(self, address):
-        with self.working():
-            del self._buffers[address]
-
-    def _timed(self, work, *arguments):
-        with self.working():
-            work(*arguments)
+        del self._buffers[address]
 
     def memcpyAsync(self, target, source, size, kind, stream):
         if kind == BY_ADDRESS:
             kind = bool(self.block_at(target)) + 2 * bool(self.block_at(source))
         self.transferred += size * (kind != DEVICE_TO_DEVICE)
-        work = partial(self._timed, ctypes.memmove, target, source, size)
+        work = partial(ctypes.memmove, target, source, size)
         what = {1: "upload", 2: "download"}.get(kind, "copy")
         skipped = self.rehearsal.skipped  # Then the source may hold no values yet.
         self.enqueue(what, stream, self._ignore if skipped else work, (target, source))
         if skipped and kind == DEVICE_TO_HOST:
             self.streamSynchronize(stream)
             raise operations.ValuesNeededError
+        if kind == DEVICE_TO_HOST and self.is_replaying:
+            ctypes.memmove(target, self.tape.popleft(), size)
+        elif kind == DEVICE_TO_HOST and self.tape is not None:
+            self.tape.append(ctypes.string_at(target, size))
 
     def memcpy(self, target, source, size, kind):
         self.memcpyAsync(target, source, size, kind, 0)
         self.deviceSynchronize()
 
     def memsetAsync(self, target, byte, size, stream):
-        self.enqueue(
-            "memset", stream, partial(self._timed, ctypes.memset, target, byte, size), [target]
-        )
+        self.enqueue("memset", stream, partial(ctypes.memset, target, byte, size), [target])
 
     def memset(self, target, byte, size):
         self.memsetAsync(target, byte, size, 0)

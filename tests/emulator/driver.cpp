@@ -30,7 +30,8 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 
 // The header of CUDA 13 has only the next version; the driver exports both.
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
-                                   CUgraph *graph, const CUgraphNode **dependencies, size_t *count) {
+                                   CUgraph *graph, const CUgraphNode **dependencies,
+                                   size_t *count) {
     if (dependencies || count) return CUDA_ERROR_NOT_SUPPORTED;
     *id = ask("captured_graph", "(L)", (long long)stream);
     *status = *id ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
@@ -49,7 +50,8 @@ CUresult cuUserObjectCreate(CUuserObject *object, void *pointer, CUhostFn destro
 CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned references,
                                  unsigned flags) {
     if (references != 1 || flags != CU_GRAPH_USER_OBJECT_MOVE) return CUDA_ERROR_INVALID_VALUE;
-    ask("retain", "(LLL)", (long long)graph, (long long)object->destroy, (long long)object->pointer);
+    ask("retain", "(LLL)", (long long)graph, (long long)object->destroy,
+        (long long)object->pointer);
     delete object;
     return CUDA_SUCCESS;
 }

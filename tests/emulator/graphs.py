@@ -30,7 +30,7 @@ class Captures:
         if stream in self.capturing:
             blocks = [block for address in addresses if (block := self.block_at(address))]
             self._graphs[self.capturing[stream]].nodes.append((what, work, blocks))
-        else:
+        elif not self.is_replaying:
             self.log.append((what, stream))
             work()
 

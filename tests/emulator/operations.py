@@ -60,14 +60,14 @@ def memory_at(address, shape, dtype, strides=None):
     return whole.view(dtype)
 
 
-def _seen(value):
+def seen(value):
     """The same memory, for NumPy and SciPy."""
     if type(value) in (list, tuple):
-        return type(value)(map(_seen, value))
+        return type(value)(map(seen, value))
     if type(value) is dict:
-        return {name: _seen(each) for name, each in value.items()}
+        return {name: seen(each) for name, each in value.items()}
     if isinstance(value, sys.modules["cupyx.scipy.sparse"].csr_matrix):
-        return sp.csr_matrix(_seen((value.data, value.indices, value.indptr)), value.shape)
+        return sp.csr_matrix(seen((value.data, value.indices, value.indptr)), value.shape)
     if on_device(value):
         return memory_at(value.data.ptr, value.shape, value.dtype, value.strides)
     return value
@@ -107,7 +107,7 @@ def _fill(result, values):
         found = np.shape(values), np.result_type(values)
         if found != (result.shape, result.dtype):
             raise KernelError(f"NumPy gives {found}, and CuPy {result.shape, result.dtype}")
-        _seen(result)[...] = values
+        seen(result)[...] = values
 
 
 class _Operation:
@@ -140,23 +140,23 @@ class _Operation:
             finished = False
         finally:
             rehearsal.active = rehearsal.skipped = False
-        device = rehearsal.device
-        with device.working():
-            arrays = [*_arrays([arguments, keywords, result if finished else None])]
-            _refuse_flushing(sys._getframe(1).f_globals["__name__"], arrays)
-            compute = np.errstate(all="ignore")(
-                partial(namesake, *_seen(arguments), **_seen(keywords))
-            )
-            if (stream := sys.modules["cupy"].cuda.get_current_stream().ptr) in device.capturing:
-                work = partial(_replay, compute, _seen(result))
-                device.enqueue("cupy", stream, work, [array.data.ptr for array in arrays])
-                return result
-            values = compute()
-            _fill(result := result if finished else _allocated(values), values)
+        if (device := rehearsal.device).is_replaying:
+            return result if finished else _allocated(device.tape.popleft())
+        arrays = [*_arrays([arguments, keywords, result if finished else None])]
+        _refuse_flushing(sys._getframe(1).f_globals["__name__"], arrays)
+        compute = np.errstate(all="ignore")(partial(namesake, *seen(arguments), **seen(keywords)))
+        if (stream := sys.modules["cupy"].cuda.get_current_stream().ptr) in device.capturing:
+            work = partial(_repeat, compute, seen(result))
+            device.enqueue("cupy", stream, work, [array.data.ptr for array in arrays])
+            return result
+        values = compute()
+        if not finished and device.tape is not None:
+            device.tape.append(values)
+        _fill(result := result if finished else _allocated(values), values)
         return result
 
 
-def _replay(compute, result):
+def _repeat(compute, result):
     values = compute()
     if isinstance(result, np.ndarray):
         result[...] = values

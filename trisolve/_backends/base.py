@@ -10,7 +10,7 @@ from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, Out
+from .._types import Array, DType, Out, SparseMatrix
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
@@ -186,8 +186,8 @@ class Backend(ArrayOps, Protocol):
         Only work that has an owner can be captured into a CUDA graph, which keeps that alive.
         """
 
-    def sets_up(self, entries: Array) -> bool:
-        """Whether a matrix that has this array, with an item for each entry, is set up on a GPU."""
+    def sets_up(self, matrix: SparseMatrix | Sparsity) -> bool:
+        """Whether this CSR, CSC or COO matrix, which need not be valid, is set up on a GPU."""
 
     def setup_stream(self) -> AbstractContextManager[object]:
         """A context for work on persistent arrays alone, which does not wait for the caller's."""

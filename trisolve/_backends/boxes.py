@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data.arrays import array_module
+from .._data.arrays import array_module, to_host
 from .._data.sparsity import Sparsity
 from .._types import Array, HostArray
 from ..kernels.cpu.ordering import dependency_order, find_paths, levels_of
@@ -35,7 +35,8 @@ class Space(NamedTuple):
 
 def _sample(array: Array) -> Array:
     """Offsets into a long array that spread evenly, and are in step with no grid."""
-    shares = array_module(array).arange(SAMPLES, dtype=float) * ((5**0.5 - 1) / 2) % 1.0
+    count = min(SAMPLES, len(array) // 64 + 1)  # They come to the host.
+    shares = array_module(array).arange(count, dtype=float) * ((5**0.5 - 1) / 2) % 1.0
     return (shares * float(len(array))).astype(np.int64)
 
 
@@ -45,14 +46,15 @@ def find_strides(sparsity: Sparsity) -> list[int]:
         return []
     xp, entries = array_module(sparsity.indices), _sample(sparsity.indices)
     rows = xp.searchsorted(sparsity.indptr, entries, "right") - 1
-    distances = xp.sort(abs(rows - sparsity.indices[entries]))
+    distances = np.sort(abs(to_host(rows.astype(np.int32) - sparsity.indices[entries])))
     distances = distances[distances > 0]
     # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.
     outliers = len(distances) // 50 + 1
     gaps: list[int] = []
     ratios = distances[outliers:] / distances[:-outliers]
     ratios[: 2 * outliers] = 0  # The few smallest distances of any matrix lie far apart.
-    while len(gaps) < 2 and ratios.size and float(ratios[at := int(ratios.argmax())]) >= GAP:
+    while len(gaps) < 2 and ratios.max(initial=0) >= GAP:
+        at = int(ratios.argmax())
         gaps.append(isqrt(int(distances[at]) * int(distances[at + outliers])) + 1)
         ratios[max(at - outliers, 0) : at + outliers + 1] = 0
     return sorted(gaps)
@@ -82,7 +84,8 @@ def cross_section(space: Space) -> tuple[Array, int]:
     """The rows of a typical level, and the number of distinct points that they lie on."""
     levels, second, third = space.coordinates
     xp = array_module(levels)
-    middle = xp.flatnonzero(levels == xp.sort(levels[_sample(levels)])[SAMPLES // 2])
+    sample = np.sort(to_host(levels[_sample(levels)]))
+    middle = xp.flatnonzero(levels == int(sample[len(sample) // 2]))
     points = xp.sort(second[middle].astype(np.int64) * space.extents[2] + third[middle])
     return middle, 1 + int((points[1:] != points[:-1]).sum())
 

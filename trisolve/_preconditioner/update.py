@@ -67,7 +67,7 @@ class Refactoriser:
         cls, recipe: Recipe, structure: Structure, folded: Permutation | None, backend: Backend
     ) -> "Refactoriser":
         """With new analyses, whose plans follow the ``folded`` order."""
-        on_gpu = backend.sets_up(structure.lower.indices)
+        on_gpu = backend.sets_up(structure.lower)
         structure = structure.moved(backend.persistent if on_gpu else to_host)
         parts = (part.in_order(folded) for part in structure.triangles)
         return cls(recipe, structure, [Analysis(part, backend) for part in parts])

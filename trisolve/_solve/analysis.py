@@ -74,7 +74,7 @@ class Gatherer:
 
 def for_setup(sparsity: Sparsity, backend: Backend) -> Sparsity:
     """The sparsity where this back end analyses it, in arrays that can be kept."""
-    return sparsity.moved(backend.persistent if backend.sets_up(sparsity.indices) else to_host)
+    return sparsity.moved(backend.persistent if backend.sets_up(sparsity) else to_host)
 
 
 class Analysis:

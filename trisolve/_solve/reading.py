@@ -46,8 +46,9 @@ def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceAr
     """A's sorted positions and their values, unless the host is to read it."""
     if not (is_sparse(A) and A.format in INDEX_ARRAYS) or has_few_entries(A):
         return None
-    if not backend.sets_up(data := as_array(A.data, f"{name}.data")):
+    if not backend.sets_up(A):
         return None
+    data = as_array(A.data, f"{name}.data")
     rows, columns = positions(A, name, backend.fetched)
     if not len(rows):
         return None

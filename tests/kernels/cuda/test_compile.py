@@ -27,7 +27,11 @@ SPECS += [
 ]
 SPECS += [KernelSpec(file, sleeps=True) for file in ("planned", "direct")]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
-SPECS += [KernelSpec("convert"), KernelSpec("values")]
+SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths")]
+SPECS += [
+    KernelSpec("incomplete", np.dtype(own), np.dtype(wide))
+    for own, wide in ("dd", "fd", "DD", "FD")
+]
 
 # A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.
 PRIMITIVES = {
@@ -37,6 +41,7 @@ PRIMITIVES = {
     "float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a",
     "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
     "double a, u64 r: r = bits_of(a)": "mov.b64 r, a",
+    "double a, double r: r = square_root(a)": "sqrt.rn.f64 r, a",
     "int a, u32 r: r = clock_cycles()": "mov.u32 r, %clock",
     "char *a, int r: prefetch(a)": "prefetch.global.L2 [a]",
 }
@@ -96,17 +101,19 @@ def check_machine_code(spec, architecture, ptx, sass):
     assert not own_arithmetic(ptx)
     if spec.stored.kind != "c":
         assert not re.search(r"\b(LDL|STL)\b", sass)
-    if spec.file in ("planned", "direct"):
-        width = {2: r"\.U16", 4: "", 8: r"\.64"}[
-            spec.solved.itemsize // (1 + (spec.solved.kind == "c"))
-        ]
+    if spec.file in ("planned", "direct", "paths", "incomplete"):
+        word = (
+            4 if spec.file == "paths" else spec.solved.itemsize // (1 + (spec.solved.kind == "c"))
+        )
+        width = {2: r"\.U16", 4: "", 8: r"\.64"}[word]
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert ("NANOSLEEP" in sass, "SR_CLOCKLO" in sass) == (spec.sleeps, not spec.sleeps)
         # Before sm_90 the compiler cannot tell that lanes stay together in a chain.
         has_chains = spec.file == "planned" and spec.columns == 1
         assert "BRA.DIV" not in sass or (has_chains and architecture < 90)
-        assert spec.file == "direct" or "ld.relaxed.cta.shared" in ptx
+        assert spec.file != "planned" or "ld.relaxed.cta.shared" in ptx
+        assert spec.file != "incomplete" or "fma." not in ptx  # The CPU fuses nothing there.
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._data.arrays import to_host
 from ..._data.sparsity import Sparsity
-from ..._types import Array, DType, HostArray
+from ..._types import Array, DType, HostArray, SparseMatrix
 from ...kernels.cpu.lanes import COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
 from .direct import DirectPlan
@@ -40,7 +40,7 @@ class CpuBackend(HostOps):
     def setup_stream(self) -> AbstractContextManager[object]:
         return _NO_CONTEXT
 
-    def sets_up(self, entries: Array) -> bool:
+    def sets_up(self, matrix: SparseMatrix | Sparsity) -> bool:
         return False
 
     def synchronize(self) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.arrays import device_of, to_current_device, to_host
+from ..._data.arrays import device_of, on_device, to_current_device, to_host
 from ..._data.sparsity import Sparsity
-from ..._types import Array, DeviceArray, DType
+from ..._data.validation import INDEX_ARRAYS
+from ..._types import Array, DeviceArray, DType, SparseMatrix
 from ..base import Compressed, NeedsValidationError
 from .ops import DeviceOps
 from .paths import find_space
@@ -20,8 +21,20 @@ from .source import KernelSpec
 from .team import Team
 
 Planner = Callable[[Sparsity, int], Candidate]  # For so many columns at a time.
-# A matrix on the host with fewer entries is set up there: that is quicker than CuPy's launches.
-UPLOAD_PAYS = 2**16
+# A matrix on the host is set up there if it has fewer entries, which cannot repay CuPy's launches;
+# or if it is a band this narrow, in which a GPU would find next to no rows to take side by side.
+UPLOAD_PAYS, NARROW_BAND = 2**17, 32
+
+
+def _upload_pays(major: Array, minor: Array, is_compressed: bool) -> bool:
+    """For index arrays that need not be valid."""
+    if minor.size < UPLOAD_PAYS or not (is_compressed or major.shape == minor.shape):
+        return False
+    if on_device(major) or on_device(minor):  # Another GPU's.
+        return True
+    entries = np.linspace(0, minor.size - 1, 1024).astype(major.dtype if is_compressed else int)
+    own = major.searchsorted(entries, "right") - 1 if is_compressed else major[entries]
+    return bool(abs(own.astype(np.int64) - minor[entries].astype(np.int64)).max() > NARROW_BAND)
 
 
 class CudaBackend(DeviceOps):
@@ -47,9 +60,13 @@ class CudaBackend(DeviceOps):
         self.synchronize = gpu.synchronize
         self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
 
-    def sets_up(self, entries: Array) -> bool:
-        least = 1 if device_of(entries) == self.gpu.ordinal else UPLOAD_PAYS
-        return self._sets_up and entries.size >= least
+    def sets_up(self, matrix: SparseMatrix | Sparsity) -> bool:
+        names = INDEX_ARRAYS[form := getattr(matrix, "format", "csr")]
+        major, minor = arrays = [getattr(matrix, name) for name in names]
+        if not all(getattr(a, "ndim", 0) == 1 and a.dtype.kind in "iu" and a.size for a in arrays):
+            return False
+        is_here = device_of(minor) == self.gpu.ordinal
+        return self._sets_up and (is_here or _upload_pays(major, minor, form != "coo"))
 
     def to_device(self, array: DeviceArray) -> DeviceArray:
         if not isinstance(array, self.gpu.cupy.ndarray):

@@ -78,7 +78,8 @@ struct Rows {
 struct Cursor {
     i64 at, last;
 
-    INLINE Cursor(const Rows &rows, int row) : at(rows.indptr[row]), last(rows.indptr[row + 1] - 1) {}
+    INLINE Cursor(const Rows &rows, int row)
+        : at(rows.indptr[row]), last(rows.indptr[row + 1] - 1) {}
 
     // Move to the first index that is k or more; k is not above the diagonal's. The steps double
     // and then halve, so that a dense row costs its readers little.
@@ -155,17 +156,67 @@ INLINE int place_of(const i64 *starts, int n, i64 entry) {
     return place;
 }
 
+// An entry (i, j) of a factor, at an offset there.
+struct Entry {
+    int i, j;
+    i64 at;
+    bool is_lower;
+};
+
+// A factor's positions, and where its results go.
+struct Factor {
+    const i64 *indptr;
+    const int *indices;
+    Indices slots;
+    Stored *result;
+
+    INLINE void put(i64 at, Stored value) const { result[slots[at]] = value; }
+};
+
+struct Factors {
+    Factor l, u;
+    Indices flip;  // From U's entries to L's. It is null for LU.
+
+    // The entry of row i that is followed by so many more.
+    INLINE Entry entry(int i, i64 later) const {
+        const i64 in_u = u.indptr[i + 1] - u.indptr[i];
+        const bool is_lower = later >= in_u;
+        const i64 at =
+            is_lower ? l.indptr[i + 1] - 2 - (later - in_u) : u.indptr[i + 1] - 1 - later;
+        return {i, (is_lower ? l.indices : u.indices)[at], at, is_lower};
+    }
+
+    // Write an entry out, and enter what is wrong with it in the verdict.
+    INLINE void finish(Entry entry, Number value, u32 *verdict) const {
+        const auto [i, j, at, is_lower] = entry;
+        const Stored result = escaped(converted<Stored>(value));
+        if (is_lower) l.put(at, result);
+        else u.put(at, result);
+        if (flip.array) l.put(flip[at], result);
+        else if (i == j) l.put(l.indptr[i + 1] - 1, converted<Stored>(from_real(1.0)));
+
+        const bool finite = is_finite(value);
+        if (flip.array ? i == j && !finite : !finite || (i == j && is_zero(value)))
+            atomicMin(verdict + BREAKDOWN, 2u * i + finite);
+        if (!is_finite(result) || (i == j && is_zero(result)))
+            atomicMin(verdict + OUT_OF_RANGE, flip.array ? u32(j) : u32(!is_lower) << 30 | i);
+    }
+};
+
 // `order` has the rows by place, and `starts` the first entry of each. The rows of c are U's
-// columns. `flip` leads from U's entries to L's, and is null for LU. Offsets are all `wide` or not.
+// columns. The offsets are all `wide` or all not.
 extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
-    factorise(const Stored *values, const i64 *l_indptr, const int *l_indices,
-              const i64 *u_indptr, const int *u_indices, const i64 *c_indptr, const int *c_indices,
-              const int *order, const i64 *starts, const void *l_sources, const void *u_sources,
-              const void *l_slots, const void *u_slots, const void *c_offsets, const void *flip,
-              i64 wide, Stored *l_result, Stored *u_result, void *scratch, u32 *verdict, i64 n,
+    factorise(const Stored *values, const i64 *l_indptr, const int *l_indices, const i64 *u_indptr,
+              const int *u_indices, const i64 *c_indptr, const int *c_indices, const int *order,
+              const i64 *starts, const void *l_sources, const void *u_sources, const void *l_slots,
+              const void *u_slots, const void *c_offsets, const void *flip, i64 wide,
+              Stored *l_result, Stored *u_result, void *scratch, u32 *verdict, i64 n,
               double one_plus_shift, i64 both, double tolerance) {
     const bool cholesky = flip;
     const auto indices = [&](const void *array) { return Indices{array, !!wide}; };
+    const Factors factors = {{l_indptr, l_indices, indices(l_slots), l_result},
+                             {u_indptr, u_indices, indices(u_slots), u_result},
+                             indices(flip)};
     Number *const u = static_cast<Number *>(scratch) + CACHE_LINE / sizeof(Number);
     const Rows columns = {c_indptr, c_indices, indices(c_offsets), u};
     // The left factors: L's row i, which for Cholesky is U's column i.
@@ -175,34 +226,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
     const Hermitian A = {below, above, u_indptr, !!both, tolerance};
 
     for (;;) {
-        const i64 first = claim_for_warp(static_cast<u64 *>(scratch)) * WARP;
-        if (first >= starts[n]) return;
-        const i64 entry = min(first + threadIdx.x % WARP, starts[n] - 1);
-        bool waiting = entry == first + threadIdx.x % WARP;
-
-        const int place = place_of(starts, n, entry), i = order[place];
-        const i64 from_end = starts[place + 1] - entry, in_u = u_indptr[i + 1] - u_indptr[i];
-        const bool is_lower = from_end > in_u;
-        const i64 at = is_lower ? l_indptr[i + 1] - 1 - (from_end - in_u) : u_indptr[i + 1] - from_end;
-        const int j = is_lower ? l_indices[at] : u_indices[at];
+        const i64 wanted = claim_for_warp(static_cast<u64 *>(scratch)) * WARP + threadIdx.x % WARP;
+        const bool active = wanted < starts[n];
+        if (!__any_sync(WHOLE_WARP, active)) return;
+        const i64 number = min(wanted, starts[n] - 1);
+        const int place = place_of(starts, n, number);
+        const Entry entry = factors.entry(order[place], starts[place + 1] - 1 - number);
+        const auto [i, j, at, is_lower] = entry;
 
         bool doubt = false;
         Number total = cholesky ? A.entry(i, j, at, doubt) : is_lower ? below[at] : above[at];
         if (doubt) store_relaxed(verdict + DOUBT, 0u);
-        const bool is_root = cholesky && i == j;
+        const bool is_root = cholesky && i == j, divides = is_lower || (cholesky && !is_root);
         if (is_root) total = from_real(product(real_part(total), one_plus_shift));
         const double least_pivot = product(ROUNDING, magnitude(total));
         Number *const own = is_lower ? rows.polled + at : u + at;
-        Number *const pivot = is_lower || (cholesky && !is_root) ? u + u_indptr[min(i, j)] : nullptr;
+        Number *const pivot = divides ? u + u_indptr[min(i, j)] : nullptr;
         Terms terms = {Cursor(rows, i), Cursor(columns, j), min(i, j)};
         terms.advance(rows, columns);
 
         // Entries of one warp may depend on each other, so all its lanes go round one loop. A
         // lane looks for its next term, or after the last one for its pivot.
-        for (Backoff backoff; __any_sync(WHOLE_WARP, waiting);) {
+        Backoff backoff;
+        for (bool waiting = active; __any_sync(WHOLE_WARP, waiting);) {
             const bool is_term = terms.first;
-            Number *const wanted = is_term ? terms.second : pivot;
-            const Number right = waiting && wanted ? anywhere(wanted).peek() : Number{};
+            Number *const second = is_term ? terms.second : pivot;
+            const Number right = waiting && second ? anywhere(second).peek() : Number{};
             const Number left = waiting && is_term ? anywhere(terms.first).peek() : Number{};
             const bool moved = waiting && !is_nan_exact(left) && !is_nan_exact(right);
             if (moved && is_term) {
@@ -221,19 +270,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
             if (__any_sync(WHOLE_WARP, moved)) backoff = Backoff();
             else backoff.pause();
         }
-
-        if (entry != first + threadIdx.x % WARP) continue;
-        const Stored result = escaped(converted<Stored>(total));
-        if (is_lower) l_result[indices(l_slots)[at]] = result;
-        else u_result[indices(u_slots)[at]] = result;
-        if (cholesky) l_result[indices(l_slots)[indices(flip)[at]]] = result;
-        else if (i == j)
-            l_result[indices(l_slots)[l_indptr[i + 1] - 1]] = converted<Stored>(from_real(1.0));
-
-        const bool finite = is_finite(total);
-        if (cholesky ? is_root && !finite : !finite || (i == j && is_zero(total)))
-            atomicMin(verdict + BREAKDOWN, 2u * i + finite);
-        if (!is_finite(result) || (i == j && is_zero(result)))
-            atomicMin(verdict + OUT_OF_RANGE, cholesky ? u32(j) : u32(!is_lower) << 30 | i);
+        if (active) factors.finish(entry, total, verdict);
     }
 }

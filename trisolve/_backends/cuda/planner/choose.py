@@ -17,6 +17,9 @@ from .tilings import TILINGS
 
 WHOLE_CELLS_DIFFER = 0.8  # If they leave more than this share of the tiles, little changes.
 MANY_GROUPS = 8
+# Boxes this near to the floor have found a grid's directions. From so many rows on, no other tiling
+# comes close to them then.
+BOXES_FIT, LARGE_GRID = 1.75, 2**15
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
 # Times this close count as equal. The model lets the path and the bulk overlap perfectly, on a
@@ -60,9 +63,9 @@ class Candidate(NamedTuple):
 def _tiled(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Candidate]:
     rows, nnz = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns, graph.sparsity.nnz
     limits = Limits(rows, COSTS.lead(graph.chained), nnz > TILE_ENTRIES)
-    if (cell := TILINGS[tiling](graph, limits)) is None:
+    if (cells := TILINGS[tiling](graph, limits)) is None:
         return
-    name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cell)
+    name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cells.cell)
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
     yield Candidate(name, space, estimate(runs, cut, nnz, columns), graph, cut)
     if tiling != "levels" or columns > 1:
@@ -95,13 +98,15 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
     To save time, only the tiling that is best with chains is tried again without them.
     """
     graphs, tilings, best = _graphs(sparsity, columns, space_finder), list(TILINGS), None
+    slack = 1.0
     for graph in graphs:
         for tiling in tilings:
-            if best and best.time <= best.estimate.floor(graph.stages):
+            if best and best.time <= slack * best.estimate.floor(graph.stages):
                 break
             for candidate in _tiled(graph, tiling, graphs[-1].space, columns):
                 if best is None or candidate.time < best.time:
                     best, winner = candidate, tiling
+                    slack = BOXES_FIT if tiling == "boxes" and sparsity.n >= LARGE_GRID else 1
         tilings = [winner]
     assert best is not None  # Any graph has levels.
     return best

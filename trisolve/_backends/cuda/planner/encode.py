@@ -52,12 +52,13 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     first_places = tiles[:, PLACE].copy()
     tile, place_of = groups_of(first_places, n), inverted(rows)
 
-    starts = starts_of(taken(off_diagonal_counts(sparsity), rows), index)
+    counts = off_diagonal_counts(sparsity) if graph.chained else graph.outer
+    starts = starts_of(taken(counts, rows), index)
     diagonal, place = taken(sparsity.diagonal_offsets, rows).astype(index), groups_of(starts, size)
     left = taken(starts[1:], place) - xp.arange(size, dtype=index)  # In its row, itself included.
-    offsets = taken(diagonal, place) + (-left if sparsity.lower else left)
+    offsets = (xp.subtract if sparsity.lower else xp.add)(taken(diagonal, place), left)
     del left
-    if graph.chained or (n and int(graph.outer.max()) > ONE_BATCH):
+    if graph.chained or graph.longest > ONE_BATCH:
         order = _by_age(graph, taken(rows, place), taken(sparsity.indices, offsets), place, tile)
         offsets, place = taken(offsets, order), taken(place, order)
     places, links = taken(place_of, taken(sparsity.indices, offsets)), xp.empty(0, np.uint32)

@@ -21,6 +21,7 @@ from .chains import find_chains
 from .layout import BATCH, WARP
 
 SpaceFinder: TypeAlias = Callable[[Sparsity, list[int]], Space]  # As ``find_space``.
+RARE_PER_MILLE = 15
 
 
 class Graph(NamedTuple):
@@ -33,6 +34,7 @@ class Graph(NamedTuple):
     order: Array  # The rows chain by chain, in dependency order.
     head: Array | None  # By row: the first of its chain. None in the plain graph.
     outer: Array  # By row: its entries in the columns of other chains.
+    longest: int  # The most of those.
     log_slots: int  # Of the lanes that a warp has for each column.
     log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to the slots.
 
@@ -63,22 +65,29 @@ def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> 
     order = xp.arange(*((0, n, 1) if sparsity.lower else (n - 1, -1, -1)), dtype=np.int32)
     outer, log_slots = off_diagonal_counts(sparsity), (WARP // columns).bit_length() - 1
     space, lanes = space_finder(sparsity, strides), _log_lanes(outer, log_slots)
-    return Graph(sparsity, rows_of(sparsity), strides, space, order, None, outer, log_slots, lanes)
+    longest, rows = int(outer.max()) if n else 0, rows_of(sparsity)
+    return Graph(sparsity, rows, strides, space, order, None, outer, longest, log_slots, lanes)
 
 
-def _joins(plain: Graph) -> int:
-    """The levels in which some row needs two of the level before, and so must start a chain."""
+def _is_promising(plain: Graph, most_stages: float) -> bool:
+    """Whether chains may leave few stages. A row that needs two of the level before must start one.
+
+    So such rows have to be absent from most levels, or be rare in the average level.
+    """
     xp, level, rows = array_module(plain.stage), plain.stage, plain.entry_rows
     is_next = taken(level, rows) - taken(level, plain.sparsity.indices) == 1
-    needs = xp.zeros(len(level), np.int32)
-    xp.add.at(needs, rows, is_next.astype(np.int32))
-    joining = counts_of(level * (needs > 1), plain.stages)[1:]  # The other rows count for level 0.
-    return int((joining > 0).sum())
+    xp.add.at(needs := xp.zeros(len(level), np.int32), rows, is_next.astype(np.int32))
+    xp.add.at(joins := xp.zeros(plain.stages, np.int32), level, (needs > 1).astype(np.int32))
+    if 1 + int((joins > 0).sum()) <= most_stages:
+        return True
+    # In integers, so that no order of summation decides.
+    per_mille = joins.astype(np.int64) * 1000 // counts_of(level, plain.stages)
+    return int(per_mille.sum()) <= RARE_PER_MILLE * plain.stages
 
 
 def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
     """None if chains leave more stages than that. The search is made only where it is promising."""
-    if most_stages < 1 or 1 + _joins(plain) > most_stages:
+    if most_stages < 1 or not _is_promising(plain, most_stages):
         return None
     sparsity, move = plain.sparsity.moved(to_host), partial(like, plain.stage)
     head, successor, stage, outer = find_chains(sparsity, to_host(plain.stage))
@@ -86,9 +95,14 @@ def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
         return None
     rows = dependency_order(sparsity.n, sparsity.lower)
     space = find_space(sparsity, plain.strides, stage, (rows[head[rows] == rows], successor))
-    head, outer = move(head), move(outer)
+    head, outer, longest = move(head), move(outer), int(outer.max())
     order = taken(plain.order, stable_order(taken(plain.order, taken(head, plain.order))))
     lanes = _log_lanes(outer, plain.log_slots)
     return plain._replace(
-        space=space.moved(move), order=order, head=head, outer=outer, log_lanes=lanes
+        space=space.moved(move),
+        order=order,
+        head=head,
+        outer=outer,
+        longest=longest,
+        log_lanes=lanes,
     )

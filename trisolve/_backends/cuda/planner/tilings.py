@@ -7,6 +7,7 @@ load between their steps, so it may only be a few warp passes wide.
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,12 +22,16 @@ from .steps import Limits
 BAND_DEPTH = WARPS
 
 
-def levels(graph: Graph, limits: Limits) -> Array:
+class Cells(NamedTuple):
+    cell: Array | None  # By row; None for one cell.
+
+
+def levels(graph: Graph, limits: Limits) -> Cells:
     """One cell, so that each stage spreads over the whole GPU."""
-    return array_module(graph.stage).zeros_like(graph.stage)
+    return Cells(None)
 
 
-def bands(graph: Graph, limits: Limits) -> Array | None:
+def bands(graph: Graph, limits: Limits) -> Cells | None:
     """Pieces of a band of stages, in the matrix's own order, which tends to keep neighbours close.
 
     A piece need not spread evenly over its stages, so it gets less than the full width.
@@ -37,7 +42,8 @@ def bands(graph: Graph, limits: Limits) -> Array | None:
     room = (BAND_DEPTH * max(limits.passes - 1, 1)) << graph.log_slots
     rows = taken(graph.order, stable_order(taken(band, graph.order)))
     lanes_before = starts_of(1 << taken(graph.log_lanes, rows))
-    first_lanes = taken(lanes_before, starts_of(counts_of(band, graph.stages // BAND_DEPTH + 1)))
+    band, every = taken(band, rows), xp.arange(graph.stages // BAND_DEPTH + 2, dtype=np.int32)
+    first_lanes = taken(lanes_before, xp.searchsorted(band, every))
     pieces = (first_lanes[1:] - first_lanes[:-1] + (room - 1)) // room
     if int(pieces.max()) == 1:  # The same as levels.
         return None
@@ -47,11 +53,11 @@ def bands(graph: Graph, limits: Limits) -> Array | None:
     # As if each band had begun where its first cell would, were all cells full.
     origins = (added.cumsum() - pieces) * room - first_lanes[:-1]
     cell = xp.empty_like(band)
-    cell[rows] = ((lanes_before[:-1] + taken(origins, taken(band, rows))) // room).astype(np.int32)
-    return cell if graph.head is None else taken(cell, graph.head)
+    cell[rows] = ((lanes_before[:-1] + taken(origins, band)) // room).astype(np.int32)
+    return Cells(cell if graph.head is None else taken(cell, graph.head))
 
 
-def boxes(graph: Graph, limits: Limits) -> Array | None:
+def boxes(graph: Graph, limits: Limits) -> Cells | None:
     """The boxes of ``_backends/boxes.py``, as many lanes wide as a tile's warps can load."""
     if graph.stages <= 2 or not graph.strides:
         return None
@@ -67,10 +73,10 @@ def boxes(graph: Graph, limits: Limits) -> Array | None:
     # In the order in which they can start: crossing a box in depth takes several times a hop.
     x, y, z = (xp.arange(count, dtype=np.int64) for count in counts)
     start = (1 + depth // limits.lead) * x[:, None, None] + (y[:, None] + z)
-    return taken(inverted(stable_order(start.ravel())), box)
+    return Cells(taken(inverted(stable_order(start.ravel())), box))
 
 
-TILINGS: dict[str, Callable[[Graph, Limits], Array | None]] = {
+TILINGS: dict[str, Callable[[Graph, Limits], Cells | None]] = {
     "boxes": boxes,
     "bands": bands,
     "levels": levels,

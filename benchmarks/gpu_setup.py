@@ -1,0 +1,112 @@
+"""What a set-up on a GPU costs the host, counted on the emulated device. It measures no GPU.
+
+The host's time is taken while the device does nothing, and answers from a recording. It includes
+CuPy's own time, and the emulated runtime's Python. A launch is a kernel, a sort, a memset or a copy
+within the device.
+"""
+
+import gc
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import cases
+import numpy as np
+import report
+
+import trisolve
+from trisolve._backends.boxes import find_space
+from trisolve._backends.cuda.source import KernelSpec
+from trisolve._data.sparsity import Sparsity
+
+TRANSFERS = "upload", "download"
+
+
+def _trace(indptr, indices, n, lower, second, third, coordinates, ticket):
+    space = find_space(Sparsity(indptr, indices, bool(lower)), [second, third])
+    coordinates[:] = np.concatenate(space.coordinates)
+
+
+def _factorise(*arguments):
+    named = dict(zip(KernelSpec("incomplete").parameters("factorise"), arguments, strict=True))
+    named["l_result"][:] = named["u_result"][:] = 1
+
+
+# The two kernels that wait would take minutes to emulate. No count depends on the factors' values,
+# as long as nothing breaks down.
+SHORTCUTS = {"trace": _trace, "factorise": _factorise}
+
+
+def counted(machine, call, matrix):
+    """The call's result, and its figures. Bytes are shares of those of the SciPy matrix."""
+    import cupy
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    machine.reset()
+    machine.peak, held, before = 0, machine.allocated, machine.transferred
+    with machine.recording() as tape:
+        result = call()
+    moved, peak = machine.transferred - before, max(machine.peak - held, 0)
+    done, size = (
+        Counter(what for what, _ in machine.log),
+        cases.csr_bytes(matrix, matrix.data.itemsize),
+    )
+    waits = done.pop("synchronize", 0)
+
+    def replayed():
+        with machine.replaying(tape):
+            return report.timed(call)[0]
+
+    return result, {
+        "bytes moved": moved,
+        "over A's, %": 100 * moved / size,
+        "launches": sum(count for what, count in done.items() if what not in TRANSFERS),
+        "waits": waits,
+        "host ms": 1000 * float(np.median([replayed() for _ in range(7)])),
+        "peak memory / A's": peak / size,
+    }
+
+
+def calls(machine, whole):
+    """(name, figures) for each call on a matrix."""
+    import cupyx.scipy.sparse
+    import scipy.sparse as sp
+
+    builders = {"ic0": trisolve.ic0} if abs(whole - whole.T).max() == 0 else {"ilu0": trisolve.ilu0}
+    lower = cases.tidy(sp.tril(whole))
+    for name, build in {"TriangularSolver": trisolve.TriangularSolver, **builders}.items():
+        matrix = whole if name in builders else lower
+        given = cupyx.scipy.sparse.csr_matrix(matrix)
+        build(given)  # It compiles.
+        built, figures = counted(machine, partial(build, given), matrix)
+        yield name, figures
+        if name in builders:
+            built.with_values(given)
+            yield "with_values", counted(machine, partial(built.with_values, given), matrix)[1]
+
+
+def main(arguments=None):
+    parser = report.parser(__doc__)
+    parser.add_argument("--only", default="", help="take the cases whose name contains this")
+    args = parser.parse_args(arguments)
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import emulator
+
+    machine, rows = emulator.install(), []
+    for name in (*cases.jobs(), *cases.matrix_files(args.matrices)):
+        if args.only in name and (whole := cases.whole(name, args.matrices, args.toy)) is not None:
+            with machine.with_shortcuts(**SHORTCUTS):
+                found = [*calls(machine, whole)]
+            rows += (
+                {"case": name.removeprefix(cases.JOB), "call": call, **own} for call, own in found
+            )
+    command = f"python benchmarks/gpu_setup.py{report.option(args)}"
+    text = f"`{command}` on {report.machine()}.\n\n{__doc__}\n{report.table(rows)}"
+    report.save(args.out, "gpu_setup.md", text)
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
