@@ -66,6 +66,7 @@ def counted(machine, call, matrix):
         "waits": waits,
         "host ms": 1000 * float(np.median([replayed() for _ in range(7)])),
         "peak memory / A's": peak / size,
+        "held / A's": result.info["device_bytes"] / size,
     }
 
 

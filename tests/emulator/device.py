@@ -275,6 +275,7 @@ def install():
     import cupy
 
     cupy.RawModule = device.checked_modules(cupy.RawModule)
+    cupy.cuda.Stream.begin_capture = device.with_mode(cupy.cuda.Stream.begin_capture)
     operations.supply(cupy, device.rehearsal)
     capture.driver = cache(partial(driver_for, device))
     libraries.supply(device.rehearsal)

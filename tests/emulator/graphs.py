@@ -14,8 +14,8 @@ UNSUPPORTED = 900  # cudaErrorStreamCaptureUnsupported
 
 
 class Graph:
-    def __init__(self, mode):
-        self.mode, self.nodes, self.destructors = mode, [], []
+    def __init__(self):
+        self.mode, self.nodes, self.destructors = RELAXED, [], []
 
 
 class Captures:
@@ -49,8 +49,17 @@ class Captures:
         self._users[graph] += 1
         return handle
 
-    def streamBeginCapture(self, stream, mode=RELAXED):
-        self.capturing[stream] = self._hold(Graph(mode))
+    def with_mode(self, begin_capture):
+        """Wrap that method of streams, since an optional argument does not pass a capsule."""
+
+        def begin(stream, mode=RELAXED):
+            begin_capture(stream, mode)
+            self._graphs[self.capturing[stream.ptr]].mode = mode
+
+        return begin
+
+    def streamBeginCapture(self, stream):
+        self.capturing[stream] = self._hold(Graph())
 
     def streamEndCapture(self, stream):
         return self.capturing.pop(stream)

@@ -382,6 +382,51 @@ def test_cuda_tensors_are_used_in_place_on_their_gpu_and_stream(emulated, posing
     assert (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream(1).ptr) == (0, 0)
 
 
+def test_a_solve_and_its_gradients_replay_in_a_graph(cuda, request):
+    """On the emulated device, CuPy captures the stream that poses as PyTorch's."""
+    import cupy
+
+    if cuda.kind == "gpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    where = "cuda" if cuda.kind == "gpu" else "cpu"
+    values, b = (torch.tensor(given, device=where) for given in (REAL.data, patterns.numbers(N)))
+    P, ones, kept = trisolve.Pattern(REAL), torch.ones_like(b), []
+    values.requires_grad_(), b.requires_grad_()
+
+    def step():
+        x = solve(P, values, b)
+        return x.detach(), *torch.autograd.grad(x, (values, b), ones)
+
+    if cuda.kind == "gpu":
+        (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            expected = step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            found = step()
+        replay = graph.replay
+    else:
+        posing = request.getfixturevalue("posing")
+        with cupy.cuda.Device(1):
+            stream = cupy.cuda.Stream(non_blocking=True)
+        posing.stream.cuda_stream, expected = stream.ptr, step()
+        # PyTorch's pool for a graph keeps the memory of its tensors.
+        request.getfixturevalue("monkeypatch").setattr(
+            torch.Tensor, "record_stream", lambda t, _: kept.append(t)
+        )
+        gc.collect()
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            found = step()
+        finally:
+            replay = stream.end_capture().launch
+    P = None
+    gc.collect()
+    b.data *= 2
+    replay()
+    for own, first, factor in zip(found, expected, (2, 2, 1), strict=True):
+        assert torch.equal(own, factor * first)
+
+
 def test_no_stream_is_recorded_under_the_asynchronous_allocator(emulated, posing):
     posing.allocator, inputs = "cudaMallocAsync", (torch.tensor(REAL.data), torch.ones(N).double())
     found = with_gradients(partial(solve, trisolve.Pattern(REAL)), *inputs)

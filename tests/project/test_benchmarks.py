@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import cases
 import cusparse_peer
 import gpu
+import gpu_setup
 import gpu_tables
 import launch
 import patterns
@@ -209,6 +210,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
         (scaling, 4),
         (updates, 13),
         (precision, 8),
+        pytest.param(gpu_setup, 12, marks=pytest.mark.cuda_tools),
         pytest.param(launch, 4, marks=pytest.mark.cuda_tools),
     ],
 )

@@ -136,12 +136,45 @@ def test_a_kernel_or_a_routine_with_no_stand_in_is_refused(emulated):
         cublas.asum(cupy.empty(4))
 
 
-def test_the_back_end_may_not_use_cupys_kernels(emulated):
+@pytest.mark.parametrize(
+    ("module", "dtype"),
+    [
+        ("_solve.rounding", "float32"),
+        ("_refine.system", "complex64"),
+        ("_backends.passes", "int32"),
+    ],
+)
+def test_cupys_kernels_may_touch_no_solve_and_nothing_that_they_would_flush(
+    emulated, module, dtype
+):
     import cupy
     from emulator import KernelError
 
     with pytest.raises(KernelError, match="CuPy's own"):
-        eval("a + 1", {"__name__": "trisolve._backends.cuda.plan", "a": cupy.empty(4)})
+        eval("a + 1", {"__name__": f"trisolve.{module}", "a": cupy.empty(4, dtype)})
+
+
+def test_an_operation_that_waits_is_counted_so(emulated):
+    import cupy
+
+    a, machine = cupy.asarray(NUMBERS), emulated.emulator
+    machine.reset()
+    before, found = machine.transferred, cupy.flatnonzero(a)
+    assert [what for what, _ in machine.log][-2:] == ["download", "synchronize"]
+    assert 0 < machine.transferred - before < found.nbytes
+
+
+def test_a_strict_capture_forbids_allocation_and_any_forbids_a_wait(emulated):
+    import cupy
+
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    try:
+        for call in lambda: cupy.cuda.Memory(8), stream.synchronize:
+            with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="Capture"):
+                call()
+    finally:
+        stream.end_capture()
 
 
 @pytest.mark.cuda_tools

@@ -53,19 +53,26 @@ def test_the_back_ends_keep_to_their_own_kernels():
     """The GPU's planner is compiled for the host, but needs none of the CPU's vector code."""
     cuda, cpu = ({m for m, _ in imports(PACKAGE / "_backends" / side)} for side in ("cuda", "cpu"))
     borrowed = {module.rpartition(".")[2] for module in cuda if ".cpu" in module}
-    assert borrowed == {"boxes", "gather", "intrinsics", "jit", "ordering"}
+    assert borrowed == {"gather", "intrinsics", "jit", "ordering"}
     assert not any(".cuda" in module for module in cpu)
 
 
 def test_a_kernel_can_use_only_the_sources_that_its_cache_checks():
-    """Those are its own folder and ``kernels/cpu``. The other names are in annotations alone."""
-    folders = {path.parent for path in PACKAGE.rglob("*.py") if "@kernel" in path.read_text()}
-    assert folders
-    for folder in folders:
-        checked = {".".join(folder.relative_to(PACKAGE.parent).parts), "trisolve.kernels.cpu"}
+    """Those are its own folder and ``kernels/cpu``."""
+    paths = [path for path in PACKAGE.rglob("*.py") if "@kernel" in path.read_text()]
+    assert paths
+    for path in paths:
+        checked = {".".join(path.parent.relative_to(PACKAGE.parent).parts), "trisolve.kernels.cpu"}
         others = {
             name
-            for module, name in imports(folder)
+            for module, name in imports(path)
             if not checked & {module, module.rpartition(".")[0]}
         }
-        assert others <= {"Sparsity", "Array"}
+        compiled = (
+            statement
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.FunctionDef) and node.decorator_list
+            for statement in node.body
+        )
+        used = {n.id for own in compiled for n in ast.walk(own) if isinstance(n, ast.Name)}
+        assert not others & used

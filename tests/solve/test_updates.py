@@ -224,12 +224,12 @@ def test_a_known_listing_on_the_gpu_costs_what_the_manual_says(emulated):
     assert done == ["compare", "compare", "synchronize", "gather", "synchronize", *checks]
 
 
-def test_values_that_must_be_rounded_pass_through_the_host(emulated):
+def test_values_that_must_be_rounded_stay_on_the_gpu(emulated):
     solver, given = emulated.solver(L, storage="float32"), emulated.matrix(L)
     solver.with_values(given)
     before = emulated.emulator.transferred
     solver.with_values(given)
-    assert emulated.emulator.transferred - before > L.data.nbytes
+    assert emulated.emulator.transferred - before < 100
 
 
 def test_values_from_another_gpu_or_for_the_cpu_are_fetched(emulated):

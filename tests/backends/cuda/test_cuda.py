@@ -1,4 +1,4 @@
-"""The launch path: streams, synchronisation, capture, several GPUs and device memory."""
+"""The launch path: streams, synchronisation, several GPUs and device memory."""
 
 import gc
 import pickle
@@ -138,11 +138,13 @@ def test_a_solver_takes_many_layouts_in_turn(cuda):
 
 
 @pytest.mark.parametrize("storage", ["float64", "float16"])
-def test_a_solver_without_new_values_keeps_no_map_on_the_gpu(emulated, held, storage):
+def test_a_solver_without_new_values_keeps_no_map_but_its_plans_own(emulated, held, storage):
     solver = emulated.solver(patterns.triangle("grid", 5000), storage=storage)
-    before, counted = held(), solver.info["bytes"]
+    before, info = held(), solver.info
     emulated.apply(solver, np.ones(5000), "T")
-    assert held() - before - (solver.info["bytes"] - counted) < solver.info["nonzeros"]
+    grown = {key: solver.info[key] - info[key] for key in ("bytes", "device_bytes")}
+    assert held() - before == grown["device_bytes"]
+    assert grown["device_bytes"] - grown["bytes"] == 4 * (info["nonzeros"] + info["rows"])
 
 
 @pytest.mark.parametrize("updated", [False, True])
@@ -169,7 +171,9 @@ def test_reading_the_values_back_does_not_wait_for_the_callers_stream(emulated, 
 
 
 def test_construction_ends_with_the_plan_on_the_device(emulated):
-    solver = emulated.solver(L)
+    emulated.solver(L)
+    assert emulated.emulator.log[-1][0] == "synchronize"
+    solver = trisolve.TriangularSolver(L, device="cuda")
     assert emulated.emulator.log[-1][0] == "synchronize"
     emulated.emulator.reset()
     solver.with_values(2 * L)
@@ -201,21 +205,6 @@ def test_a_stream_that_was_chosen_by_use_stays_the_current_one(cuda, cupy, name)
         assert cupy.cuda.get_current_stream() is stream
     finally:
         cupy.cuda.Stream.null.use()
-
-
-def test_graph_capture_is_refused(cuda, cupy):
-    solver, rhs = cuda.solver(L), cuda.array(b)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        if cuda.kind == "emulated":
-            cuda.emulator.capturing.add(stream.ptr)
-        else:
-            stream.begin_capture()
-        try:
-            with pytest.raises(RuntimeError, match="graph capture"):
-                solver.solve(rhs)
-        finally:
-            cuda.emulator.capturing.clear() if cuda.kind == "emulated" else stream.end_capture()
-        assert_stable(L, solver.solve(rhs).get(), b)
 
 
 def test_eight_streams_share_a_solver(cuda, cupy):

@@ -16,9 +16,10 @@ from direct_steps import serial_steps
 from numpy.testing import assert_array_equal
 from plan_checker import PlanError, checked_graph
 from plan_graph import counts
+from plan_model import modelled_time
 
 from trisolve._backends.cuda.planner import choose
-from trisolve._backends.cuda.planner.layout import CHAIN, GROUP_COLUMNS, SOLVE, SUM, Arrays
+from trisolve._backends.cuda.planner.layout import CHAIN, ENTRY, GROUP_COLUMNS, SOLVE, SUM, Arrays
 from trisolve._backends.cuda.team import Team
 
 
@@ -150,6 +151,24 @@ def test_a_deep_factor_has_few_hops_and_waits(build, hops, waits):
     assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5
 
 
+@pytest.mark.parametrize("pattern", ["cube", "nodes", "random", "band"])
+def test_the_estimate_from_runs_is_near_the_model_of_every_entry(pattern):
+    A = patterns.triangle(pattern, 30_000)
+    for candidate in plans.candidates(A):
+        assert 0.9 < candidate.time / modelled_time(candidate, plans.planned(A, candidate)[1]) < 1.2
+
+
+def test_in_a_huge_triangle_a_row_of_unknown_length_starts_a_tile(monkeypatch):
+    n, long = 40_000, 4
+    rows, columns = np.repeat(np.arange(n - long, n), n - long), np.tile(np.arange(n - long), long)
+    A = cases.tidy(sp.coo_array((np.ones(len(rows)), (rows, columns)), (n, n)) + sp.eye_array(n))
+    usual = len(plans.planned(A)[1].tiles)
+    monkeypatch.setattr(choose, "TILE_ENTRIES", n)
+    checked_graph(arrays := plans.planned(A)[1])
+    assert len(arrays.tiles) > usual
+    assert np.diff(arrays.tiles[:, ENTRY]).max() < n
+
+
 def test_a_wide_factor_keeps_its_parallelism():
     candidate, arrays, _ = plans.planned(cases.red_black(300))
     assert candidate.tiling == "levels"
@@ -199,5 +218,6 @@ def test_a_row_of_the_direct_kernel_gets_the_lanes_that_there_is_room_for(n, per
 def test_the_choice_is_near_the_best_candidate_and_small(pattern):
     A = patterns.triangle(pattern, 30_000)
     figures = proved_figures(A)
-    assert 1000 * figures["model_us"] <= 1.05 * min(found.time for found in plans.candidates(A))
+    times = (modelled_time(found, plans.planned(A, found)[1]) for found in plans.candidates(A))
+    assert 1000 * figures["model_us"] <= 1.05 * min(times)
     assert max(figures["bytes / CSR, float64"], figures["float16"]) <= 1.5

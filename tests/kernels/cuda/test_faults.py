@@ -11,6 +11,10 @@ from numpy.testing import assert_array_equal
 from oracle import all_ones, assert_stable
 
 import trisolve
+from trisolve._backends.cuda import incomplete
+from trisolve._backends.cuda.backend import CudaBackend
+from trisolve._backends.cuda.paths import find_space
+from trisolve._data.sparsity import Sparsity
 
 pytestmark = pytest.mark.cuda_tools
 
@@ -127,9 +131,91 @@ PLANNED_FAULTS = {
 }
 
 
-def planting(edits):
+def levels(device):
+    """Long rows, in which one early entry has the highest level; and several tiles."""
+    chain, n = np.arange(1, 40), 2000
+    rows = np.r_[chain, np.repeat([1000, n - 1], [600, n - 1]), 1001:n]
+    columns = np.r_[chain - 1, :600, : n - 1, 1000 : n - 1]
+    A = (sp.coo_array((np.ones(len(rows)), (rows, columns)), (n, n)) + sp.eye_array(n)).tocsr()
+    with (gpu := CudaBackend(0)).active():
+        sparsity = Sparsity.of(A, True, False).moved(gpu.fetched)
+        found = [own.get() for own in find_space(gpu.gpu, sparsity, [1, 1]).coordinates]
+    expected = np.r_[:40, [0] * 960, 40 : 40 + n - 1000]
+    assert_array_equal(found, [expected] * 3)
+
+
+def factors_in(dtype):
+    def check(device):
+        A = patterns.system(150, False, np.dtype(dtype).kind == "c")
+        assert_array_equal(device.build(trisolve.ilu, A, 1).U.data, trisolve.ilu(A, 1).U.data)
+
+    return check
+
+
+def breakdown(device):
+    """Two blocks break down, the later one at once. The sentinel's bits are among the entries."""
+    blocks = [patterns.counting(30) @ patterns.counting(30).T, [[0.0, 1], [1, 1]]]
+    A = sp.block_diag(blocks, "csr")
+    A[20, 20], A[25, 25] = 1, all_ones("float64")
+    matrix, verdicts = device.matrix(A), []
+    with pytest.MonkeyPatch.context() as patched:
+        launch = incomplete.factorise
+        patched.setattr(
+            incomplete, "factorise", lambda *a: verdicts.append(launch(*a)) or verdicts[0]
+        )
+        with pytest.raises(ValueError, match="finite"):
+            trisolve.ilu0(matrix)
+    assert verdicts[0].breakdown == 20
+
+
+SETUP_FAULTS = {
+    "paths": {
+        "work by blockIdx": (
+            (
+                r"for \(;;\) \{\s*const i64 start = (claim[^;]*)\.tile",
+                r"for (i64 own = blockIdx.x;; own += gridDim.x) { \1;"
+                " const i64 start = own",
+            ),
+            levels,
+        ),
+        "no barrier before the refill": (without("No warp is still at work"), levels),
+        "only the level tested": (
+            (r"!is_nan_exact\(found\[axis\]\)", "!is_nan_exact(found[0])"),
+            levels,
+        ),
+        "a helped row loses what the warp saw": (
+            (r"max\(point.at\[axis\], largest\)", "point.at[axis]"),
+            levels,
+        ),
+    },
+    "incomplete": {
+        "work by blockIdx": (
+            (
+                r"for \(;;\) \{(\s*const i64 wanted =) claim_for_warp\(.*?scratch\)\)",
+                r"for (i64 turn = blockIdx.x * WARPS + threadIdx.x / WARP;;"
+                r" turn += gridDim.x * WARPS) {\1 turn",
+            ),
+            factors_in(float),
+        ),
+        "no wait for the left factor": ((r" && !is_nan_exact\(left\)", ""), factors_in(float)),
+        "no wait for the pivot": ((r" && !\(is_term && pivot\)", ""), factors_in(float)),
+        "only the real half tested": ((r" \| is_nan_exact\(value.im\)", ""), factors_in(complex)),
+        "the sentinel stored as it is": ((r"post\(escaped\(total\)\)", "post(total)"), breakdown),
+        "a zero pivot is not published": (
+            (r"(anywhere\(own\).post)", r"if (!is_zero(total)) \1"),
+            breakdown,
+        ),
+        "the last breakdown counts": (
+            (r"atomicMin\(verdict \+ BREAKDOWN,", "store_relaxed(verdict + BREAKDOWN,"),
+            breakdown,
+        ),
+    },
+}
+
+
+def planting(edits, files="planned|direct"):
     def plant(source):
-        if not re.search(r"#define KERNEL (planned|direct)_", source):
+        if not re.search(rf"#define KERNEL ({files})_", source):
             return source
         for pattern, replacement in edits:
             source, count = re.subn(pattern, replacement, source)
@@ -148,7 +234,7 @@ def failures(device, check, solve):
         device.emulator.reset(seed, canonical_nans=seed % 2 == 1)
         try:
             check(solve)
-        except (AssertionError, KernelError) as error:
+        except (AssertionError, KernelError, np.linalg.LinAlgError) as error:
             return [error]
     return []
 
@@ -163,6 +249,20 @@ def test_a_planted_fault_is_caught(emulated, fault, path):
     check(solve)
     with emulated.emulator.planted(planting(edits)):
         assert failures(emulated, check, solve)
+
+
+@pytest.mark.parametrize(
+    ("file", "fault"), [(file, fault) for file, faults in SETUP_FAULTS.items() for fault in faults]
+)
+def test_a_planted_fault_of_the_set_up_is_caught(emulated, file, fault):
+    *edits, check = SETUP_FAULTS[file][fault]
+    with emulated.emulator.planted(planting(edits, file)):
+        assert failures(emulated, check, emulated)
+
+
+@pytest.mark.parametrize("check", [levels, factors_in(float), factors_in(complex), breakdown])
+def test_the_shipped_set_up_passes_under_every_seed(emulated, check):
+    assert not failures(emulated, check, emulated)
 
 
 @pytest.mark.parametrize("check", [many_tiles, sentinel_in_b, complex_grid, chains])

@@ -93,5 +93,6 @@ class Graphs:
             # A lock is never freed, since another thread may be about to try it.
             if _acquire(graph.lock, 0):
                 with _relaxed():
-                    del self.alive[number], graph.pool
+                    del self.alive[number]
+                    graph.pool.free_all_blocks()
                     graph.kept.clear()

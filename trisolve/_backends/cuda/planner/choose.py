@@ -17,9 +17,7 @@ from .tilings import TILINGS
 
 WHOLE_CELLS_DIFFER = 0.8  # If they leave more than this share of the tiles, little changes.
 MANY_GROUPS = 8
-# Boxes this near to the floor have found a grid's directions. From so many rows on, no other tiling
-# comes close to them then.
-BOXES_FIT, LARGE_GRID = 1.75, 2**15
+GRID_SLACK = 2.5  # Boxes that fit a grid come this near to the floor, and no tiling does better.
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
 # Times this close count as equal. The model lets the path and the bulk overlap perfectly, on a
@@ -41,6 +39,7 @@ class Candidate(NamedTuple):
     estimate: Estimate
     graph: Graph
     cut: Cut
+    fits_a_grid: bool
 
     @property
     def levels(self) -> Array:
@@ -50,6 +49,11 @@ class Candidate(NamedTuple):
     def depth(self) -> int:
         """The number of levels."""
         return self.space.extents[0]
+
+    def is_good_enough(self, stages: int) -> bool:
+        """Whether to try no further tiling of a graph with so many stages."""
+        slack = GRID_SLACK if self.fits_a_grid and stages == self.graph.stages else 1
+        return self.time <= slack * self.estimate.floor(stages)
 
     @property
     def time(self) -> float:
@@ -67,13 +71,13 @@ def _tiled(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Ca
         return
     name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cells.cell)
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
-    yield Candidate(name, space, estimate(runs, cut, nnz, columns), graph, cut)
+    yield Candidate(name, space, estimate(runs, cut, nnz, columns), graph, cut, cells.fit_a_grid)
     if tiling != "levels" or columns > 1:
         # A cell that stays whole keeps its warps waiting for loads, but it saves hops and tiles.
         whole = cut_tiles(by_place, steps, limits._replace(lead=0))
         if len(whole.tiles) < WHOLE_CELLS_DIFFER * len(cut.tiles):
             found = estimate(runs, whole, nnz, columns)
-            yield Candidate(f"{name}, whole", space, found, graph, whole)
+            yield Candidate(f"{name}, whole", space, found, graph, whole, cells.fit_a_grid)
 
 
 def _graphs(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> list[Graph]:
@@ -98,15 +102,13 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
     To save time, only the tiling that is best with chains is tried again without them.
     """
     graphs, tilings, best = _graphs(sparsity, columns, space_finder), list(TILINGS), None
-    slack = 1.0
     for graph in graphs:
         for tiling in tilings:
-            if best and best.time <= slack * best.estimate.floor(graph.stages):
+            if best and best.is_good_enough(graph.stages):
                 break
             for candidate in _tiled(graph, tiling, graphs[-1].space, columns):
                 if best is None or candidate.time < best.time:
                     best, winner = candidate, tiling
-                    slack = BOXES_FIT if tiling == "boxes" and sparsity.n >= LARGE_GRID else 1
         tilings = [winner]
     assert best is not None  # Any graph has levels.
     return best

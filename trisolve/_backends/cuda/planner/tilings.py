@@ -24,6 +24,7 @@ BAND_DEPTH = WARPS
 
 class Cells(NamedTuple):
     cell: Array | None  # By row; None for one cell.
+    fit_a_grid: bool = False  # Whether the rows of a typical level each have a point of their own.
 
 
 def levels(graph: Graph, limits: Limits) -> Cells:
@@ -73,7 +74,7 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
     # In the order in which they can start: crossing a box in depth takes several times a hop.
     x, y, z = (xp.arange(count, dtype=np.int64) for count in counts)
     start = (1 + depth // limits.lead) * x[:, None, None] + (y[:, None] + z)
-    return Cells(taken(inverted(stable_order(start.ravel())), box))
+    return Cells(taken(inverted(stable_order(start.ravel())), box), points == len(middle))
 
 
 TILINGS: dict[str, Callable[[Graph, Limits], Cells | None]] = {

@@ -1,0 +1,239 @@
+"""Set-up on a GPU gives what the host's gives, and leaves the matrix where it is.
+
+The limits on bytes and memory are design limits, not derived bounds.
+"""
+
+import gc
+import pickle
+from collections import Counter
+from functools import partial
+
+import cases
+import gpu_setup
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+from oracle import assert_stable, bits
+from patterns import LISTINGS
+from plan_checker import checked_graph
+
+import trisolve
+from trisolve._backends.cuda import backend
+from trisolve._backends.cuda.planner.choose import choose
+from trisolve._backends.cuda.planner.encode import lay_out
+from trisolve._backends.cuda.planner.layout import Arrays
+from trisolve._data.sparsity import Sparsity
+
+WHOLE = cases.poisson(14, 3)
+LOWER, b = cases.tidy(sp.tril(WHOLE)), patterns.numbers(14**3)
+ORDER = np.random.default_rng(0).permutation(14**3)
+
+
+def moved_by(emulated, call):
+    """The bytes that pass to and from the host."""
+    before = emulated.emulator.transferred
+    call()
+    return emulated.emulator.transferred - before
+
+
+def plan_of(solver, transpose, columns):
+    analysis = solver._values.analysis
+    with analysis.backend.active():
+        sparsity = analysis.sparsity.transposed()[0] if transpose else analysis.sparsity
+        plan = analysis.backend.plan(sparsity, columns)
+    return Arrays(*(array.get() for array in plan._arrays)), plan.sources(sparsity).get()
+
+
+@pytest.mark.parametrize(("transpose", "columns"), [(False, 1), (True, 1), (False, 8)])
+@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+def test_cupy_makes_the_plan_that_numpy_does_on_every_run(cuda, pattern, transpose, columns):
+    A = patterns.triangle(pattern, 200_000 if cuda.kind == "gpu" else 1500)
+    planned = Sparsity.of(cases.tidy(A.T if transpose else A), not transpose, copy=False)
+    chosen = choose(planned, columns)
+    (expected, sources), solver = lay_out(chosen.graph, chosen.cut), cuda.solver(A)
+    for _ in range(2):
+        arrays, own_sources = plan_of(solver, transpose, columns)
+        checked_graph(arrays, columns)
+        for found, wanted in zip((*arrays, own_sources), (*expected, sources), strict=True):
+            assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("pattern", ["chain", "cube", "arrow", "ragged", "dense tail"])
+def test_the_levels_are_the_longest_paths(cuda, pattern, lower):
+    A = patterns.triangle(pattern, 1100, lower)
+    levels = np.zeros(1100, int)
+    for row in range(1100)[:: 1 if lower else -1]:
+        levels[row] = max((levels[j] + 1 for j in A[[row]].indices if j != row), default=0)
+    assert_array_equal(cuda.solver(A)._values.analysis.first[0].levels.get(), levels)
+
+
+BUILDS = {
+    "solver": (LOWER, trisolve.TriangularSolver),
+    "upper": (cases.tidy(LOWER.T), trisolve.TriangularSolver),
+    "one side": (WHOLE, partial(trisolve.TriangularSolver, lower=False, check_triangular=False)),
+    "unit": (LOWER, partial(trisolve.TriangularSolver, unit_diagonal=True, reorder=True)),
+    "scaled": (LOWER * 1e9, partial(trisolve.TriangularSolver, precision="float16")),
+    "ic0": (WHOLE, trisolve.ic0),
+    "half": (cases.tidy(LOWER.T), partial(trisolve.ic0, lower=False)),
+    "shifted": (cases.tidy(WHOLE - 2 * sp.eye_array(14**3)), trisolve.ic0),
+    "ilu0": (WHOLE.astype("complex64"), trisolve.ilu0),
+    "narrow": (WHOLE * 1e12, partial(trisolve.ilu0, storage="float16")),
+    "ssor": (WHOLE, partial(trisolve.ssor, omega=1.2)),
+    "factors": (LOWER, trisolve.from_factors),
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_cupy_matrix_stays_on_the_gpu_and_gives_the_hosts_bits(emulated, name):
+    A, build = BUILDS[name]
+    given, rhs, built = emulated.matrix(A), emulated.array(b), []
+
+    def use():
+        built.append(build(given))
+        built.append(built[0] if name == "factors" else built[0].with_values(given))
+        built[:] = [operator.solve(rhs, trans) for operator in built for trans in "NT"]
+
+    assert moved_by(emulated, use) < 0.05 * cases.csr_bytes(A) * 2  # Each direction is planned.
+    by_the_host = build(A, device="cuda")
+    for x, trans in zip(built, "NTNT", strict=True):
+        assert_array_equal(bits(x.get()), bits(by_the_host.solve(b, trans)))
+
+
+@pytest.mark.parametrize("listing", LISTINGS)
+@pytest.mark.parametrize("name", ["solver", "ic0", "one shot"])
+def test_any_listing_stays_on_the_gpu(emulated, name, listing):
+    A, rhs, found = WHOLE if name == "ic0" else LOWER, emulated.array(b), []
+
+    def solved(matrix):
+        if name == "one shot":
+            return trisolve.spsolve_triangular(matrix, rhs, device="cuda")
+        return BUILDS[name][1](matrix, device="cuda") @ rhs
+
+    given = emulated.matrix(LISTINGS[listing](A))
+    assert moved_by(emulated, lambda: found.append(solved(given))) < 0.05 * cases.csr_bytes(A)
+    assert_array_equal(found[0].get(), solved(A).get())
+
+
+@pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu, trisolve.ssor])
+def test_applying_an_ordering_moves_only_copies_of_that(emulated, build):
+    given = emulated.matrix(WHOLE)
+    moved = moved_by(emulated, partial(build, given, ordering=ORDER))
+    assert moved < 4 * 4 * len(ORDER) + 0.05 * cases.csr_bytes(WHOLE)
+
+
+@pytest.mark.parametrize("method", ["ir", "fgmres"])
+def test_refine_keeps_a_cupy_matrix_on_the_gpu(emulated, method):
+    given, rhs, found = emulated.matrix(LOWER.T), emulated.array(b), []
+    M = trisolve.TriangularSolver(given, precision="float32")
+    assert (
+        moved_by(emulated, lambda: found.append(trisolve.refine(given, rhs, M, method=method)))
+        < 2000
+    )
+    assert found[0].converged
+    assert abs(LOWER.T @ found[0].x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
+
+
+@pytest.mark.parametrize("build", [trisolve.TriangularSolver, trisolve.ic0, trisolve.ilu0])
+def test_launches_and_waits_do_not_grow_and_memory_keeps_in_proportion(emulated, build):
+    machine, found = emulated.emulator, []
+    for side in 20, 66:
+        A = cases.poisson(side, 3)
+        A = cases.tidy(sp.tril(A)) if build is trisolve.TriangularSolver else A
+        with machine.with_shortcuts(**gpu_setup.SHORTCUTS):
+            found.append(gpu_setup.counted(machine, partial(build, emulated.matrix(A)), A)[1])
+    small, large = found
+    assert large["waits"] == small["waits"]
+    # Without CUB, as here, a prefix sum takes two more launches for each factor of 512.
+    assert large["launches"] <= 1.1 * small["launches"]
+    assert large["over A's, %"] < 5
+    assert large["peak memory / A's"] < 8
+
+
+@pytest.mark.parametrize(
+    ("A", "uploads"),
+    [
+        (LOWER, True),
+        (LOWER.tocoo(), True),
+        (LOWER[:99, :99], False),
+        (cases.bidiagonal(3000), False),
+    ],
+    ids=["large", "COO", "small", "a narrow band"],
+)
+def test_a_scipy_matrix_takes_the_shorter_road(emulated, monkeypatch, A, uploads):
+    monkeypatch.setattr(backend, "UPLOAD_PAYS", 5000)
+    rhs = np.ones(A.shape[0])
+    build = partial(trisolve.TriangularSolver, A, device="cuda")
+    for make in build, partial(pickle.loads, pickle.dumps(build())):
+        emulated.emulator.reset()
+        solver = make()
+        assert ("trace" in dict(emulated.emulator.log)) == uploads
+        assert_stable(A.tocsr() * 2, solver.with_values(2 * A) @ rhs, rhs)
+    x = trisolve.Pattern(A).solve(emulated.array(A.data), rhs, "T")
+    assert_stable(A.T.tocsr(), x, rhs)
+
+
+@pytest.mark.parametrize("options", [{}, {"fill": 1, "ordering": "rcm"}, {"modified": 0.5}])
+def test_both_roads_give_a_scipy_matrix_the_same_factors(cuda, monkeypatch, options):
+    A = patterns.system(1100, hermitian=False)
+    expected = trisolve.ilu(A, device="cuda", **options)
+    monkeypatch.setattr(backend, "UPLOAD_PAYS", 1)
+    M = trisolve.ilu(A.tocsc(), device="cuda", **options)
+    for own in M, M.with_values(A), pickle.loads(pickle.dumps(M)).with_values(cuda.matrix(A)):
+        assert own.info["device_bytes"] > expected.info["device_bytes"]
+        assert_array_equal(own @ b[:1100], expected @ b[:1100])
+
+
+@pytest.mark.parametrize("name", ["solver", "ic0"])
+def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, name):
+    import cupy
+
+    (A, build), machine = BUILDS[name], emulated.emulator
+    given, expected = emulated.matrix(A), build(A, device="cuda") @ b
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    machine.capacity = machine.allocated + 2 * cases.csr_bytes(A)
+    try:
+        assert_array_equal(build(given) @ b, expected)
+    finally:
+        machine.capacity = 2**62
+
+
+@pytest.mark.parametrize("name", ["solver", "scaled", "ic0", "ssor"])
+def test_the_users_arrays_can_be_overwritten_afterwards(cuda, name):
+    A, build = BUILDS[name]
+    A, given = A[:300, :300], cuda.matrix(A[:300, :300])
+    first = build(given)
+    second = first.with_values(given)
+    for array in given.data, given.indices, given.indptr:
+        array.data.memset(0x7F, array.nbytes)
+    expected = build(A, device="cuda").solve(b[:300], "T")
+    for own in (
+        first,
+        second,
+        second.with_values(cuda.matrix(A)),
+        pickle.loads(pickle.dumps(second)),
+    ):
+        assert_array_equal(own.solve(b[:300], "T"), expected)
+
+
+def test_float32_subnormals_survive_the_set_up(cuda):
+    tiny = np.finfo("float32").smallest_subnormal
+    A = sp.coo_array((np.float32([3, 1, 1, 4]) * tiny, ([0, 1, 1, 1], [0, 0, 0, 1])))
+    assert_array_equal(cuda.solver(A) @ (np.float32([3, 6]) * tiny), [1, 1])
+    with pytest.raises(np.linalg.LinAlgError, match=r"entry \(1, 0\)"):
+        cuda.solver(A, lower=False)
+
+
+@pytest.mark.parametrize("listing", ["csc", "unsorted"])
+def test_set_up_keeps_to_the_current_stream(emulated, listing):
+    import cupy
+
+    given = emulated.matrix(LISTINGS[listing](WHOLE[:500, :500]))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        emulated.emulator.reset()
+        trisolve.ic0(given, storage="float32").with_values(given)
+    assert Counter(on for _, on in emulated.emulator.log).keys() == {stream.ptr}
+    assert emulated.emulator.log[-1][0] == "synchronize"
