@@ -143,7 +143,7 @@ class _Operation:
         if (device := rehearsal.device).is_replaying:
             return result if finished else _allocated(device.tape.popleft())
         arrays = [*_arrays([arguments, keywords, result if finished else None])]
-        _refuse_flushing(sys._getframe(1).f_globals["__name__"], arrays)
+        _refuse_flushing(sys._getframe(1).f_globals.get("__name__", ""), arrays)
         compute = np.errstate(all="ignore")(partial(namesake, *seen(arguments), **seen(keywords)))
         if (stream := sys.modules["cupy"].cuda.get_current_stream().ptr) in device.capturing:
             work = partial(_repeat, compute, seen(result))

@@ -64,6 +64,7 @@ inline u32 __ballot_sync(u32 mask, int vote) {
     return machine::collective(machine::BALLOT, mask, vote != 0, 0);
 }
 inline int __any_sync(u32 mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+inline void __syncwarp() { __ballot_sync(~0u, 0); }
 template <class T> T shuffled(machine::Collective kind, u32 mask, T value, int operand) {
     u64 word = 0;
     memcpy(&word, &value, sizeof value);

@@ -44,7 +44,11 @@ def test_a_bindings_examples_hold(library, alias, name):
     run_doctest(getattr(binding, name).__doc__, name, names)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if any("cupy" not in code for code in snippets(p))],
+    ids=lambda page: page.name,
+)
 def test_a_pages_snippets_hold(page):
     for library in re.findall(r">>> import (torch|jax)", page.read_text()):
         pytest.importorskip(library)

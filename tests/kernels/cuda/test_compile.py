@@ -109,11 +109,9 @@ def check_machine_code(spec, architecture, ptx, sass):
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert ("NANOSLEEP" in sass, "SR_CLOCKLO" in sass) == (spec.sleeps, not spec.sleeps)
-        # Before sm_90 the compiler cannot tell that lanes stay together in a chain.
-        has_chains = spec.file == "planned" and spec.columns == 1
-        # In a factorisation they do part, since each searches its own rows.
-        parts = spec.file == "incomplete" or (has_chains and architecture < 90)
-        assert "BRA.DIV" not in sass or parts
+        # Before sm_90 the compiler cannot tell that lanes stay together in a chain, or a search.
+        may_part = spec.file == "incomplete" or (spec.file == "planned" and spec.columns == 1)
+        assert "BRA.DIV" not in sass or (may_part and architecture < 90)
         assert spec.file != "planned" or "ld.relaxed.cta.shared" in ptx
         assert spec.file != "incomplete" or "fma." not in ptx  # The CPU fuses nothing there.
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)

@@ -198,7 +198,7 @@ SETUP_FAULTS = {
             factors_in(float),
         ),
         "no wait for the left factor": ((r" && !is_nan_exact\(left\)", ""), factors_in(float)),
-        "no wait for the pivot": ((r" && !\(is_term && pivot\)", ""), factors_in(float)),
+        "no wait for the pivot": ((r" && !unseen_pivot", ""), factors_in(float)),
         "only the real half tested": ((r" \| is_nan_exact\(value.im\)", ""), factors_in(complex)),
         "the sentinel stored as it is": ((r"post\(escaped\(total\)\)", "post(total)"), breakdown),
         "a zero pivot is not published": (

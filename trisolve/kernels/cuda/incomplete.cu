@@ -51,16 +51,16 @@ INLINE Number times(Number a, Number b) {
             sum(product(a.re, b.im), product(a.im, b.re))};
 }
 
-// Smith's division.
+// Smith's division. A zero numerator would take div.rn's slow routine, so a real b is taken apart.
 INLINE Number over(Number a, Number b) {
-    if (size_of(b.re) >= size_of(b.im)) {
-        const double ratio = quotient(b.im, b.re), below = sum(b.re, product(b.im, ratio));
-        return {quotient(sum(a.re, product(a.im, ratio)), below),
-                quotient(minus(a.im, product(a.re, ratio)), below)};
-    }
-    const double ratio = quotient(b.re, b.im), below = sum(product(b.re, ratio), b.im);
-    return {quotient(sum(product(a.re, ratio), a.im), below),
-            quotient(minus(product(a.im, ratio), a.re), below)};
+    const bool flat = size_of(b.re) >= size_of(b.im);
+    const double large = flat ? b.re : b.im, small = flat ? b.im : b.re;
+    const double ratio =
+        bits_of(small) == 0 && lies_above(0.0, large) ? 0.0 : quotient(small, large);
+    const double below = sum(large, product(small, ratio));
+    const double re = product(a.re, ratio), im = product(a.im, ratio);
+    return {quotient(flat ? sum(a.re, im) : sum(re, a.im), below),
+            quotient(flat ? minus(a.im, re) : minus(im, a.re), below)};
 }
 #endif
 
@@ -92,22 +92,23 @@ struct Cursor {
     }
 };
 
+// Where the two factors of a term are polled; null for no term.
+struct Term {
+    Number *first = nullptr, *second = nullptr;
+};
+
 // The terms of an entry's sum: the k below `bound` that two rows have in common.
 struct Terms {
     Cursor left, right;
     int bound;
-    Number *first, *second;  // The next term's factors; null once there is none.
 
-    INLINE void advance(const Rows &left_rows, const Rows &right_rows) {
-        first = second = nullptr;
+    INLINE Term next(const Rows &left_rows, const Rows &right_rows) {
         for (int k = left_rows.indices[left.at]; k < bound;) {
             const int other = right.seek(right_rows.indices, k);
-            if (other == k) {
-                first = left_rows.value(left.at++), second = right_rows.value(right.at++);
-                return;
-            }
+            if (other == k) return {left_rows.value(left.at++), right_rows.value(right.at++)};
             k = other < bound ? left.seek(left_rows.indices, other) : bound;
         }
+        return {};
     }
 };
 
@@ -241,25 +242,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
         if (is_root) total = from_real(product(real_part(total), one_plus_shift));
         const double least_pivot = product(ROUNDING, magnitude(total));
         Number *const own = is_lower ? rows.polled + at : u + at;
-        Number *const pivot = divides ? u + u_indptr[min(i, j)] : nullptr;
+        Number *unseen_pivot = divides ? u + u_indptr[min(i, j)] : nullptr;
+        Number pivot = {};
+        // Terms are found one ahead, so that no search lies between the last of them and the
+        // publish.
         Terms terms = {Cursor(rows, i), Cursor(columns, j), min(i, j)};
-        terms.advance(rows, columns);
+        Term term = terms.next(rows, columns),
+             later = term.first ? terms.next(rows, columns) : Term{};
 
-        // Entries of one warp may depend on each other, so all its lanes go round one loop. A
-        // lane looks for its next term, or after the last one for its pivot.
+        // Entries of one warp may depend on each other, so all its lanes go round one loop.
         Backoff backoff;
         for (bool waiting = active; __any_sync(WHOLE_WARP, waiting);) {
-            const bool is_term = terms.first;
-            Number *const second = is_term ? terms.second : pivot;
-            const Number right = waiting && second ? anywhere(second).peek() : Number{};
-            const Number left = waiting && is_term ? anywhere(terms.first).peek() : Number{};
-            const bool moved = waiting && !is_nan_exact(left) && !is_nan_exact(right);
-            if (moved && is_term) {
+            const bool has_term = waiting && term.first;
+            const Number left = has_term ? anywhere(term.first).peek() : Number{};
+            const Number right = has_term ? anywhere(term.second).peek() : Number{};
+            if (waiting && unseen_pivot) pivot = anywhere(unseen_pivot).peek();
+            if (!is_nan_exact(pivot)) unseen_pivot = nullptr;
+            const bool moved = has_term && !is_nan_exact(left) && !is_nan_exact(right);
+            if (moved) {
                 total = minus(total, times(right, cholesky ? conjugated(left) : left));
-                terms.advance(rows, columns);
+                term = later;
             }
-            if (moved && !terms.first && !(is_term && pivot)) {
-                if (pivot) total = over(total, right);
+            const bool ready = waiting && !term.first && !unseen_pivot;
+            if (ready) {
+                if (divides) total = over(total, pivot);
                 if (is_root) {
                     const bool positive = lies_above(least_pivot, real_part(total));
                     total = from_real(square_root(positive ? real_part(total) : -1.0));
@@ -267,9 +273,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
                 anywhere(own).post(escaped(total));
                 waiting = false;
             }
-            if (__any_sync(WHOLE_WARP, moved)) backoff = Backoff();
-            else backoff.pause();
+            if (!__any_sync(WHOLE_WARP, moved || ready)) backoff.pause();
+            else backoff = Backoff();
+            if (moved && term.first) later = terms.next(rows, columns);
         }
         if (active) factors.finish(entry, total, verdict);
+        __syncwarp();  // Else the compiler cannot tell that lanes meet again, and guards each vote.
     }
 }

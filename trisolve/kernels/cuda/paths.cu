@@ -7,7 +7,8 @@
 // of its own, so a row is followed only once all three have been seen.
 
 constexpr int AXES = 3;
-constexpr int LONG_ROW = 8 * WARP;  // The whole warp helps a row with more entries left.
+constexpr int LONG_ROW = 8 * WARP;  // The whole warp helps a row with more entries left,
+constexpr int FEW_ROWS = 8;         // unless it has more such rows than this.
 
 struct Staged {
     Claim notice;
@@ -78,7 +79,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROCESSOR_THREADS / THREAD
         // Rows of one warp may depend on each other, so all its lanes go round one loop.
         for (Backoff backoff; __any_sync(WHOLE_WARP, left >= 0);) {
             int passed = space.follow(point, row, need, left > 0);
-            if (const u32 long_rows = __ballot_sync(WHOLE_WARP, passed && left > LONG_ROW)) {
+            const u32 long_rows = __ballot_sync(WHOLE_WARP, passed && left > LONG_ROW);
+            if (long_rows && __popc(long_rows) <= FEW_ROWS) {
                 const int helped = WARP - 1 - __clz(long_rows);
                 const int other = indices[from_lane(at, helped) + direction * (1 + lane)];
                 Point part;
