@@ -144,6 +144,8 @@ class _Operation:
             return result if finished else _allocated(device.tape.popleft())
         arrays = [*_arrays([arguments, keywords, result if finished else None])]
         _refuse_flushing(sys._getframe(1).f_globals.get("__name__", ""), arrays)
+        if namesake in (np.maximum.at, np.minimum.at) and arguments[0].dtype.kind == "f":
+            raise KernelError("CuPy's atomic maximum and minimum compute in float32")
         compute = np.errstate(all="ignore")(partial(namesake, *seen(arguments), **seen(keywords)))
         if (stream := sys.modules["cupy"].cuda.get_current_stream().ptr) in device.capturing:
             work = partial(_repeat, compute, seen(result))

@@ -154,6 +154,14 @@ def test_cupys_kernels_may_touch_no_solve_and_nothing_that_they_would_flush(
         eval("a + 1", {"__name__": f"trisolve.{module}", "a": cupy.empty(4, dtype)})
 
 
+def test_an_atomic_maximum_of_floats_is_refused(emulated):
+    import cupy
+    from emulator import KernelError
+
+    with pytest.raises(KernelError, match="float32"):
+        cupy.maximum.at(cupy.zeros(2), cupy.asarray([1]), 1e300)
+
+
 def test_an_operation_that_waits_is_counted_so(emulated):
     import cupy
 

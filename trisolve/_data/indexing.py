@@ -47,6 +47,16 @@ def counts_of(keys: Array, size: int) -> Array:
     return counts
 
 
+def largest_of(sizes: Array, keys: Array, count: int) -> Array:
+    """The largest magnitude that has each key from 0 to ``count`` - 1, or zero.
+
+    Their bits are compared, since CuPy's ``maximum.at`` rounds float64 to float32.
+    """
+    xp, bits = array_module(sizes), f"u{sizes.itemsize}"
+    xp.maximum.at(largest := xp.zeros(count, bits), keys, sizes.view(bits))
+    return largest.view(sizes.dtype)
+
+
 def starts_of(counts: Array, dtype: DTypeLike = np.int64) -> Array:
     """Where each of some groups begins if they follow each other, and then where the last ends."""
     padded = array_module(counts).zeros(len(counts) + 1, dtype)

@@ -167,8 +167,7 @@ class Preconditioner(Inverse):
             )
         try:
             with self._backend.active():
-                shared = self._shared.with_known_upper(A := as_matrix(A))
-                loaded = shared.factorise(A, self._values.options)
+                loaded, shared = self._shared.factorise(as_matrix(A), self._values.options)
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)
             raise

@@ -55,12 +55,15 @@ class Refactoriser:
     ``backend.active()``. Threads may race here as in ``Analysis``.
     """
 
-    def __init__(self, recipe: Recipe, structure: Structure, analyses: list[Analysis]) -> None:
+    def __init__(
+        self, recipe: Recipe, structure: Structure, analyses: list[Analysis], on_host: bool = False
+    ) -> None:
         self.recipe, self.structure, self._analyses = recipe, structure, analyses
         self._maps = [*map(Maps, analyses)]
         self._last: _Known | None = None
         self._planned: tuple[list[Plan], list[Packing]] | None = None
-        self._ops: ArrayOps = HOST if recipe.needs_host else analyses[0].ops  # Of the numeric step.
+        # Those of the numeric step.
+        self._ops: ArrayOps = HOST if on_host or recipe.needs_host else analyses[0].ops
 
     @classmethod
     def of(
@@ -102,7 +105,7 @@ class Refactoriser:
             values.append(Values.from_triangle(analysis, kept, own, options, alone))
         return LoadedFactors(values, factors.shift, factors.underflows)
 
-    def with_known_upper(self, A: Matrix) -> "Refactoriser":
+    def _with_known_upper(self, A: Matrix) -> "Refactoriser":
         """This one; or for SSOR from a pickle that lacks U's positions, one that takes A's."""
         if self.structure.upper or METHODS[self.recipe.method].hermitian:
             return self
@@ -185,8 +188,21 @@ class Refactoriser:
         warn_if_unread(source, recipe, is_read)
         return loaded
 
-    def factorise(self, A: Matrix, options: Options) -> LoadedFactors:
-        """Return A's factors, or raise as the builder would."""
+    def factorise(self, A: Matrix, options: Options) -> tuple[LoadedFactors, "Refactoriser"]:
+        """Return A's factors, and what their preconditioner shares; or raise as the builder would.
+
+        Where a GPU lacks the memory for the numeric step, the host takes that over.
+        """
+        shared = self._with_known_upper(A)
+        try:
+            return shared._for_matrix(A, options), shared
+        except MemoryError:
+            if shared._ops is HOST:
+                raise
+        shared = Refactoriser(self.recipe, shared.structure, shared._analyses, on_host=True)
+        return shared._for_matrix(A, options), shared
+
+    def _for_matrix(self, A: Matrix, options: Options) -> LoadedFactors:
         check_size(self.structure.lower, A.shape[0])
         listing, dtype = Listing.of(A, self._analyses[0].backend, self._ops), numeric(A.dtype, "A")
         if (last := self._last) and (is_known := last.input_map.recognises(listing)) is not False:

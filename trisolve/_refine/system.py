@@ -17,7 +17,7 @@ from scipy.sparse.linalg import LinearOperator
 from .._backends.base import PEAK_EXPONENT, Backend
 from .._data.arrays import array_module, on_device, to_host
 from .._data.formats import FLOAT64, promote
-from .._data.indexing import index_dtype, taken
+from .._data.indexing import index_dtype, largest_of, taken
 from .._data.sparsity import rows_of
 from .._data.validation import as_dense
 from .._solve.reading import Source
@@ -51,8 +51,7 @@ def largest(vector: Array) -> float:
 
 def _row_exponents(values: Array, rows: Array, n: int) -> Array:
     """The exponent of each row's largest entry. An empty row gets the smallest of the others."""
-    xp = array_module(values)
-    xp.maximum.at(sizes := xp.zeros(n), rows, largest_parts(values))
+    xp, sizes = array_module(values), largest_of(largest_parts(values), rows, n)
     exponents = xp.frexp(sizes)[1]
     least = xp.where(sizes > 0, exponents, 1024).min()
     return xp.where(sizes == 0, least, exponents).astype(np.int16)

@@ -6,7 +6,8 @@ child that is forked meanwhile. Call everything inside ``backend.active()``.
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from .._data.maps import EntryMap, composed, looked_up
 from .._data.sparsity import Sparsity
 from .._types import Array, DType
 from ..kernels.cpu.gather import invert
+
+Made = TypeVar("Made")
 
 
 class Target(NamedTuple):
@@ -77,6 +80,16 @@ def for_setup(sparsity: Sparsity, backend: Backend) -> Sparsity:
     return sparsity.moved(backend.persistent if backend.sets_up(sparsity) else to_host)
 
 
+def where_room(make: Callable[[Sparsity], Made], sparsity: Sparsity) -> Made:
+    """Return ``make(sparsity)``; from a copy on the host, if its GPU lacks the memory."""
+    try:
+        return make(sparsity)
+    except MemoryError:
+        if not on_device(sparsity.indices):
+            raise
+    return make(sparsity.moved(to_host))
+
+
 class Analysis:
     """The plans of one sparsity on one back end, which every set of values shares.
 
@@ -105,13 +118,16 @@ class Analysis:
             A transpose is too large to keep, so it is made once for this call and its target.
             """
             nonlocal found
-            found = found or (sparsity.transposed() if transpose else (sparsity, None))
+            found = found or (
+                where_room(Sparsity.transposed, sparsity) if transpose else (sparsity, None)
+            )
             return found
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
                 with nullcontext() if waits else self.backend.setup_stream():
-                    self._plans.setdefault(key, self.backend.plan(triangle()[0], columns))
+                    plan = where_room(partial(self.backend.plan, columns=columns), triangle()[0])
+                self._plans.setdefault(key, plan)
             return self._plans[key]
 
         plan = self.backend.pick(planned, k, items, once)

@@ -7,7 +7,7 @@ from .._backends.choose import ops_for
 from .._backends.cpu.ops import exponents_of, sizes_of
 from .._data.arrays import array_module, on_device, to_host
 from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format, promote
-from .._data.indexing import taken
+from .._data.indexing import largest_of, taken
 from .._data.maps import EntryMap
 from .._data.options import Options
 from .._data.sparsity import rows_of
@@ -66,8 +66,8 @@ def _subnormals(wide: Array, stored: DType) -> int:
 def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[Array, Array]:
     """The exponent that scales each row, or each column; and the same for each entry."""
     sparsity, sizes = triangle.sparsity, sizes_of(_widened(triangle.data, triangle.data.dtype))
-    xp, groups = array_module(sizes), rows_of(sparsity) if by_rows else sparsity.indices
-    xp.maximum.at(largest := xp.zeros(sparsity.n, sizes.dtype), groups, sizes)
+    groups = rows_of(sparsity) if by_rows else sparsity.indices
+    largest = largest_of(sizes, groups, sparsity.n)
     shifts = _ROW_EXPONENT[options.storage_for(triangle.dtype).name] - exponents_of(largest)
     return shifts, taken(shifts, groups)
 

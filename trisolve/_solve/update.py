@@ -1,12 +1,14 @@
 """New values for a solver: read where they lie, checked, and gathered into its first plan."""
 
+from functools import partial
+
 from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._data.arrays import to_host
 from .._data.formats import numeric
 from .._data.options import Options
 from .._data.triangle import Triangle, check_size, outside_pattern, singular, triangle_of
 from .._types import Array, DType, Matrix
-from .analysis import PATTERN_ORDER, Analysis, Gatherer, Maps
+from .analysis import PATTERN_ORDER, Analysis, Gatherer, Maps, where_room
 from .input_map import InputMap, Listing
 from .rounding import narrows, needs_shifts, stored_dtype
 from .values import Values
@@ -26,7 +28,8 @@ class Updater:
         check_size(sparsity, A.shape[0])
         listing, input_map = Listing.of(A, self._analysis.backend, self._analysis.ops), self._last
         if not (input_map and input_map.recognises(listing)):
-            input_map = self._last = InputMap.of(listing, sparsity, self.unit, not self.check)
+            mapped = partial(InputMap.of, listing, unit=self.unit, one_side=not self.check)
+            input_map = self._last = where_room(mapped, sparsity)
         ops, data, dtype = listing.ops, listing.values(), numeric(A.dtype, "A")
         if entry := input_map.outside_pattern(ops, data):
             if not sparsity.permutation:  # It has the advice for a matrix that is no such triangle.

@@ -66,7 +66,8 @@ class Values:
         triangle = Triangle(self.analysis.sparsity, self._unrounded, self.dtype)
         rounded = round_triangle(triangle, self.options, transpose)
         if transpose not in self._scalings:
-            self._scalings[transpose] = rounded.scaling.moved(self.analysis.backend.persistent)
+            scaling = rounded.scaling.moved(self.analysis.backend.persistent)
+            self._scalings.setdefault(transpose, scaling)
         return rounded
 
     def _add(self, plan: Plan, target: Target, rounded: Rounded) -> None:

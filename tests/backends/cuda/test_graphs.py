@@ -128,6 +128,27 @@ def test_what_a_graph_kept_is_freed_once_it_is_gone(emulated, cupy, stream):
     assert emulated.emulator.allocated == before
 
 
+def test_a_result_may_outlive_its_graph_and_is_then_freed_too(emulated, cupy, stream):
+    solver, rhs, block, graphs = (
+        emulated.solver(L),
+        cupy.asarray(b),
+        cupy.asarray(np.c_[b, b, b]),
+        [],
+    )
+    expected, _ = solver @ b, solver @ block
+    gc.collect()
+    before = emulated.emulator.allocated
+    with capturing(stream, graphs):
+        solver @ block
+        x = solver @ rhs  # In a part of the block's memory.
+    graphs.pop().launch()
+    solver @ b
+    assert_array_equal(x.get(), expected)
+    del x
+    solver @ b
+    assert emulated.emulator.allocated == before
+
+
 REFUSED = {
     "the first transpose": lambda T, rhs, given: T.solve(rhs, "T"),
     "a NumPy b": lambda T, rhs, given: T.solve(b),

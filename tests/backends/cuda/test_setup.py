@@ -186,19 +186,35 @@ def test_both_roads_give_a_scipy_matrix_the_same_factors(cuda, monkeypatch, opti
         assert_array_equal(own @ b[:1100], expected @ b[:1100])
 
 
-@pytest.mark.parametrize("name", ["solver", "ic0"])
-def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, name):
+@pytest.mark.parametrize("late", [False, True], ids=["building", "later"])
+@pytest.mark.parametrize("name", ["solver", "ic0", "ilu0"])
+def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, name, late):
     import cupy
 
     (A, build), machine = BUILDS[name], emulated.emulator
-    given, expected = emulated.matrix(A), build(A, device="cuda") @ b
+    given, expected = emulated.matrix(A.tocsc()), build(A, device="cuda").T @ b
+    first = build(given) if late else None
     gc.collect()
     cupy.get_default_memory_pool().free_all_blocks()
-    machine.capacity = machine.allocated + 2 * cases.csr_bytes(A)
+    machine.capacity, before = (
+        machine.allocated + (6 if late else 3) * cases.csr_bytes(A),
+        machine.transferred,
+    )
     try:
-        assert_array_equal(build(given) @ b, expected)
+        assert_array_equal((first.with_values(given) if late else build(given)).T @ b, expected)
     finally:
         machine.capacity = 2**62
+    assert machine.transferred - before > A.data.nbytes / 2
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-42, 1e60])
+def test_rows_are_scaled_beyond_the_range_of_float32(cuda, scale):
+    A = LOWER[:300, :300] * scale
+    solver, rhs = cuda.solver(A, storage="float32"), b[:300] * scale
+    assert_array_equal(
+        solver @ rhs, trisolve.TriangularSolver(A, storage="float32", device="cuda") @ rhs
+    )
+    assert trisolve.refine(cuda.matrix(A), cuda.array(rhs), solver).converged
 
 
 @pytest.mark.parametrize("name", ["solver", "scaled", "ic0", "ssor"])

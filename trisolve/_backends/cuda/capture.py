@@ -62,6 +62,7 @@ class _Graph:
             return cuda.MemoryPointer(memory, 0)
 
         self.kept, self.pool, self.lock = kept, cuda.MemoryPool(allocate), c_void_p(_new_lock())
+        self.is_gone = False
         _acquire(self.lock, 0)
         watcher = c_void_p()
         _call("cuUserObjectCreate", byref(watcher), self.lock, _RELEASE, 1, _NO_DESTRUCTOR_SYNC)
@@ -69,11 +70,11 @@ class _Graph:
 
 
 class Graphs:
-    """The graphs of one GPU that hold a solve."""
+    """The graphs of one GPU that hold a solve, until their memory is freed."""
 
     def __init__(self, cuda: ModuleType) -> None:
         self._cuda = cuda
-        self.alive: dict[int, _Graph] = {}  # By the number of their capture.
+        self.pending: dict[int, _Graph] = {}  # By the number of their capture.
 
     @contextmanager
     def joining(self, stream: "Stream", owner: object) -> Iterator[None]:
@@ -81,18 +82,22 @@ class Graphs:
         status, number, handle = c_int(), c_uint64(), c_void_p()
         results = byref(status), byref(number), byref(handle), None, None
         _call("cuStreamGetCaptureInfo_v2", c_void_p(stream.ptr), *results)
-        if (graph := self.alive.get(number.value)) is None:
-            graph = self.alive.setdefault(number.value, _Graph(self._cuda, handle))
+        if (graph := self.pending.get(number.value)) is None:
+            graph = self.pending.setdefault(number.value, _Graph(self._cuda, handle))
         graph.kept[id(owner)] = owner
         with _relaxed(), self._cuda.using_allocator(graph.pool.malloc):
             yield
 
     def release(self) -> None:
-        """Free what the graphs that are gone had needed."""
-        for number, graph in list(self.alive.items()):
+        """Free what the graphs that are gone had needed. A result may outlive its graph."""
+        for number, graph in list(self.pending.items()):
             # A lock is never freed, since another thread may be about to try it.
-            if _acquire(graph.lock, 0):
+            has_just_gone = _acquire(graph.lock, 0)
+            graph.is_gone |= bool(has_just_gone)
+            is_unused = graph.is_gone and not graph.pool.used_bytes()
+            if has_just_gone or is_unused:
                 with _relaxed():
-                    del self.alive[number]
-                    graph.pool.free_all_blocks()
+                    graph.pool.free_all_blocks()  # A pool that is dropped does not do that.
                     graph.kept.clear()
+            if is_unused:
+                self.pending.pop(number, None)

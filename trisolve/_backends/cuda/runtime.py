@@ -105,7 +105,7 @@ class _Activation:
                     refuse_capture()
                 self._capture = gpu.graphs.joining(self._stream, self._owner)
                 self._capture.__enter__()
-            elif gpu.graphs.alive:
+            elif gpu.graphs.pending:
                 gpu.graphs.release()
         except BaseException:
             gpu.set_device(self._previous)
