@@ -2,7 +2,8 @@
 
 The host's time is taken while the device does nothing, and answers from a recording. It includes
 CuPy's own time, and the emulated runtime's Python. A launch is a kernel, a sort, a memset or a copy
-within the device.
+within the device. The peak is all that the call takes from the driver: its result, and what an
+empty pool grows to.
 """
 
 import gc
@@ -43,11 +44,12 @@ def counted(machine, call, matrix):
     import cupy
 
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
+    pool = cupy.cuda.MemoryPool()  # An empty one, so that the peak has all that it takes.
     machine.reset()
     machine.peak, held, before = 0, machine.allocated, machine.transferred
-    with machine.recording() as tape:
+    with machine.recording() as tape, cupy.cuda.using_allocator(pool.malloc):
         result = call()
+    pool.free_all_blocks()
     moved, peak = machine.transferred - before, max(machine.peak - held, 0)
     done, size = (
         Counter(what for what, _ in machine.log),

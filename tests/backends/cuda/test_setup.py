@@ -7,6 +7,7 @@ import gc
 import pickle
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import cases
 import gpu_setup
@@ -186,25 +187,25 @@ def test_both_roads_give_a_scipy_matrix_the_same_factors(cuda, monkeypatch, opti
         assert_array_equal(own @ b[:1100], expected @ b[:1100])
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["building", "later"])
-@pytest.mark.parametrize("name", ["solver", "ic0", "ilu0"])
-def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, name, late):
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [*product(["build", "with_values"], ["solver", "ic0", "ilu0"]), ("transpose", "solver")],
+)
+def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, monkeypatch, call, name):
     import cupy
 
     (A, build), machine = BUILDS[name], emulated.emulator
-    given, expected = emulated.matrix(A.tocsc()), build(A, device="cuda").T @ b
-    first = build(given) if late else None
+    given, trans = emulated.matrix(A.tocsc()), "T" if call == "transpose" else "N"
+    expected, first = build(A, device="cuda").solve(b, trans), build(given)
+    calls = {"build": build, "with_values": first.with_values, "transpose": lambda _: first}
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-    machine.capacity, before = (
-        machine.allocated + (6 if late else 3) * cases.csr_bytes(A),
-        machine.transferred,
-    )
-    try:
-        assert_array_equal((first.with_values(given) if late else build(given)).T @ b, expected)
-    finally:
-        machine.capacity = 2**62
-    assert machine.transferred - before > A.data.nbytes / 2
+    pool, before = cupy.cuda.MemoryPool(), machine.transferred  # It has nothing to spare.
+    monkeypatch.setattr(cupy, "get_default_memory_pool", lambda: pool)
+    monkeypatch.setattr(machine, "capacity", machine.allocated + 4 * cases.csr_bytes(A))
+    with cupy.cuda.using_allocator(pool.malloc):
+        assert_array_equal(calls[call](given).solve(b, trans), expected)
+    pool.free_all_blocks()
+    assert machine.transferred - before > A.indices.nbytes / 2
 
 
 @pytest.mark.parametrize("scale", [1e-300, 1e-42, 1e60])

@@ -72,17 +72,20 @@ def factorise(
     maps = lower.sources, upper.sources, lower.slots, upper.slots, schedule.offsets, flip
     index = np.result_type(*(array.dtype for array in maps if array is not None))
     number, n = promote(values.dtype, FLOAT64), lower.sparsity.n
-    polled = upper.sparsity.nnz + lower.sparsity.nnz * (flip is None)
-    scratch, flags = gpu.all_ones(CACHE_LINE + polled * number.itemsize, np.uint8), Flags(gpu, 3)
+    scratch = gpu.all_ones(CACHE_LINE + upper.sparsity.nnz * number.itemsize, np.uint8)
+    polled, flags = (
+        gpu.all_ones(lower.sparsity.nnz, number) if flip is None else None,
+        Flags(gpu, 3),
+    )
     gpu.launch(
         KernelSpec("incomplete", values.dtype, number),
         "factorise",
-        polled,
+        upper.sparsity.nnz + lower.sparsity.nnz * (flip is None),
         values,
         *(array for triangle in triangles for array in (triangle.indptr, triangle.indices)),
         *(schedule.order, schedule.starts),
         *(array if array is None else array.astype(index, copy=False) for array in maps),
-        *(int(index.itemsize == 8), lower.result, upper.result, scratch, flags.array, n),
+        *(int(index.itemsize == 8), lower.result, upper.result, scratch, polled, flags.array, n),
         *(1.0 + shift, int(reading[0]), reading[1]),
     )
     broken, too_large, doubt = flags.read(answers)

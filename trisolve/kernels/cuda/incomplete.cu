@@ -6,8 +6,9 @@
 // There U is L^T. Each sum runs over ascending k and nothing is fused, so the bits are those of
 // cpu/incomplete.py. Stored is the type of A and of the results; Number, that of the arithmetic.
 //
-// Overwrites the results, `verdict` and `scratch`. Those two arrive as all ones. Scratch holds the
-// ticket, and a cache line later the entries that get polled: U's, and for LU then L's.
+// Overwrites the results, and what arrives as all ones: `verdict`, `scratch` and `l_polled`.
+// Scratch holds the ticket, and a cache line later U's entries as they get polled. Only LU polls
+// L's.
 //
 // A ticket is a warp of entries. They come row by row in the order of L's levels, and from left to
 // right, so each needs only earlier ones. Whatever an entry comes to, it is published.
@@ -211,8 +212,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
               const int *u_indices, const i64 *c_indptr, const int *c_indices, const int *order,
               const i64 *starts, const void *l_sources, const void *u_sources, const void *l_slots,
               const void *u_slots, const void *c_offsets, const void *flip, i64 wide,
-              Stored *l_result, Stored *u_result, void *scratch, u32 *verdict, i64 n,
-              double one_plus_shift, i64 both, double tolerance) {
+              Stored *l_result, Stored *u_result, void *scratch, Number *l_polled, u32 *verdict,
+              i64 n, double one_plus_shift, i64 both, double tolerance) {
     const bool cholesky = flip;
     const auto indices = [&](const void *array) { return Indices{array, !!wide}; };
     const Factors factors = {{l_indptr, l_indices, indices(l_slots), l_result},
@@ -222,7 +223,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
     const Rows columns = {c_indptr, c_indices, indices(c_offsets), u};
     // The left factors: L's row i, which for Cholesky is U's column i.
     const Rows rows = {l_indptr, l_indices, indices(cholesky ? c_offsets : nullptr),
-                       cholesky ? u : u + u_indptr[n]};
+                       cholesky ? u : l_polled};
     const Sources below = {values, indices(l_sources)}, above = {values, indices(u_sources)};
     const Hermitian A = {below, above, u_indptr, !!both, tolerance};
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...._data.arrays import array_module, like
-from ...._data.indexing import groups_of, inverted, stable_order, starts_of, taken
+from ...._data.indexing import groups_of, index_dtype, inverted, stable_order, starts_of, taken
 from ...._types import Array
 from ....kernels.cpu.jit import kernel
 from .graph import Graph, off_diagonal_counts
@@ -28,18 +28,25 @@ def _write_steps(steps: Array, tiles: Array, headers: Array) -> None:
                 first, summed, link = first + step[HEIGHT], 0, links
 
 
-def _by_age(graph: Graph, row: Array, column: Array, place: Array, tile: Array) -> Array:
-    """The order in which a plan holds these entries, which come row by row and farthest first.
+def _age_keys(graph: Graph, rows: Array, place: Array, offsets: Array, bounds: Array) -> Array:
+    """Keys that sort a plan's entries, which come row by row and farthest first.
 
     Batches are waited for in turn, so a row of several is sorted by the *age* of its entries: the
     bit length of the stages that they lie back. Links have age 0, and come last in their tile.
+    ``bounds`` has the first place of each tile, and then the last one's end.
     """
-    xp = array_module(row)
-    back = taken(graph.stage, row) - taken(graph.stage, column)
-    keys = (taken(tile, place).astype(np.int64) * 2 + (back == 0) << 30 | place) << 5
-    back *= taken(graph.outer, row) > ONE_BATCH
-    keys |= 31 - xp.searchsorted(1 << xp.arange(30, dtype=np.int32), back, "right")
-    return stable_order(keys)
+    xp, n = array_module(rows), len(rows)
+    back = taken(taken(graph.stage, rows), place)
+    back -= taken(graph.stage, taken(graph.sparsity.indices, offsets))
+    keys = taken(
+        bounds.astype(index_dtype(64 * n)), taken(groups_of(bounds, n), place) + (back == 0)
+    )
+    keys += place
+    keys <<= 5
+    back *= taken(taken(graph.outer, rows) > ONE_BATCH, place)
+    keys += 31
+    keys -= xp.searchsorted(1 << xp.arange(30, dtype=np.int32), back, "right")
+    return keys
 
 
 def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
@@ -50,7 +57,6 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     tiles = xp.empty((len(cut.tiles), TILE_FIELDS), np.int64)
     tiles[:, : STEP + 1] = like(rows, cut.tiles)
     first_places = tiles[:, PLACE].copy()
-    tile, place_of = groups_of(first_places, n), inverted(rows)
 
     counts = off_diagonal_counts(sparsity) if graph.chained else graph.outer
     starts = starts_of(taken(counts, rows), index)
@@ -59,8 +65,10 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     offsets = (xp.subtract if sparsity.lower else xp.add)(taken(diagonal, place), left)
     del left
     if graph.chained or graph.longest > ONE_BATCH:
-        order = _by_age(graph, taken(rows, place), taken(sparsity.indices, offsets), place, tile)
+        order = stable_order(_age_keys(graph, rows, place, offsets, first_places))
         offsets, place = taken(offsets, order), taken(place, order)
+        del order
+    place_of = inverted(rows)
     places, links = taken(place_of, taken(sparsity.indices, offsets)), xp.empty(0, np.uint32)
     tiles[:, VALUE] = taken(starts, first_places)
 
@@ -71,6 +79,8 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
         xp.add.at(links := xp.zeros(n, np.uint32), place[is_link], bits)
         places, starts = places[~is_link], starts_of(taken(graph.outer, rows), index)
     tiles[:, ENTRY] = first_entries = taken(starts, first_places)
-    ends = (starts[1:] - taken(first_entries, tile)).astype(np.int32, copy=False)
+    ends = (starts[1:] - taken(first_entries, groups_of(first_places, n))).astype(
+        np.int32, copy=False
+    )
     arrays = Arrays(tiles, like(rows, headers), rows, ends, links, places)
     return arrays, xp.concatenate([offsets, diagonal])

@@ -50,14 +50,18 @@ def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
         begins |= keys & 7 == _IN_CHAIN
 
     count, back = len(firsts := xp.flatnonzero(begins)), None
+    layers, table = taken(keys, firsts), xp.empty((2 + len(columns), count), np.uint8)
+    del keys, order
+    layers >>= 3
+    gaps = layers[1:] - layers[:-1]
+    table[0], table[1, 1:] = firsts, xp.minimum(gaps, MOST_IN_TABLE, out=gaps)
+    del layers, gaps
+    for at, column in enumerate(columns.values(), 2):
+        table[at] = taken(column, firsts)
     if cell is not None:
         run = xp.empty_like(rows)
         run[rows] = begins.cumsum(dtype=np.int32) - 1
         back = _runs_back(graph, cell, run, count)
-    layers, table = taken(keys, firsts) >> 3, xp.empty((2 + len(columns), count), np.uint8)
-    table[0], table[1, 1:] = firsts, xp.minimum(layers[1:] - layers[:-1], MOST_IN_TABLE)
-    for at, column in enumerate(columns.values(), 2):
-        table[at] = taken(column, firsts)
 
     last_bytes, gaps, *rest = to_host(table)
     found, gaps[:1] = dict(zip(columns, rest, strict=True)), MOST_IN_TABLE
