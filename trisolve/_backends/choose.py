@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._data.arrays import device_of
+from .._data.arrays import device_of, on_device
 from .._data.options import Options
 from .._types import Array
 from .base import ArrayOps, Backend
@@ -22,7 +22,7 @@ def backend_at(ordinal: int | None) -> Backend:
 
 def ops_for(array: Array) -> ArrayOps:
     """What works on arrays where this one lies."""
-    return HOST if (gpu := device_of(array)) is None else CudaBackend(gpu)
+    return CudaBackend(device_of(array)) if on_device(array) else HOST
 
 
 def set_up(backend: Backend, build: Callable[[Backend], Built]) -> Built:

@@ -166,9 +166,8 @@ class Refactoriser:
         (input_map, pattern, factor_map), recipe, data = known, self.recipe, listing.values()
         if entries := input_map.map_to(listing.ops, PATTERN_ORDER):
             data = listing.ops.gather(data, entries, data.dtype)
-        source = pattern._replace(
-            data=self._ops.packed(self._ops.fetched(data), data.dtype), dtype=dtype
-        )
+        data = self._ops.packed(self._ops.fetched(data), data.dtype)
+        source = Source(data, pattern.indices, pattern.indptr, dtype)
         is_outside = nonzero_among(source, factor_map.outside)
         is_read = nonzero_among(source, factor_map.probe)
 
