@@ -129,7 +129,8 @@ class HostDevice(Captures):
     def launchKernel(self, _, grid, gy, gz, threads, ty, tz, shared, stream, packed, extra):
         if (launch := vars(self._thread).pop("launch", None)) is None:
             self.rehearsal.skip_kernel("one of CuPy's own kernels")
-            self.enqueue("cupy", stream, self._ignore)
+            if not self.rehearsal.scanning:
+                self.enqueue("cupy", stream, self._ignore)
             return
         source, name, arguments = launch
         homes = {argument.device.id for argument in arguments if on_device(argument)}

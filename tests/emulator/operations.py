@@ -37,10 +37,18 @@ class ValuesNeededError(Exception):
 class Rehearsal(threading.local):
     """Whether real CuPy is going through an operation on this thread, and has skipped a kernel."""
 
-    active = skipped = False
+    active = skipped = scanning = False
 
     def __init__(self, device):
         self.device = device
+
+    def log_scan(self):
+        """A prefix sum counts as CUB does it, by default on a GPU: a copy and two kernels.
+
+        What CuPy falls back to here has more kernels for a longer array.
+        """
+        for _ in range(3):
+            self.device.enqueue("cupy", sys.modules["cupy"].cuda.get_current_stream().ptr, list)
 
     def skip_kernel(self, name):
         if not self.active:
@@ -132,6 +140,7 @@ class _Operation:
         if rehearsal.active:
             return real(*arguments, **keywords)
         rehearsal.active, finished = True, True
+        rehearsal.scanning = namesake in (np.cumsum, np.ndarray.cumsum)
         try:
             result = real(*arguments, **keywords)
             if not rehearsal.skipped:
@@ -139,7 +148,9 @@ class _Operation:
         except ValuesNeededError:
             finished = False
         finally:
-            rehearsal.active = rehearsal.skipped = False
+            if rehearsal.scanning and rehearsal.skipped:
+                rehearsal.log_scan()
+            rehearsal.active = rehearsal.skipped = rehearsal.scanning = False
         if (device := rehearsal.device).is_replaying:
             return result if finished else _allocated(device.tape.popleft())
         arrays = [*_arrays([arguments, keywords, result if finished else None])]

@@ -146,9 +146,7 @@ def test_launches_and_waits_do_not_grow_and_memory_keeps_in_proportion(emulated,
         with machine.with_shortcuts(**gpu_setup.SHORTCUTS):
             found.append(gpu_setup.counted(machine, partial(build, emulated.matrix(A)), A)[1])
     small, large = found
-    assert large["waits"] == small["waits"]
-    # Without CUB, as here, a prefix sum takes two more launches for each factor of 512.
-    assert large["launches"] <= 1.1 * small["launches"]
+    assert (large["launches"], large["waits"]) == (small["launches"], small["waits"])
     assert large["over A's, %"] < 5
     assert large["peak memory / A's"] < 8
 
