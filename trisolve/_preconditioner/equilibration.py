@@ -8,7 +8,7 @@ from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import exponents_of, sizes_of
 from .._data.sparsity import rows_of
 from .._types import HostArray
-from .methods import Result, Task
+from .task import Result, Task
 
 _NONE = -(2**13)  # The exponent of a zero: below all others, whatever their shifts.
 

@@ -22,18 +22,10 @@ from .._solve.reading import Source, read_matrix
 from .._types import Array, DType, Matrix
 from .equilibration import equilibrated
 from .factor_map import FactorMap, ignored
-from .methods import (
-    METHODS,
-    NO_CHECKS,
-    BreakdownError,
-    Checks,
-    Packing,
-    Task,
-    check_finite,
-    out_of_range,
-)
+from .methods import METHODS, BreakdownError, check_finite, out_of_range
 from .recipe import Recipe
 from .structure import structure_of
+from .task import NO_CHECKS, Checks, Packing, Task
 
 _REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
 

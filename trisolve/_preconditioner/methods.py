@@ -1,14 +1,13 @@
 """The numeric step of each method. It works where A lies, in double precision."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._backends.base import Answer
 from .._backends.choose import ops_for
 from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import sizes_of
@@ -18,12 +17,10 @@ from .._data.formats import FLOAT64, limits, own_format
 from .._data.maps import EntryMap, located
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import arrays_of, cut_triangle
-from .._solve.reading import Source
 from .._types import Array, DType, HostArray
-from ..kernels.cpu import incomplete, triangles
-from ..kernels.cpu.digits import Digits
-from .factor_map import FactorMap, ignored, nonzero_among
-from .recipe import Recipe
+from ..kernels.cpu import triangles
+from .factor_map import ignored, nonzero_among
+from .task import Result, Task, run_kernel
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
@@ -34,108 +31,6 @@ class BreakdownError(Exception):
 
     def __init__(self, fault: str, hint: str | None = None) -> None:
         self.fault, self.hint = fault, hint
-
-
-class Packing(NamedTuple):
-    """Where each of a factor's values goes in an array, and which items of that are zeros."""
-
-    slots: Array
-    padding: HostArray  # A GPU's plans have none.
-    persistent: bool  # Whether the array is to be a plan's own.
-
-    @classmethod
-    def of(cls, slots: Array, size: int) -> "Packing":
-        """That of a plan with so many values."""
-        if size == len(slots):
-            return cls(slots, np.empty(0, int), True)
-        is_padding = np.ones(size, bool)
-        is_padding[slots] = False
-        return cls(slots, np.flatnonzero(is_padding), True)
-
-    def new(self, dtype: DType) -> Array:
-        array = ops_for(self.slots).empty(
-            len(self.slots) + len(self.padding), dtype, self.persistent
-        )
-        if self.padding.size:
-            array[self.padding] = 0
-        return array
-
-
-class Checks(NamedTuple):
-    """Questions on A that a GPU has been asked, and what raises if their answers are bad.
-
-    Its factorisation does not wait for them: the answers come with its own.
-    """
-
-    answers: Sequence[Answer]
-    run: Callable[[], None]
-
-
-NO_CHECKS = Checks((), lambda: None)
-
-
-class Task(NamedTuple):
-    """One numeric step. ``values`` are A's in double precision, and perhaps scaled.
-
-    A GPU's kernel widens A's own instead, and rounds the factors to their dtype.
-    """
-
-    source: Source
-    values: Array
-    factor_map: FactorMap
-    packings: Sequence[Packing]  # Of L and of U.
-    recipe: Recipe
-    checks: Checks = NO_CHECKS
-    ones: HostArray | None = None  # What a vector of ones becomes where the columns are scaled.
-
-    def results(self) -> tuple[Array, Array]:
-        """Room for L and U."""
-        dtype = (self.source.data if on_device(self.values) else self.values).dtype
-        return self.packings[0].new(dtype), self.packings[1].new(dtype)
-
-
-class Result(NamedTuple):
-    lower: Array
-    upper: Array | None  # None where U is the adjoint of L, and the method does not form it.
-    shift: float | None = None
-
-
-@cache
-def _digits(precision: DType | None) -> Digits | None:
-    if precision is None:
-        return None
-    found = limits(precision)
-    return float(found.eps), float(found.smallest_normal), float(found.max)
-
-
-class _Arguments(NamedTuple):
-    """What both kernels of ``incomplete`` take first, in order."""
-
-    values: HostArray
-    lower: incomplete.Part
-    upper: incomplete.Part
-    out: tuple[HostArray, HostArray]
-    work: incomplete.Work
-    modification: incomplete.Modification | None
-    digits: Digits | None
-
-    @classmethod
-    def of(cls, task: Task, out: tuple[HostArray, HostArray]) -> "_Arguments":
-        found, recipe, dtype = task.factor_map, task.recipe, task.values.dtype
-        (below, above), (left, right), n = found.sources, task.packings, found.lower.n
-        modification, recent = None, np.empty(min(found.window + n, found.upper.nnz), dtype)
-        if recipe.modified:
-            ones = np.ones(n) if task.ones is None else task.ones
-            modification = recipe.modified, ones, np.empty(n, dtype), np.full(n, -1, np.int32)
-        return cls(
-            task.values,
-            (found.lower.indptr, found.lower.indices, below, left.slots),
-            (found.upper.indptr, found.upper.indices, above, right.slots),
-            out,
-            (np.zeros(n, dtype), recent, found.window - 1),
-            modification,
-            _digits(recipe.precision),
-        )
 
 
 def check_finite(matrix: sp.csr_array, reads_lower: bool | None) -> None:
@@ -199,32 +94,6 @@ def _refuse_incurable(task: Task) -> None:
             raise out_of_range(int(wrong.argmax()), precision)
 
 
-def _run(
-    task: Task,
-    out: tuple[Array, Array],
-    shift: float = 0.0,
-    reading: tuple[bool, float] = (False, 0.0),
-    answers: Sequence[Answer] = (),
-) -> on_gpu.Verdict:
-    """Run the kernel where A lies: Cholesky's if U is the transpose of L, and otherwise LU's."""
-    found = task.factor_map
-    if found.schedule:
-        parts = (found.lower, found.upper), found.sources, (p.slots for p in task.packings), out
-        factors, answers = [*map(on_gpu.Factor, *parts)], [*answers, *task.checks.answers]
-        verdict = on_gpu.factorise(
-            task.source.data, factors, found.flip, found.schedule, answers, shift, reading
-        )
-        task.checks.run()
-        return verdict
-    task.checks.run()
-    if found.flip is None:
-        row, is_finite = incomplete.lu(*_Arguments.of(task, out))
-        return on_gpu.Verdict(row, is_finite, -1, False)
-    cursors = np.empty(found.lower.n, np.int32)
-    row, doubt = incomplete.cholesky(*_Arguments.of(task, out), cursors, shift, reading)
-    return on_gpu.Verdict(row, True, -1, doubt or row >= 0)  # It has not seen the later rows.
-
-
 def _in_range(verdict: on_gpu.Verdict, task: Task, result: Result) -> Result:
     if verdict.out_of_range >= 0:
         raise out_of_range(task.factor_map.row(verdict.out_of_range), result.lower.dtype)
@@ -238,7 +107,7 @@ def _ic(task: Task) -> Result:
     reading = recipe.reads_lower is None, _tolerance(task.source.dtype) / 2
     out, unmatched = task.results(), nonzero_among(task.source, factor_map.unmatched)
     for attempt, alpha in enumerate(AUTO_SHIFTS if isinstance(shift, str) else (shift,)):
-        verdict = _run(task, out, alpha, reading, [unmatched])
+        verdict = run_kernel(task, out, alpha, reading, [unmatched])
         if attempt == 0 and (verdict.doubt or unmatched):
             _refuse_incurable(task)
         if (row := verdict.breakdown) < 0:
@@ -253,7 +122,7 @@ def _ic(task: Task) -> Result:
 
 def _ilu(task: Task) -> Result:
     """Incomplete LU: L U = A on the pattern, with a unit L."""
-    verdict = _run(task, out := task.results())
+    verdict = run_kernel(task, out := task.results())
     if (row := verdict.breakdown) < 0:
         return _in_range(verdict, task, Result(*out))
     row, precision = task.factor_map.row(row), task.recipe.precision

@@ -23,9 +23,10 @@ from .._solve.values import Values
 from .._types import Array, DType, Matrix
 from .factor_map import FactorMap, nonzero_among
 from .factorise import Factors, explained, factorise, source_of, warn_if_unread
-from .methods import METHODS, BreakdownError, Checks, Packing, Task
+from .methods import METHODS, BreakdownError
 from .recipe import Recipe
 from .structure import Structure, with_upper_of
+from .task import Checks, Packing, Task
 
 
 class LoadedFactors(NamedTuple):
