@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+import re
 import traceback
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def messages_without(cases, of_frameworks):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
                 name, place = ast.unparse(node.exc.func), (str(path), node.lineno)
-                if name not in (*BREAKDOWNS, "AttributeError") and "CuPy" not in ast.unparse(node):
+                of_a_gpu = re.search("CuPy|CUDA", ast.unparse(node))
+                if name not in (*BREAKDOWNS, "AttributeError") and not of_a_gpu:
                     messages[place] = place if name.endswith("Error") else name
     assert messages
     reached = set()

@@ -28,6 +28,8 @@ FLUSHING = "trisolve._solve.algebra"
 SOLVING = "trisolve._backends.passes", "trisolve._solve.stages", "trisolve._solve.operator"
 SPARSE_METHODS = "__matmul__", "diagonal", "toarray"
 SPARSE_PROPERTIES = "has_canonical_format", "has_sorted_indices"
+_LOWEST = 4096
+_MEMORY = np.frombuffer((ctypes.c_char * 2**56).from_address(_LOWEST), np.uint8)  # All addresses.
 
 
 class ValuesNeededError(Exception):
@@ -58,14 +60,7 @@ class Rehearsal(threading.local):
 
 def memory_at(address, shape, dtype, strides=None):
     """The emulated device's memory as a NumPy array."""
-    shape, dtype = np.atleast_1d(shape).tolist() if shape != () else [], np.dtype(dtype)
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype)
-    if strides is None:
-        strides = [dtype.itemsize * int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
-    whole = np.lib.stride_tricks.as_strided(first.view(f"V{dtype.itemsize}"), shape, strides)
-    return whole.view(dtype)
+    return np.ndarray(shape, dtype, _MEMORY, max(address - _LOWEST, 0), strides)
 
 
 def seen(value):

@@ -13,7 +13,6 @@ from .._data.arrays import array_module, like, on_device, to_host
 from .._data.indexing import index_dtype, taken
 from .._data.maps import EntryMap, located
 from .._data.sparsity import Sparsity, entry_at, rows_of
-from .._data.triangle import outside_pattern
 from .._solve.reading import Source
 from .._types import Array, HostArray
 from ..kernels.cpu import symbolic
@@ -126,9 +125,7 @@ class FactorMap(NamedTuple):
         """A row of the factors as a row of A."""
         return row if self.order is None else int(self.order[row])
 
-    def outside_error(self, source: Source) -> ValueError:
-        """The error for a matrix of this pattern that has a nonzero among ``outside``."""
+    def first_outside(self, source: Source) -> tuple[int, int]:
+        """The row and column of the first nonzero among ``outside``, for an A that has one."""
         offsets = to_host(self.outside)
-        return outside_pattern(
-            entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0]))
-        )
+        return entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0]))

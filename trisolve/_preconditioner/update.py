@@ -15,7 +15,7 @@ from .._data.arrays import like, on_device, to_host
 from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
 from .._data.sparsity import Permutation
-from .._data.triangle import check_size
+from .._data.triangle import check_size, outside_pattern
 from .._solve.analysis import PATTERN_ORDER, Analysis, Maps
 from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
@@ -176,7 +176,7 @@ class Refactoriser:
             if not is_known:
                 raise _OtherListingError
             if is_outside:
-                raise factor_map.outside_error(source)
+                raise outside_pattern(factor_map.first_outside(source))
 
         checks = Checks((is_known, is_outside, is_read), check)
         packs = METHODS[recipe.method].takes_packings and recipe.precision is None
