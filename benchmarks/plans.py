@@ -116,7 +116,7 @@ def figures(matrix, plan_for=None):
     pattern, held = sum(array.nbytes for array in arrays), values.size
     return {
         "tiling": candidate.tiling,
-        "levels": candidate.depth,
+        "levels": candidate.space.depth,
         **single,
         "tiling_8": "the same" if block is candidate else block.tiling,
         "serial_loads_8": wide["serial_loads"],

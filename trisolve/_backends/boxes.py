@@ -29,6 +29,15 @@ class Space(NamedTuple):
     def of(cls, *coordinates: Array) -> "Space":
         return cls(coordinates, [int(own.max()) + 1 if own.size else 0 for own in coordinates])
 
+    @property
+    def levels(self) -> Array:
+        return self.coordinates[0]
+
+    @property
+    def depth(self) -> int:
+        """The number of levels."""
+        return self.extents[0]
+
     def moved(self, move: Callable[[HostArray], Array]) -> "Space":
         return Space(tuple(map(move, self.coordinates)), self.extents)
 

@@ -84,6 +84,9 @@ class Sparsity:
     def diagonal_offsets(self) -> Array:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
+    def off_diagonal_counts(self) -> Array:
+        return (self.indptr[1:] - self.indptr[:-1]).astype(np.int32) - 1
+
     def by_rows_of_a(self, array: Array) -> Array:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
         return array[like(array, self.permutation.rank)] if self.permutation else array

@@ -13,7 +13,6 @@ from scipy.linalg import LinAlgWarning
 from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, ops_for
 from .._data.arrays import array_module, on_device, to_host
-from .._data.formats import FLOAT64, promote
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import Triangle, cut_triangle
@@ -62,10 +61,6 @@ def source_of(A: Matrix, recipe: Recipe, backend: Backend) -> Source:
     return source
 
 
-def in_double(source: Source) -> Array:
-    return ops_for(source.data).packed(source.data, promote(source.data.dtype, FLOAT64))
-
-
 def warn_if_unread(source: Source, recipe: Recipe, is_read: Answer) -> None:
     """Warn if all of A's nonzeros off the diagonal lie in the triangle that ``lower`` ignores.
 
@@ -73,7 +68,7 @@ def warn_if_unread(source: Source, recipe: Recipe, is_read: Answer) -> None:
     """
     if (side := recipe.reads_lower) is None or is_read:
         return
-    nonzero = (in_double(source) != 0) & (source.indices != rows_of(source))
+    nonzero = (source.in_double() != 0) & (source.indices != rows_of(source))
     if nonzero.any() and not (nonzero & ~ignored(source, side)).any():
         depth = 1
         while sys._getframe(depth).f_globals.get("__name__", "").startswith("trisolve."):
@@ -109,7 +104,7 @@ def _attempt(
 ) -> Factors:
     method = METHODS[recipe.method]
     packings = _unpacked(factor_map.lower), _unpacked(factor_map.upper)
-    task = Task(source, in_double(source), factor_map, packings, recipe, checks)
+    task = Task(source, source.in_double(), factor_map, packings, recipe, checks)
     with np.errstate(all="ignore"):  # _finished reports what left the range.
         if scale and recipe.precision is not None:
             lower, upper, shift = equilibrated(method.run, task, method.hermitian)

@@ -16,7 +16,6 @@ from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import PEAK_EXPONENT, Backend
 from .._data.arrays import array_module, on_device, to_host
-from .._data.formats import FLOAT64, promote
 from .._data.indexing import index_dtype, largest_of, taken
 from .._data.sparsity import rows_of
 from .._data.validation import as_dense
@@ -80,10 +79,7 @@ class System:
         with self.active():
             source = source.moved(backend.fetched)
             xp = self.xp = array_module(source.data)
-            values, rows = (
-                backend.packed(source.data, promote(source.data.dtype, FLOAT64)),
-                rows_of(source),
-            )
+            values, rows = source.in_double(), rows_of(source)
             exponents = _row_exponents(values, rows, n)
             self._scaled = source._replace(
                 data=backend.convert(values, dtype, shifts=taken(-exponents, rows))

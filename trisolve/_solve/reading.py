@@ -9,8 +9,9 @@ from typing import NamedTuple
 import scipy.sparse as sp
 
 from .._backends.base import Backend
+from .._backends.choose import ops_for
 from .._data.arrays import array_module, to_host
-from .._data.formats import numeric
+from .._data.formats import FLOAT64, numeric, promote
 from .._data.maps import EntryMap
 from .._data.positions import Positions, cut_positions, sorted_positions
 from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
@@ -37,6 +38,10 @@ class Source(NamedTuple):
 
     def moved(self, move: Callable[[Array], Array]) -> "Source":
         return Source(move(self.data), move(self.indices), move(self.indptr), self.dtype)
+
+    def in_double(self) -> Array:
+        """The values, where they lie."""
+        return ops_for(self.data).packed(self.data, promote(self.data.dtype, FLOAT64))
 
     def to_scipy(self) -> sp.csr_array:
         return sp.csr_array(self.moved(to_host)[:3], shape=(len(self.indptr) - 1,) * 2)

@@ -73,10 +73,8 @@ def factorise(
     index = np.result_type(*(array.dtype for array in maps if array is not None))
     number, n = promote(values.dtype, FLOAT64), lower.sparsity.n
     scratch = gpu.all_ones(CACHE_LINE + upper.sparsity.nnz * number.itemsize, np.uint8)
-    polled, flags = (
-        gpu.all_ones(lower.sparsity.nnz, number) if flip is None else None,
-        Flags(gpu, 3),
-    )
+    polled = gpu.all_ones(lower.sparsity.nnz, number) if flip is None else None
+    flags = Flags(gpu, 3)
     gpu.launch(
         KernelSpec("incomplete", values.dtype, number),
         "factorise",

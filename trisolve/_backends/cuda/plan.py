@@ -25,11 +25,12 @@ class CudaPlan(Plan):
             order = like(arrays.rows, sparsity.permutation.order)
             arrays = arrays._replace(rows=order[arrays.rows])
         self._arrays, self._tiles = Arrays(*gpu.all_persistent(arrays)), len(arrays.tiles) - 1
-        kept: list[Array] = [sources, candidate.levels]  # A factorisation follows the levels.
+        space = candidate.space
+        kept: list[Array] = [sources, space.levels]  # A factorisation follows the levels.
         kept = gpu.all_persistent(kept) if on_device(sources) else kept
         self._sources: Array = kept[0]
         self.levels: Array = kept[1]
-        self._info = {"tiling": candidate.tiling, "levels": candidate.depth, "tiles": self._tiles}
+        self._info = {"tiling": candidate.tiling, "levels": space.depth, "tiles": self._tiles}
 
     @property
     def for_setup(self) -> tuple[Array, ...]:

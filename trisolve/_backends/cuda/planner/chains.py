@@ -72,7 +72,7 @@ def _search(
 
 
 def find_chains(sparsity: Sparsity, levels: HostArray) -> Chains:
-    outer = (np.diff(sparsity.indptr) - 1).astype(np.int32)
+    outer = sparsity.off_diagonal_counts()
     chains = Chains(np.empty_like(outer), np.empty_like(outer), np.empty_like(outer), outer)
     _search(*sparsity.csr, levels, *chains)
     return chains

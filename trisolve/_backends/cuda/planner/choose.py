@@ -6,7 +6,6 @@ from itertools import product
 from typing import NamedTuple, Protocol, TypeVar
 
 from ...._data.sparsity import Sparsity
-from ...._types import Array
 from ...boxes import Space, find_space
 from .cost import COSTS, Estimate, estimate
 from .graph import Graph, SpaceFinder, chained_graph, plain_graph
@@ -40,15 +39,6 @@ class Candidate(NamedTuple):
     graph: Graph
     cut: Cut
     fits_a_grid: bool
-
-    @property
-    def levels(self) -> Array:
-        return self.space.coordinates[0]
-
-    @property
-    def depth(self) -> int:
-        """The number of levels."""
-        return self.space.extents[0]
 
     def is_good_enough(self, stages: int) -> bool:
         """Whether to try no further tiling of a graph with so many stages."""
@@ -88,10 +78,8 @@ def _graphs(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> list
     return [plain]
 
 
-def candidates(
-    sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space
-) -> Iterator[Candidate]:
-    graphs = _graphs(sparsity, columns, space_finder)
+def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
+    graphs = _graphs(sparsity, columns, find_space)
     for graph, tiling in product(graphs, TILINGS):
         yield from _tiled(graph, tiling, graphs[-1].space, columns)
 

@@ -6,7 +6,7 @@ from ...._data.arrays import array_module, like
 from ...._data.indexing import groups_of, index_dtype, inverted, stable_order, starts_of, taken
 from ...._types import Array
 from ....kernels.cpu.jit import kernel
-from .graph import Graph, off_diagonal_counts
+from .graph import Graph
 from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, TILE_FIELDS, VALUE, WARP, Arrays
 from .steps import HEIGHT, KIND, LINKS, LOG_LANES, SUM_LANES, Cut
 
@@ -58,7 +58,7 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     tiles[:, : STEP + 1] = like(rows, cut.tiles)
     first_places = tiles[:, PLACE].copy()
 
-    counts = off_diagonal_counts(sparsity) if graph.chained else graph.outer
+    counts = sparsity.off_diagonal_counts() if graph.chained else graph.outer
     starts = starts_of(taken(counts, rows), index)
     diagonal, place = taken(sparsity.diagonal_offsets, rows).astype(index), groups_of(starts, size)
     left = taken(starts[1:], place) - xp.arange(size, dtype=index)  # In its row, itself included.

@@ -44,15 +44,11 @@ class Graph(NamedTuple):
 
     @property
     def stage(self) -> Array:
-        return self.space.coordinates[0]
+        return self.space.levels
 
     @property
     def stages(self) -> int:
-        return self.space.extents[0]
-
-
-def off_diagonal_counts(sparsity: Sparsity) -> Array:
-    return (sparsity.indptr[1:] - sparsity.indptr[:-1]).astype(np.int32) - 1
+        return self.space.depth
 
 
 def _log_lanes(outer: Array, log_slots: int) -> Array:
@@ -62,8 +58,8 @@ def _log_lanes(outer: Array, log_slots: int) -> Array:
 
 def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> Graph:
     xp, n, strides = array_module(sparsity.indices), sparsity.n, find_strides(sparsity)
-    order = xp.arange(*((0, n, 1) if sparsity.lower else (n - 1, -1, -1)), dtype=np.int32)
-    outer, log_slots = off_diagonal_counts(sparsity), (WARP // columns).bit_length() - 1
+    order = dependency_order(n, sparsity.lower, xp)
+    outer, log_slots = sparsity.off_diagonal_counts(), (WARP // columns).bit_length() - 1
     space, lanes = space_finder(sparsity, strides), _log_lanes(outer, log_slots)
     longest, rows = int(outer.max()) if n else 0, rows_of(sparsity)
     return Graph(sparsity, rows, strides, space, order, None, outer, longest, log_slots, lanes)

@@ -10,7 +10,7 @@ import numpy as np
 from ...._data.arrays import array_module, to_host
 from ...._data.indexing import counts_of, stable_order, taken
 from ...._types import Array
-from .graph import Graph, off_diagonal_counts
+from .graph import Graph
 from .layout import BATCH, LONGEST_RUN, MOST_IN_TABLE, Runs
 
 _IN_CHAIN = 7  # The last rank in a layer.
@@ -46,7 +46,7 @@ def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
         columns["batches"] = batches = taken(later + 1, rows)
         begins[1:] |= batches[1:] != batches[:-1]
     if graph.chained:
-        columns["links"] = taken(off_diagonal_counts(graph.sparsity) - graph.outer, rows)
+        columns["links"] = taken(graph.sparsity.off_diagonal_counts() - graph.outer, rows)
         begins |= keys & 7 == _IN_CHAIN
 
     count, back = len(firsts := xp.flatnonzero(begins)), None

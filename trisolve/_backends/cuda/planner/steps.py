@@ -112,7 +112,7 @@ def _cut_steps(runs: Runs, log_slots: int, steps: Array) -> int:
             step[LINKS], step[ROUNDS], step[FIRST_RUN], step[LAST_RUN] = 0, rounds, first, run - 1
         for index in range(known, count):
             steps[index, LAYER], steps[index, CELL] = layer, cell
-        layer &= 2**30 - 1
+        layer &= 2**30 - 1  # It must fit int32. Only its differences count, and only for speed.
     return count
 
 
