@@ -18,7 +18,9 @@ from .products import multiply, sample
 from .tilings import choose
 
 # More columns pay for lanes of their own, and the matrix's own order streams them best.
-PACKED_COLUMNS = 3
+PACKED_COLUMNS = 4
+# Each width of the packed kernel takes seconds to compile, which fewer entries do not repay.
+PACKED_BLOCK_ENTRIES = 20_000
 _NO_CONTEXT = nullcontext()
 
 
@@ -53,7 +55,11 @@ class CpuBackend(HostOps):
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Choose the packed plan for few columns, unless packing would serve a single solve."""
-        return planned(1 if k <= PACKED_COLUMNS and not once else COLUMNS)
+        if k <= PACKED_COLUMNS and not once:
+            packed = planned(1)
+            if k == 1 or packed.entries >= PACKED_BLOCK_ENTRIES:
+                return packed
+        return planned(COLUMNS)
 
     def direct(self, matrix: Compressed, data: Array, b: HostArray, dtype: DType) -> HostArray:
         indptr, indices, data = (

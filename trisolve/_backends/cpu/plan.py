@@ -13,6 +13,7 @@ from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
+from ...kernels.cpu.lanes import as_rows
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
 from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
 from ...kernels.cpu.sources import find_sources
@@ -64,8 +65,13 @@ class PackedPlan(Plan):
         threading = parallelism, most, bool(threads)
         return cls(*arrays, tiling.tickets(), sparsity.permutation, tiling.name, *threading)
 
+    @property
+    def entries(self) -> int:
+        """How many values it reads, padding included."""
+        return int(self.tiles[-1, VALUES])
+
     def sources(self, sparsity: Sparsity) -> HostArray:
-        sources = np.full(self.tiles[-1, VALUES], ZERO, sparsity.offset_dtype)
+        sources = np.full(self.entries, ZERO, sparsity.offset_dtype)
         find_sources(*sparsity.csr, self.tiles, self.code, sources)
         return sources
 
@@ -102,11 +108,6 @@ class PackedPlan(Plan):
         self, values: HostArray, b: HostArray, dtype: DType, out: Out = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
-        if b.ndim == 1:
-            solve = solve_tiles if self.most_threads == 1 else self._solve_together
-            solve(self.tiles, self.lines, self.code, carrier(values), b, carrier(x))
-        elif b.shape[1] == 1:
-            self.substitute(values, b.ravel(), dtype, x.ravel())
-        else:
-            np.stack([self.substitute(values, column.copy(), dtype) for column in b.T], 1, out=x)
+        solve = solve_tiles if self.most_threads == 1 else self._solve_together
+        solve(self.tiles, self.lines, self.code, carrier(values), as_rows(b), as_rows(carrier(x)))
         return x

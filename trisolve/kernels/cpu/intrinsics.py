@@ -71,11 +71,15 @@ def word(builder: Builder, array: Value, at: Value) -> ir.Value:
     return extend(builder.load(builder.gep(array.ir, [at.ir])), I64)
 
 
+def prefetch_at(builder: Builder, address: ir.Value) -> None:
+    address = builder.bitcast(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
+
+
 @operation(lambda array, at: types.none)
 def prefetch(builder: Builder, array: Value, at: Value) -> None:
     """Ask for the cache line of array[at], which may lie outside the array."""
-    address = builder.bitcast(builder.gep(array.ir, [at.ir]), ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
+    prefetch_at(builder, builder.gep(array.ir, [at.ir]))
 
 
 @operation(lambda: types.none)

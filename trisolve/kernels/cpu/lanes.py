@@ -4,18 +4,34 @@ A ``Lanes`` value holds a few numbers; complex ones are interleaved. LLVM maps t
 to whatever the processor has, so the order of operations is the same everywhere. Loads widen to the
 dtype of the array ``like`` and stores round to the array's own. Indices count elements of the
 flattened array and are not checked.
+
+An element may be a row of a few right-hand sides, from ``as_rows``. A lane then holds the whole
+row, and each of its numbers goes through the same operations as if it were alone.
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from .emit import component, convert, element, escape, filled, magnitude, shaped
-from .intrinsics import I32, I64, Builder, Value, call, operation
+from ..._types import DType, HostArray
+from .emit import (
+    columns_of,
+    component,
+    convert,
+    element,
+    escape,
+    filled,
+    magnitude,
+    number_of,
+    shaped,
+)
+from .intrinsics import I32, I64, Builder, Value, call, operation, prefetch_at
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
@@ -33,8 +49,31 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, _vector(kind.dtype, kind.count))
 
 
+@cache
+def _row_dtype(dtype: DType, columns: int) -> DType:
+    return np.dtype([("row", dtype, (columns,))])
+
+
+def as_rows(block: HostArray) -> HostArray:
+    """A view of a vector, or of a row-major block, that has one element for each row."""
+    if block.ndim == 1:
+        return block
+    columns = block.shape[1]
+    return block.ravel() if columns == 1 else block.ravel().view(_row_dtype(block.dtype, columns))
+
+
+def _reals(dtype: types.Type) -> int:
+    """How many real parts one number has."""
+    return 2 if isinstance(number_of(dtype), types.Complex) else 1
+
+
 def _parts(dtype: types.Type) -> int:
-    return 2 if isinstance(dtype, types.Complex) else 1
+    """How many real parts one element has."""
+    return _reals(dtype) * columns_of(dtype)
+
+
+def _loaded(array: types.Array, like: types.Array, count: int) -> Lanes:
+    return Lanes(like.dtype if columns_of(array.dtype) > 1 else number_of(like.dtype), count)
 
 
 def _vector(dtype: types.Type, count: int) -> ir.VectorType:
@@ -55,9 +94,11 @@ def _splat(builder: Builder, scalar: ir.Value, count: int) -> ir.Value:
     return _pick(builder, one, [0] * count)
 
 
-def _repeated(builder: Builder, vector: ir.Value, like: ir.Value) -> ir.Value:
-    """One number, real or complex, in every lane of ``like``."""
-    return _pick(builder, vector, (i % vector.type.count for i in range(like.type.count)))
+def _repeated(builder: Builder, vector: ir.Value, like: ir.Value, reals: int = 1) -> ir.Value:
+    """Each number, of so many real parts, as often in a row as it takes to fill ``like``."""
+    times = like.type.count // vector.type.count
+    places = (i // reals // times * reals + i % reals for i in range(like.type.count))
+    return _pick(builder, vector, places)
 
 
 def _any(builder: Builder, flags: ir.Value) -> ir.Value:
@@ -123,7 +164,7 @@ def _first(builder: Builder, live: Value, dtype: types.Type) -> ir.Value:
     return builder.icmp_signed("<", lanes, _splat(builder, live.ir, lanes.type.count))
 
 
-@operation(lambda array, at, like, count: Lanes(like.dtype, count.literal_value))
+@operation(lambda array, at, like, count: _loaded(array, like, count.literal_value))
 def load(builder: Builder, array: Value, at: Value, like: Value, count: Value) -> ir.Value:
     """array[at : at + count]."""
     return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
@@ -237,15 +278,25 @@ def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
 def constant(builder: Builder, like: Value, number: Value, count: Value) -> ir.Value:
     """A real whole number in every lane."""
-    lane = [float(number.kind.literal_value), 0.0][: _parts(like.kind.dtype)]
-    lanes = count.kind.literal_value
-    return ir.Constant(_vector(like.kind.dtype, lanes), lane * lanes)
+    dtype, lanes = like.kind.dtype, count.kind.literal_value
+    one = [float(number.kind.literal_value), 0.0][: _reals(dtype)]
+    return ir.Constant(_vector(dtype, lanes), one * columns_of(dtype) * lanes)
 
 
 @operation(lambda like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
 def zero_columns(builder: Builder, like: Value, live: Value) -> ir.Value:
     """Zeros, as many as ``load_columns`` gives."""
     return _vector(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
+
+
+@operation(lambda array, row: types.none)
+def prefetch_line(builder: Builder, array: Value, row: Value) -> None:
+    """Ask for the WIDTH rows around this one. In float64, each column adds a cache line."""
+    columns = columns_of(array.kind.dtype)
+    first = row.ir if columns == 1 else builder.and_(row.ir, I64(-WIDTH))
+    start = _address(builder, array, first, ir.IntType(8))
+    for line in range(columns):
+        prefetch_at(builder, builder.gep(start, [I64(64 * line)]))
 
 
 @operation(lambda value: types.boolean)
@@ -259,7 +310,7 @@ def _multiply_add(
     def fused(*operands: ir.Value) -> ir.Value:
         return call(builder, "llvm.fmuladd", x.type, [x.type], *operands)
 
-    if _parts(dtype) == 1:
+    if _reals(dtype) == 1:
         return fused(a, x, addend)
     places = range(x.type.count)
     real, imaginary = (_pick(builder, a, (i & ~1 | part for i in places)) for part in (0, 1))
@@ -271,7 +322,7 @@ def _multiply_add(
 @operation(lambda total, a, x: total)
 def minus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Value:
     """total - a x, fused where the processor can. A single a serves every lane."""
-    factor = builder.fneg(_repeated(builder, a.ir, x.ir))
+    factor = builder.fneg(_repeated(builder, a.ir, x.ir, _reals(x.kind.dtype)))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
 
 
@@ -296,7 +347,9 @@ def _divide_real(builder: Builder, total: ir.Value, diagonal: ir.Value, limit: f
 
     def mend() -> ir.Value:
         quotient = builder.fdiv(total, _repeated(builder, diagonal, total))
-        return quotient if extreme.type.count == 1 else builder.select(extreme, quotient, product)
+        if extreme.type.count == 1:
+            return quotient
+        return builder.select(_repeated(builder, extreme, total), quotient, product)
 
     return _rarely(builder, _any(builder, extreme), product, mend)
 
@@ -321,8 +374,8 @@ def _divide_complex(
     squares = builder.fmul(near_one, near_one)
     signs = ir.Constant(diagonal.type, [1.0, -1.0] * (diagonal.type.count // 2))
     modulus = builder.fadd(squares, _pick(builder, squares, swap))
-    reciprocal = _repeated(builder, builder.fdiv(builder.fmul(near_one, signs), modulus), total)
-    scaled = builder.fmul(total, _repeated(builder, scale, total))
+    reciprocal = _repeated(builder, builder.fdiv(builder.fmul(near_one, signs), modulus), total, 2)
+    scaled = builder.fmul(total, _repeated(builder, scale, total, 2))
     return _multiply_add(builder, reciprocal, scaled, filled(total, -0.0), dtype)
 
 
@@ -334,7 +387,7 @@ def divided(builder: Builder, total: Value, diagonal: Value) -> ir.Value:
     is used only where both it and the diagonal are normal numbers.
     """
     dtype = total.kind.dtype
-    if _parts(dtype) == 2:
+    if _reals(dtype) == 2:
         return _divide_complex(builder, total.ir, diagonal.ir, dtype)
-    limit = 2.0**1022 if dtype == types.float64 else 2.0**126
+    limit = 2.0**1022 if component(dtype) == types.float64 else 2.0**126
     return _divide_real(builder, total.ir, diagonal.ir, limit)

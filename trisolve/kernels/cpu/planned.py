@@ -1,14 +1,14 @@
 """The planned CPU solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x.
 
 ``tiles`` and ``encode`` describe the plan. b is in the arithmetic's format and x in ``precision``.
-x may be b.
+x may be b. Their elements are numbers, or rows of a few right-hand sides.
 """
 
 from ..._types import Array
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
-from .intrinsics import prefetch, word
+from .intrinsics import word
 from .jit import helper, kernel
-from .lanes import constant
+from .lanes import constant, prefetch_line
 from .slices import solve_chain, solve_pack, solve_row, solve_spread, solve_stencil, solve_strip
 from .tickets import NONE_LEFT, mark_done, take_ticket
 from .tiles import BASE, CODE, LINES, VALUES
@@ -22,8 +22,8 @@ LINES_AHEAD, LINES_AHEAD_IN_ONE = 256, 128
 def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> int:
     """Never past the ``last``: another thread may be writing to the lines of the next tile."""
     row = word(lines, min(line, last))
-    prefetch(b, row)
-    prefetch(x, row)
+    prefetch_line(b, row)
+    prefetch_line(x, row)
     return line + 1
 
 
