@@ -18,7 +18,12 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_ENABLE_X64", "1")
 
 HAS_CUDA_TOOLS = bool(find_spec("cupy") and shutil.which("g++"))
-OPT_IN = {"gpu", "matrices", "huge"}  # Marks of tests that run only with the option of that name.
+OPT_IN = {
+    "gpu",
+    "matrices",
+    "huge",
+    "libraries",
+}  # Marks that run only with the option of that name.
 
 
 def pytest_addoption(parser):
@@ -26,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to test on")
     parser.addoption("--campaign", type=int, default=40, help="the number of seeded random cases")
     parser.addoption("--huge", action="store_true", help="use 26 GB of address space, on Linux")
+    parser.addoption("--libraries", action="store_true", help="take other libraries' factors")
     parser.addoption("--large", action="store_true", help="emulate the large matrices too")
     parser.addoption("--no-pool", action="store_true", help="let a sanitizer see each array's ends")
     parser.addoption("--failures-at-once", action="store_true", help="print each as it happens")

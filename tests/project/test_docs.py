@@ -20,7 +20,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    """Its blocks of Python, but for the recipes that ``test_recipes.py`` runs."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    return [code for code in blocks if not re.search("sksparse|scikits|qdldl|csrilu02", code)]
 
 
 def run_doctest(text, name, names):
@@ -30,7 +32,15 @@ def run_doctest(text, name, names):
     assert not failed
 
 
-@pytest.mark.parametrize("name", [*trisolve.__all__, "TriangularSolver.solve_sparse"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *trisolve.__all__,
+        "TriangularSolver.solve_sparse",
+        "TriangularSolver.to",
+        "Preconditioner.split",
+    ],
+)
 def test_a_docstrings_examples_hold(name):
     names = {"np": np, "scipy": scipy, "trisolve": trisolve}
     run_doctest(attrgetter(name)(trisolve).__doc__, name, names)

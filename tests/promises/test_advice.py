@@ -32,6 +32,7 @@ ISOLATED = sp.block_diag([PATH, [[0.0]]], format="csr")
 MASKED = np.ma.array([0.0, 4], mask=[True, False])
 MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
+PACKED, TURN = np.array([[4, 2], [0.5, 4]]), np.eye(3)[[1, 2, 0]]
 FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
@@ -48,6 +49,10 @@ class Variable:
 
 def ones(x):
     return np.array_equal(x, [1, 1])
+
+
+def inverts(M, A):
+    return np.array_equal(M @ A, np.eye(len(A)))
 
 
 def helps(M, A):
@@ -308,8 +313,13 @@ CASES = {
     ),
     "no diagonal in a factor": (
         lambda: from_factors(STRICT, np.eye(2)),
+        "pass unit_diagonal=True",
+        lambda: ones(from_factors(STRICT, np.eye(2), unit_diagonal=True).solve([1, 2.5])),
+    ),
+    "no diagonal in U": (
+        lambda: from_factors(np.eye(2), STRICT.T),
         "add the identity",
-        lambda: ones(from_factors(STRICT + np.eye(2), np.eye(2)).solve([1, 2.5])),
+        lambda: ones(from_factors(np.eye(2), STRICT.T + np.eye(2)).solve([2.5, 1])),
     ),
     "new size": (
         lambda: Solver(np.eye(3)).with_values(L),
@@ -453,6 +463,101 @@ CASES = {
         "range of float16. It succeeds with scale=True",
         lambda: helps(ilu(1e9 * F, factor_precision="float16", scale=True), 1e9 * F),
     ),
+    "packed factors": (
+        lambda: from_factors(PACKED, PACKED),
+        r"pass scipy.sparse.tril\(W\), scipy.sparse.triu\(W\) and unit_diagonal=True",
+        lambda: ones(from_factors(sp.tril(PACKED), sp.triu(PACKED), unit_diagonal=True) @ [6, 7]),
+    ),
+    "packed factors that look like a permuted triangle": (
+        lambda: from_factors(MIXED, MIXED),
+        "packed into one matrix W",
+        lambda: (
+            from_factors(sp.tril(MIXED), sp.triu(MIXED), unit_diagonal=True) @ [3, 4, 2, 6] == 1
+        ).all(),
+    ),
+    "a Cholesky factor below what is left of A": (
+        lambda: from_factors([[2, 2], [1, 2]]),
+        r"for a Cholesky factor, tril\(W\) alone",
+        lambda: ones(from_factors(sp.tril([[2, 2], [1, 2]])) @ [6, 7]),
+    ),
+    "upper factor as L": (
+        lambda: from_factors([[2, 1j], [0, 2]]),
+        r"pass R.T.conj\(\) as L",
+        lambda: ones(from_factors(np.array([[2, 1j], [0, 2]]).T.conj()) @ [4 + 2j, 5 - 2j]),
+    ),
+    "vector as U": (
+        lambda: from_factors(L, [1, 0]),
+        "a permutation as perm=, and the diagonal of L D L.H as D=",
+        lambda: (
+            ones(from_factors(L, perm=[1, 0]) @ [19, 6])
+            and ones(from_factors(L, D=[4, 1]) @ [24, 28])
+        ),
+    ),
+    "permutation matrix as U": (
+        lambda: from_factors(np.tri(3), TURN),
+        r"pass perm=P @ numpy.arange\(n\)",
+        lambda: inverts(
+            from_factors(np.tri(3), perm=TURN @ np.arange(3)),
+            TURN.T @ np.tri(3) @ np.tri(3).T @ TURN,
+        ),
+    ),
+    **{
+        f"permutation matrix as perm, {form.__name__}": (
+            lambda form=form: from_factors(np.tri(3), perm=form(TURN)),
+            r"array of indices.* P @ A @ Q they are P @ numpy.arange\(n\) and Q.T @ numpy.arange",
+            lambda form=form: inverts(
+                from_factors(
+                    np.tri(3), perm=(form(TURN) @ np.arange(3), form(TURN).T @ np.arange(3))
+                ),
+                TURN.T @ np.tri(3) @ np.tri(3).T @ TURN.T,
+            ),
+        )
+        for form in (np.array, sp.csc_array)
+    },
+    "permutation matrix of two rows as perm": (
+        lambda: from_factors(L, perm=[[0, 1], [1, 0]]),
+        r"or a tuple \(rows, columns\)",
+        lambda: ones(from_factors(L, np.eye(2), perm=([0, 1], [1, 0])) @ b),
+    ),
+    "matrix as equilibration": (
+        lambda: from_factors(L, equilibration=sp.diags_array([1.0, 2])),
+        r"of a diagonal matrix, its .diagonal\(\)",
+        lambda: ones(
+            from_factors(L, equilibration=sp.diags_array([1.0, 2]).diagonal()) @ [5, 5.25]
+        ),
+    ),
+    "zero in the equilibration": (
+        lambda: from_factors(L, np.eye(2), equilibration=([1, 0], None)),
+        r"entry 1 of equilibration\[0\] is 0; pass 2 real numbers r, finite and nonzero",
+        lambda: ones(from_factors(L, np.eye(2), equilibration=([1, 5], None)) @ [2, 1]),
+    ),
+    "D of another size": (
+        lambda: from_factors(L, D=[[4], [1]]),
+        r"pass a vector of shape \(2,\), or a diagonal matrix",
+        lambda: ones(from_factors(L, D=np.diag([4, 1])) @ [24, 28]),
+    ),
+    "D with a pivot of two rows": (
+        lambda: from_factors(np.eye(2), D=SWAP),
+        r"entry \(0, 1\) is 2.0.*use from_superlu\(splu\(A\)\)",
+        lambda: pivoted(SWAP),
+    ),
+    "zero in D": (
+        lambda: from_factors(np.tri(2), D=[1, 0]),
+        r"entry 1 is zero. Factorise A \+ s \*",
+        lambda: helps(
+            shifted(lambda A: from_factors(np.linalg.cholesky(A)), np.ones((2, 2))), np.ones((2, 2))
+        ),
+    ),
+    "D out of range": (
+        lambda: from_factors(*[np.float32([[2.0**100]])] * 2, D=np.float32([2.0**100])),
+        "range of float32; pass D in double precision",
+        lambda: from_factors(*[np.float32([[2.0**100]])] * 2, D=[2.0**100]) @ [2.0**300] == 1,
+    ),
+    "D out of the range of double precision": (
+        lambda: from_factors([[1]], [[2.0**-600]], D=[2.0**-600]),
+        "divide both D and b by a number",
+        lambda: from_factors([[1]], [[2.0**-600]], D=[1]) @ [2.0**-1000 / 2.0**-600] == 2.0**200,
+    ),
     "factors of two sizes": (
         lambda: from_factors(L, np.eye(3)),
         "factors of one matrix",
@@ -471,8 +576,11 @@ CASES = {
     ),
     "scaled rows": (
         lambda: from_superlu(look_alike(solve=lambda v: np.linalg.solve(L, v / [2, 5]))),
-        r"pass scipy.sparse.linalg.splu\(A\)",
-        lambda: pivoted(L),
+        r"pass scipy.sparse.linalg.splu\(A\), or give its parts to from_factors.*equilibration=",
+        lambda: (
+            pivoted(L)
+            and ones(from_factors(L, np.eye(2), equilibration=([1 / 2, 1 / 5], None)) @ [4, 25])
+        ),
     ),
     "later format": (
         lambda: loaded(Solver(L), version=99),

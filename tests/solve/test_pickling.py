@@ -28,6 +28,10 @@ def operators(version=VERSION):
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
     if version > 2:
         later["reordered"] = trisolve.TriangularSolver(MIXED, reorder=True, precision="float32")
+    if version > 6:
+        frame = {"perm": ([1, 2, 0], [2, 1, 0]), "equilibration": ([1, 2, 3], [4, 5, 6])}
+        later["scaled"] = trisolve.from_factors(sp.tril(A), D=[1, -2, 3], **frame)
+        later["first"], later["second"] = later["scaled"].split()
     if version > 5:
         later["one-sided"] = trisolve.ssor(ONE_SIDED)
         later["underflown"] = trisolve.ilu(A * 2.0**-30 + np.eye(3), factor_precision="float16")

@@ -126,7 +126,7 @@ class ArrayOps(Protocol):
         """The array as kernels take it, in a dtype that holds its values; itself if it is so."""
 
     def permute(self, source: Array, order: Array, dtype: DType, out: Out) -> Array:
-        """The rows source[order], rounded to ``dtype``. ``out`` is as for ``convert``."""
+        """The rows source[order], rounded to ``dtype``. ``out`` lies apart from ``source``."""
 
     def gather(
         self, values: Array, entries: EntryMap | None, dtype: DType, persistent: bool = False
@@ -159,6 +159,7 @@ class ArrayOps(Protocol):
         source: Array,
         dtype: DType,
         *,
+        factors: Array | None = None,
         shifts: Array | None = None,
         peaks: Array | None = None,
         undo: bool = False,
@@ -166,11 +167,12 @@ class ArrayOps(Protocol):
         round_to_odd: bool = False,
         out: Out = None,
     ) -> Array:
-        """Row-major round(source[i, j] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
+        """Row-major round(source[i, j] factors[i] 2^(shifts[i] + PEAK_EXPONENT - peaks[j])).
 
-        ``undo`` negates the columns' part of the exponent. ``round_to_odd`` is for a float32
-        value on its way to 16 bits. If there is nothing to do, the result is ``source`` itself.
-        ``out`` may have any layout, and lies apart from ``source``.
+        ``factors`` are float64. ``undo`` negates the columns' part of the exponent.
+        ``round_to_odd`` is for a float32 value on its way to 16 bits. If there is nothing to do,
+        the result is ``source`` itself. ``out`` may have any layout, and is ``source`` or lies
+        apart from it.
         """
 
 

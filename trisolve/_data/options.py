@@ -24,6 +24,14 @@ def as_count(value: object, name: str) -> int:
     raise ValueError(f"{name}={value!r} is not a count; pass a whole number from 1 up")
 
 
+def as_device(device: object) -> str | None:
+    if device is None or (
+        isinstance(device, str) and re.fullmatch("cpu|auto|cuda(:[0-9]+)?", device)
+    ):
+        return device
+    raise ValueError(f"device={device!r} is not known; use 'cpu', 'cuda', 'cuda:N', 'auto' or None")
+
+
 @dataclass(frozen=True)
 class Options:
     precision: DType | None
@@ -41,17 +49,11 @@ class Options:
         device: str | None,
         threads: int | None,
     ) -> "Options":
-        if device is not None and not (
-            isinstance(device, str) and re.fullmatch("cpu|auto|cuda(:[0-9]+)?", device)
-        ):
-            raise ValueError(
-                f"device={device!r} is not known; use 'cpu', 'cuda', 'cuda:N', 'auto' or None"
-            )
         return cls(
             None if precision is None else as_format(precision, "precision"),
             None if storage is None else as_format(storage, "storage"),
             as_flag(scale, "scale"),
-            device,
+            as_device(device),
             None if threads is None else as_count(threads, "threads"),
         )
 

@@ -62,24 +62,39 @@ def cut_triangle(matrix: sp.csr_array, lower: bool, dtype: DType) -> tuple[Trian
     return Triangle(Sparsity(part[0], part[1], lower), part[2], dtype), wrong_side
 
 
+def _is_permutation(matrix: sp.csr_array) -> bool:
+    n, columns = matrix.shape[0], matrix.indices[matrix.data != 0]
+    return len(columns) == first_missing(columns) == n and bool((matrix.sum(axis=1) == 1).all())
+
+
 def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
     """The advice for a matrix that has a nonzero outside the triangle asked for."""
+    is_factor = name in ("L", "U")
     if cut_triangle(matrix, not lower, matrix.dtype)[1] < 0:
-        if name in ("A", PATTERN):
+        if not is_factor:
             return f"It is the other triangle, which takes lower={not lower}"
-        return "It is the other triangle; pass the lower factor as L and the upper one as U"
+        return (
+            "It is the other triangle; pass the lower factor as L and the upper one as U, or for "
+            "the one factor of R^H R, pass R.T.conj() as L"
+        )
+    if is_factor and _is_permutation(matrix):
+        return "It is a permutation P; leave it out, and pass perm=P @ numpy.arange(n)"
+    unpack = (
+        "For an LU that is packed into one matrix W, pass scipy.sparse.tril(W), "
+        "scipy.sparse.triu(W) and unit_diagonal=True; for a Cholesky factor, tril(W) alone"
+    )
     if is_permuted_triangle(matrix):
         call = "Pattern(A" if name == PATTERN else f"TriangularSolver({name}"
         return (
             f"It is a triangle in another order of the unknowns; use {call}, reorder=True), "
             "with any unit_diagonal= that you gave and without lower="
-        )
+        ) + f". {unpack}" * is_factor
+    if is_factor:
+        return unpack
     cut = "the triangle you mean (scipy.sparse.tril or triu)"
     if name == PATTERN:
         return f"Stored zeros count, so drop any with A.eliminate_zeros(). Otherwise pass {cut}"
-    if name == "A":
-        cut += ", or name it with lower= and ignore the other with check_triangular=False"
-    return f"Pass {cut}"
+    return f"Pass {cut}, or name it with lower= and ignore the other with check_triangular=False"
 
 
 def _checked_cut(
@@ -105,7 +120,7 @@ def _checked_cut(
 
 
 def singular(row: int, name: str = "A") -> LinAlgError:
-    remedy = "pass unit_diagonal=True" if name in ("A", PATTERN) else "add the identity"
+    remedy = "add the identity" if name == "U" else "pass unit_diagonal=True"
     fault = "missing. Store it" if name == PATTERN else "zero or missing. Give it a nonzero value"
     return LinAlgError(
         f"{name} is singular: the diagonal of row {row} is {fault}, "

@@ -9,8 +9,9 @@ from .._data.validation import as_matrix
 from .._types import ArrayLike
 from .factor_map import nonzero_among
 from .factorise import factorise, source_of, warn_if_unread
+from .frame import Frame
 from .methods import METHODS
-from .operator import Contents, Preconditioner, folded_order, orders_of
+from .operator import Contents, Preconditioner
 from .recipe import Recipe
 from .structure import as_ordering, structure_of
 from .update import Refactoriser
@@ -25,14 +26,14 @@ def _from_matrix(
     def build(backend: Backend) -> Preconditioner:
         source = source_of(A, recipe, backend)
         structure = structure_of(source, recipe, order, METHODS[recipe.method].hermitian)
-        orders = orders_of(structure.order)
-        shared = Refactoriser.of(recipe, structure, folded_order(orders, backend), backend)
+        frame = Frame.of_ordering(structure.order)
+        shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
         del structure  # Planning needs the memory.
         factor_map = shared.factor_map(source)
         factors = factorise(source, factor_map, recipe, options.scale)
         warn_if_unread(source, recipe, nonzero_among(source, factor_map.probe))
         del source, factor_map
-        return Preconditioner(Contents(factors, recipe, orders), options, backend, shared)
+        return Preconditioner(Contents(factors, recipe, frame), options, backend, shared)
 
     return set_up(backend, build)
 

@@ -61,6 +61,14 @@ def source_of(A: Matrix, recipe: Recipe, backend: Backend) -> Source:
     return source
 
 
+def warn(message: str) -> None:
+    """Warn of a call that is legal but almost surely a mistake, at the user's own line."""
+    depth = 1
+    while sys._getframe(depth).f_globals.get("__name__", "").startswith("trisolve."):
+        depth += 1
+    warnings.warn(message, LinAlgWarning, stacklevel=depth + 1)
+
+
 def warn_if_unread(source: Source, recipe: Recipe, is_read: Answer) -> None:
     """Warn if all of A's nonzeros off the diagonal lie in the triangle that ``lower`` ignores.
 
@@ -70,14 +78,9 @@ def warn_if_unread(source: Source, recipe: Recipe, is_read: Answer) -> None:
         return
     nonzero = (source.in_double() != 0) & (source.indices != rows_of(source))
     if nonzero.any() and not (nonzero & ~ignored(source, side)).any():
-        depth = 1
-        while sys._getframe(depth).f_globals.get("__name__", "").startswith("trisolve."):
-            depth += 1
-        warnings.warn(
+        warn(
             f"A's nonzeros off the diagonal all lie in the triangle that lower={side} ignores, so "
-            f"M is only a diagonal; build it with lower={not side}, or pass A.T.conj()",
-            LinAlgWarning,
-            stacklevel=depth + 1,
+            f"M is only a diagonal; build it with lower={not side}, or pass A.T.conj()"
         )
 
 

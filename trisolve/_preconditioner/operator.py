@@ -1,4 +1,4 @@
-"""``Preconditioner``: two triangular solves between two permutations, and their stored form."""
+"""``Preconditioner``: two triangular solves inside a frame, and their stored form."""
 
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -9,23 +9,26 @@ from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
 from .._backends.choose import backend_for, set_up
+from .._data.arrays import on_device
 from .._data.indexing import inverted
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
-from .._data.sparsity import Permutation
 from .._data.validation import as_matrix, as_permutation
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.pickling import damaged, validating
-from .._solve.stages import Permute, Stage, Substitute
+from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray
 from .factorise import Factors
+from .frame import Frame
+from .halves import Half
 from .methods import METHODS
+from .parts import as_scale
 from .recipe import Recipe
 from .structure import Structure
 from .update import LoadedFactors, Refactoriser
 
-Orders: TypeAlias = tuple[HostArray, HostArray] | None  # SuperLU's perm_r and perm_c.
+Around: TypeAlias = tuple[list[Stage], list[Stage]]  # The stages before the solves, and after.
 
 
 class Contents(NamedTuple):
@@ -33,32 +36,8 @@ class Contents(NamedTuple):
 
     factors: Factors
     recipe: Recipe
-    orders: Orders = None
+    frame: Frame
     structure: Structure | None = None  # By default that of the factors.
-
-
-def orders_of(order: HostArray | None) -> Orders:
-    """``perm_r`` and ``perm_c`` for the factors of A[order][:, order]."""
-    return None if order is None else (rank := inverted(order), rank)
-
-
-def folded_order(orders: Orders, backend: Backend) -> Permutation | None:
-    """The permutation that the plans follow, if they can."""
-    if orders and orders[0] is orders[1] and backend.folds_order:
-        return Permutation.of(orders[0]).inverse
-    return None
-
-
-def _permutes(orders: Orders, backend: Backend) -> list[Stage]:
-    """The stages before and after the solves, for plans that follow no order."""
-    if orders is None:
-        return []
-    rows, columns = orders
-    into = Permutation(*map(backend.persistent, Permutation.of(rows).inverse))
-    back = into.inverse
-    if rows is not columns:
-        back = Permutation(*map(backend.persistent, Permutation.of(columns)))
-    return [Permute(backend, into), Permute(backend, back)]
 
 
 class Preconditioner(Inverse):
@@ -70,7 +49,8 @@ class Preconditioner(Inverse):
     Attributes
     ----------
     L, U : scipy.sparse.csr_array
-        Copies of the factors, before they are rounded to `storage`.
+        Copies of the factors, before they are rounded to `storage`. Any D and any scaling are
+        inside them, so ``L @ U`` stands for A as `perm_r` and `perm_c` permute it.
     perm_r, perm_c : ndarray or None
         The row and the column of ``L U`` that each of A's becomes, as in SuperLU. An ordering
         ``perm`` is ``numpy.argsort(perm_c)``.
@@ -93,41 +73,38 @@ class Preconditioner(Inverse):
         shared: Refactoriser | None = None,
     ) -> None:
         """Call it inside ``backend.active()``. ``shared`` is for a builder that has made it."""
-        factors, recipe, orders, structure = contents
-        orders = (orders[0],) * 2 if orders and np.array_equal(*orders) else orders
+        factors, recipe, frame, structure = contents
         if shared is None:
             upper = factors.upper.sparsity if factors.upper else None
             structure = structure or Structure(factors.lower.sparsity, upper, None)
-            shared = Refactoriser.of(recipe, structure, folded_order(orders, backend), backend)
-        permutes = [] if shared.is_folded else _permutes(orders, backend)
-        self._set_up(shared.load(factors, options, is_first=True), shared, orders, permutes)
+            shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
+        around = frame.stages(backend, shared.is_folded)
+        self._set_up(shared.load(factors, options, is_first=True), shared, frame, around)
 
     def _set_up(
-        self, loaded: LoadedFactors, shared: Refactoriser, orders: Orders, permutes: list[Stage]
+        self, loaded: LoadedFactors, shared: Refactoriser, frame: Frame, around: Around
     ) -> None:
         lower, *upper = loaded.values
         second = Substitute(upper[0]) if upper else Substitute(lower).flipped(True, True)
-        super().__init__(
-            lower.dtype, [*permutes[:1], Substitute(lower), second, *permutes[1:]], lower
-        )
-        self._loaded, self._shared, self._orders, self._permutes = loaded, shared, orders, permutes
+        super().__init__(lower.dtype, [*around[0], Substitute(lower), second, *around[1]], lower)
+        self._loaded, self._shared, self._frame, self._around = loaded, shared, frame, around
 
     @property
     def L(self) -> sp.csr_array:
-        return self._values.triangle.to_scipy()
+        return self._frame.unscaled(self._values.triangle.to_scipy(), 0)
 
     @property
     def U(self) -> sp.csr_array:
-        _, *upper = self._loaded.values
-        return upper[0].triangle.to_scipy() if upper else self.L.conj().T.tocsr()
+        last = self._loaded.values[-1].triangle.to_scipy()
+        return self._frame.unscaled(last if self._loaded.values[1:] else last.conj().T.tocsr(), 1)
 
     @property
     def perm_r(self) -> HostArray | None:
-        return self._orders[0].copy() if self._orders else None
+        return self._frame.orders[0].copy() if self._frame.orders else None
 
     @property
     def perm_c(self) -> HostArray | None:
-        return self._orders[1].copy() if self._orders else None
+        return self._frame.orders[1].copy() if self._frame.orders else None
 
     @property
     def shift(self) -> float | None:
@@ -137,16 +114,43 @@ class Preconditioner(Inverse):
     def info(self) -> dict[str, Any]:
         """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
         parts = {"LU"[side]: values.info for side, values in enumerate(self._loaded.values)}
-        orders = sum(array.nbytes for array in arrays_in(self._permutes))
+        on_gpu = self._backend.name != "cpu"
+        frame = sum(a.nbytes for a in arrays_in(self._around) if on_device(a) == on_gpu)
         return {
             "method": self._shared.recipe.name,
             "device": self._backend.name,
-            "bytes": orders + sum(part["bytes"] for part in parts.values()),
+            "bytes": frame + sum(part["bytes"] for part in parts.values()),
             "device_bytes": device_bytes(vars(self)),
             "host_bytes": host_bytes(vars(self)),
             "underflows": self._loaded.underflows + sum(p["underflows"] for p in parts.values()),
             **parts,
         }
+
+    def split(self) -> tuple[Inverse, Inverse]:
+        """Return two operators with ``M @ b == second @ (first @ b)``. They share M's memory.
+
+        Returns
+        -------
+        first : LinearOperator
+            It scales and permutes the rows, and solves with L.
+        second : LinearOperator
+            It does the rest. Where M is built as Hermitian positive definite it is ``first.H``, so
+            for white noise z, ``second @ z`` has covariance M.
+
+        Examples
+        --------
+        >>> first, second = trisolve.ic0([[4, 2], [2, 5]]).split()
+        >>> first @ np.array([6.0, 7.0]), second @ np.array([3.0, 2.0])
+        (array([3., 2.]), array([1., 1.]))
+        """
+        cut, into, back = len(self._around[0]) + 1, list[Stage](), list[Stage]()
+        if self._shared.is_folded:  # Its solves leave their vector in A's order, not in L's.
+            with self._backend.active():
+                into, back = self._frame.permutes(self._backend)
+        first = Half(self, 0, [*self._stages[:cut], *into])
+        if len(self._loaded.values) == 1 and self._frame.is_symmetric:
+            return first, first.H
+        return first, Half(self, 1, [*back, *self._stages[cut:]])
 
     def with_values(self, A: ArrayLike) -> "Preconditioner":
         """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
@@ -172,7 +176,7 @@ class Preconditioner(Inverse):
             say_options_are_kept(error)
             raise
         new = type(self).__new__(type(self))
-        new._set_up(loaded, shared, self._orders, self._permutes)
+        new._set_up(loaded, shared, self._frame, self._around)
         return new
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,7 +193,8 @@ class Preconditioner(Inverse):
             "underflows": underflows,
             "method": recipe.method,
             "parameter": recipe.parameter,
-            "permutations": self._orders,
+            "permutations": self._frame.orders,
+            "equilibration": self._frame.scales,
             "reads_lower": recipe.reads_lower,
             "fill": recipe.fill,
             "is_fill": list(structure.is_fill),
@@ -218,16 +223,19 @@ def _load(state: dict[str, Any]) -> Contents:
         if orders:
             rows, columns = (as_permutation(order, lower.n, "an order") for order in orders)
             orders = rows, columns
+        if scales := state["equilibration"]:
+            rows, columns = (as_scale(side, "a scaling", lower.n) for side in scales)
+            scales = rows, columns
     factors = Factors(lower, upper, state["shift"], state["underflows"])
     is_fill, structure = tuple(np.asarray(mask, bool) for mask in state["is_fill"]), None
     shapes = [triangle.data.shape for triangle in factors.triangles if recipe.fill]
     fits = [mask.shape for mask in is_fill] == shapes
     if method := METHODS.get(recipe.method):
         fits &= not method.takes_packings or (not spare and method.hermitian == (upper is None))
-        fits &= not orders or np.array_equal(*orders)
+        fits &= not scales and (not orders or np.array_equal(*orders))
         structure = Structure(
             lower.sparsity, positions, inverted(orders[0]) if orders else None, is_fill
         )
     if not fits:
         raise damaged(f"its factors are not those of {recipe.name}")
-    return Contents(factors, recipe, orders or None, structure)
+    return Contents(factors, recipe, Frame.of(orders or None, scales or None), structure)

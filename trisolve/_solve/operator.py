@@ -3,18 +3,20 @@
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._backends.base import PlanSolve
 from .._backends.choose import backend_at
 from .._data.arrays import Layout, device_of, like, may_overlap
-from .._data.vectors import as_columns, as_mode, as_out
+from .._data.options import as_device
+from .._data.vectors import as_columns, as_mode, as_out, as_sparse_columns
 from .._types import Array, ArrayLike, DType, Mode, Out, Solve
 from .algebra import Operator
 from .keys import register
-from .stages import Stage, bind, flipped
+from .stages import Stage, bind, flipped, solve_sparse
 from .values import Values
 
 MOST_BOUND = 32  # The kinds of call for which an operator or a pattern keeps a bound solve.
@@ -97,6 +99,68 @@ class Inverse(Operator):
         """
         return self._solve(b, as_mode(trans), out)
 
+    def _solve_sparse(self, B: ArrayLike, mode: Mode) -> sp.csc_array:
+        b, dtype = as_sparse_columns(B, self._n)
+        return solve_sparse(flipped(self._stages, *mode), b, dtype, self._result_dtype(dtype))
+
+    def solve_sparse(self, B: ArrayLike, trans: str = "N") -> sp.csc_array:
+        """Solve ``A X = B`` for a sparse B, visiting only the rows that B's entries reach.
+
+        It runs on the host, whatever the operator's device, and rounds and scales as `solve` does.
+        The first call in each direction passes over A, or its factors. After that, a column takes
+        time in proportion to the entries that it meets, however many rows A has.
+
+        Parameters
+        ----------
+        B : sparse or dense array, shape (n, k) or (n,)
+            A vector counts as one column. CSC and COO are read without a pass over the rows.
+        trans : {"N", "T", "H"}
+            Whether to solve with A, its transpose or its adjoint.
+
+        Returns
+        -------
+        X : scipy.sparse.csc_array, shape (n, k)
+            It stores every row that is reached, even where the value is zero. Its dtype is that
+            of `solve`, but float32 in place of 16 bits, which SciPy cannot compute with.
+
+        Examples
+        --------
+        >>> T = trisolve.TriangularSolver(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
+        >>> inverse = T.solve_sparse(scipy.sparse.eye_array(2))
+        >>> inverse.nnz, inverse.toarray().tolist()
+        (3, [[0.5, 0.0], [-0.125, 0.25]])
+        """
+        return self._solve_sparse(B, as_mode(trans))
+
+    def _built_on(self, device: str) -> Any:
+        """A copy that is analysed anew, as one that was stored with this option would be."""
+        state: Any = self.__getstate__()
+        state["options"]["device"], copy = device, type(self).__new__(type(self))
+        copy.__setstate__(state)
+        return copy
+
+    def to(self, device: str | None) -> Self:
+        """Return the same operator on another device, or this one if it is there already.
+
+        The triangles pass through the host and are analysed again. Nothing is factorised again,
+        every other option stays, and this operator is unchanged.
+
+        Parameters
+        ----------
+        device : {"cpu", "cuda", "cuda:N", "auto"} or None
+            None stands for where it is.
+
+        Examples
+        --------
+        >>> trisolve.ic0([[4, 2], [2, 5]]).to("auto") @ np.array([6.0, 7.0])
+        array([1., 1.])
+        """
+        name, own = self._backend.name, self._values.device
+        places = [own] if own == "auto" else [name, name.partition(":")[0]]
+        return (
+            self if as_device(device) is None or device in places else self._built_on(str(device))
+        )
+
     def _times(self, x: Array, trans: str = "N") -> Array:
         return self.solve(x, trans)
 
@@ -137,11 +201,21 @@ class Flipped(Inverse):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._base, name)
 
+    def _of_base(self, mode: Mode) -> Mode:
+        return mode[0] ^ self._flags[0], mode[1] ^ self._flags[1]
+
     def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
-        return self._base._solve(b, (mode[0] ^ self._flags[0], mode[1] ^ self._flags[1]), out)
+        return self._base._solve(b, self._of_base(mode), out)
+
+    def _solve_sparse(self, B: ArrayLike, mode: Mode) -> sp.csc_array:
+        return self._base._solve_sparse(B, self._of_base(mode))
+
+    def to(self, device: str | None) -> Any:
+        moved = self._base.to(device)
+        return self if moved is self._base else moved._flipped(*self._flags)
 
     def _flipped(self, transpose: bool, conjugate: bool) -> Inverse:
-        return self._base._flipped(transpose ^ self._flags[0], conjugate ^ self._flags[1])
+        return self._base._flipped(*self._of_base((transpose, conjugate)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # In public names only, so that the pickle outlives this class.

@@ -21,7 +21,7 @@ from .._data.validation import as_permutation, working_dtype
 from .._types import HostArray
 from .values import Values
 
-VERSION = 6
+VERSION = 7
 # What each format added, with the value that an older state stands for.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {"reads_lower": None},
@@ -29,6 +29,7 @@ _ADDED: dict[int, dict[str, Any]] = {
     4: {"offsets": None},
     5: {"fill": 0, "is_fill": [], "modified": 0, "factor_precision": None},
     6: {"upper_positions": None, "underflows": 0},
+    7: {"equilibration": None},
 }
 
 
@@ -60,13 +61,13 @@ def validating() -> Iterator[None]:
 
 
 def dump_options(values: Values) -> dict[str, Any]:
-    """The options as plain types. A solver that followed A to a GPU loads on the current one."""
+    """The options as plain types."""
     options = values.options
     return {
         "precision": None if options.precision is None else options.precision.name,
         "storage": None if options.storage is None else options.storage.name,
         "scale": options.scale,
-        "device": options.device or values.analysis.backend.name.partition(":")[0],
+        "device": values.device,
         "threads": options.threads,
     }
 

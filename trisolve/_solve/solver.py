@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
@@ -15,13 +14,11 @@ from .._data.memory import device_bytes, host_bytes
 from .._data.options import Options, as_flag
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix
-from .._data.vectors import as_mode, as_sparse_columns
 from .._types import ArrayLike
 from .analysis import Analysis, for_setup
 from .operator import Inverse, say_options_are_kept
 from .pickling import VERSION, checked_state, dump_options, dump_triangle, load_triangle
 from .reading import read_triangle
-from .sparse import SparseSolve
 from .stages import Substitute
 from .update import Updater
 from .values import Values
@@ -119,40 +116,6 @@ class TriangularSolver(Inverse):
     def _set_up(self, values: Values, updater: Updater) -> None:
         super().__init__(promote(values.dtype, FLOAT32), [Substitute(values)], values)
         self._updater = updater
-        self._sparse: dict[bool, SparseSolve] = {}  # By direction.
-
-    def solve_sparse(self, B: ArrayLike, trans: str = "N") -> sp.csc_array:
-        """Solve ``A X = B`` for a sparse B, visiting only the rows that B's entries reach.
-
-        It runs on the host, whatever the solver's device, and rounds and scales as `solve` does.
-        The first call in each direction passes over A. After that, a column takes time in
-        proportion to the entries of A that it meets, however many rows A has.
-
-        Parameters
-        ----------
-        B : sparse or dense array, shape (n, k) or (n,)
-            A vector counts as one column. CSC and COO are read without a pass over the rows.
-        trans : {"N", "T", "H"}
-            Whether to solve with A, its transpose or its adjoint.
-
-        Returns
-        -------
-        X : scipy.sparse.csc_array, shape (n, k)
-            It stores every row that is reached, even where the value is zero. Its dtype is that
-            of `solve`, but float32 in place of 16 bits, which SciPy cannot compute with.
-
-        Examples
-        --------
-        >>> T = trisolve.TriangularSolver(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
-        >>> inverse = T.solve_sparse(scipy.sparse.eye_array(2))
-        >>> inverse.nnz, inverse.toarray().tolist()
-        (3, [[0.5, 0.0], [-0.125, 0.25]])
-        """
-        (transpose, conjugate), (columns, dtype) = as_mode(trans), as_sparse_columns(B, self._n)
-        values, options = self._values, self._values.options
-        if transpose not in self._sparse:
-            self._sparse.setdefault(transpose, SparseSolve(values.triangle, options, transpose))
-        return self._sparse[transpose].solve(columns, options.route(values.dtype, dtype), conjugate)
 
     def with_values(self, A: ArrayLike) -> "TriangularSolver":
         """Return a solver for a matrix of the same pattern, sharing this one's analysis.

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import scipy.sparse as sp
+
 from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._data.arrays import Layout, on_device, to_host
 from .._data.memory import arrays_in, device_bytes, host_bytes
@@ -12,6 +14,7 @@ from .._data.validation import working_dtype
 from .._types import Array, DType, Solve
 from .analysis import PATTERN_ORDER, Analysis, Maps, Target
 from .rounding import Rounded, round_triangle
+from .sparse import SparseSolve
 
 
 class Values:
@@ -39,6 +42,7 @@ class Values:
         # By direction. A transpose that is rounded apart gets its own when it is first used.
         self._scalings = {False: scaling, True: scaling} if unrounded is None else {False: scaling}
         self._underflows = self._subnormals = 0  # The most in either direction.
+        self._sparse: dict[bool, SparseSolve] = {}  # By direction.
 
     @classmethod
     def from_triangle(
@@ -96,6 +100,19 @@ class Values:
                 self._load(plan, target, transpose)
         array = self._arrays[plan]
         return partial(plan.bind(Layout.of(array), self._scalings[transpose], call), array)
+
+    def solve_sparse(
+        self, transpose: bool, conjugate: bool, b: sp.csc_array, dtype: DType
+    ) -> sp.csc_array:
+        """Solve on the host, for columns that stand for a b of this dtype."""
+        if transpose not in self._sparse:
+            self._sparse.setdefault(transpose, SparseSolve(self.triangle, self.options, transpose))
+        return self._sparse[transpose].solve(b, self.options.route(self.dtype, dtype), conjugate)
+
+    @property
+    def device(self) -> str:
+        """The option that builds them again. If they followed A to a GPU, it names none."""
+        return self.options.device or self.analysis.backend.name.partition(":")[0]
 
     @property
     def triangle(self) -> Triangle:

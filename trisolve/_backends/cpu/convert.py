@@ -32,6 +32,7 @@ def convert(
     source: HostArray,
     dtype: DType,
     *,
+    factors: HostArray | None = None,
     shifts: HostArray | None = None,
     peaks: HostArray | None = None,
     undo: bool = False,
@@ -39,8 +40,8 @@ def convert(
     round_to_odd: bool = False,
     out: Out = None,
 ) -> HostArray:
-    """``ArrayOps.convert``. With no ``shifts`` or ``peaks``, it also takes a batch (..., n, k)."""
-    unscaled = shifts is None and peaks is None
+    """``ArrayOps.convert``. Where nothing is scaled, it also takes a batch (..., n, k)."""
+    unscaled = factors is None and shifts is None and peaks is None
     if conjugate and source.dtype.kind == "c":
         source = source.conj()
     if unscaled and source.dtype == dtype:
@@ -55,7 +56,7 @@ def convert(
         columns += np.repeat(PEAK_EXPONENT - peaks, len(columns) // len(peaks)) * (
             -1 if undo else 1
         )
-    rescale(parts, shifts, columns, round_to_odd, _real_columns(result))
+    rescale(parts, factors, shifts, columns, round_to_odd, _real_columns(result))
     return _delivered(result, dtype, out)
 
 

@@ -53,7 +53,7 @@ class DeviceOps:
     def permute(
         self, source: DeviceArray, order: DeviceArray, dtype: DType, out: Out
     ) -> DeviceArray:
-        return self._rescale(source, dtype, out, order, None, None, 1, 0, 0)
+        return self._rescale(source, dtype, out, order, None, None, None, 1, 0, 0)
 
     def packed(self, array: DeviceArray, dtype: DType) -> DeviceArray:
         return self.convert(array, dtype)
@@ -107,6 +107,7 @@ class DeviceOps:
         source: DeviceArray,
         dtype: DType,
         *,
+        factors: DeviceArray | None = None,
         shifts: DeviceArray | None = None,
         peaks: DeviceArray | None = None,
         undo: bool = False,
@@ -114,8 +115,8 @@ class DeviceOps:
         round_to_odd: bool = False,
         out: Out = None,
     ) -> DeviceArray:
-        unchanged = shifts is None and peaks is None and not conjugate
+        unchanged = factors is None and shifts is None and peaks is None and not conjugate
         if unchanged and out is None and source.dtype == dtype and source.flags.c_contiguous:
             return source
         flags = -1 if undo else 1, int(conjugate), int(round_to_odd)
-        return self._rescale(source, dtype, out, None, shifts, peaks, *flags)
+        return self._rescale(source, dtype, out, None, factors, shifts, peaks, *flags)

@@ -1,4 +1,4 @@
-"""Scaling by powers of two and rounding on the host: the counterpart of ``convert.cu``."""
+"""Scaling and rounding on the host: the counterpart of ``convert.cu``."""
 
 import numpy as np
 from llvmlite import ir
@@ -45,20 +45,29 @@ def _exponent(value: float) -> int:
 
 
 @kernel
-def rescale(source: Array, rows: Array | None, columns: Array, to_odd: bool, result: Array) -> None:
-    """result[i, j] = round(source[i, j] 2^(rows[i] + columns[j])); to odd if ``to_odd``."""
+def rescale(
+    source: Array,
+    factors: Array | None,
+    rows: Array | None,
+    columns: Array,
+    to_odd: bool,
+    result: Array,
+) -> None:
+    """result[i, j] = round(source[i, j] factors[i] 2^(rows[i] + columns[j])), perhaps to odd."""
     n, k = source.shape
     if k == 1:  # A loop of its own, so that it is vectorised along the rows.
         common = word(columns, 0)
         for i in range(n):
             shift = common if rows is None else common + word(rows, i)
-            _write(result, i, _shifted(_read(source, i), shift), to_odd)
+            value = _read(source, i) if factors is None else _read(source, i) * _read(factors, i)
+            _write(result, i, _shifted(value, shift), to_odd)
         return
     for i in range(n):
         common = 0 if rows is None else word(rows, i)
         for j in range(k):
-            value = _shifted(_read(source, i * k + j), common + word(columns, j))
-            _write(result, i * k + j, value, to_odd)
+            value = _read(source, i * k + j)
+            value = value if factors is None else value * _read(factors, i)
+            _write(result, i * k + j, _shifted(value, common + word(columns, j)), to_odd)
 
 
 @kernel

@@ -1,18 +1,20 @@
-// Gathering, scaling by powers of two and rounding: the counterpart of cpu/convert.py.
+// Gathering, scaling and rounding: the counterpart of cpu/convert.py.
 
-// result[i, j] = round(source[take[i], j] 2^(shifts[i] + sign column_shift(peaks[j]))).
-// take, shifts and peaks may be null. `to_odd` rounds float32 to odd.
+// result[i, j] = round(source[take[i], j] factors[i] 2^(shifts[i] + sign column_shift(peaks[j]))).
+// take, factors, shifts and peaks may be null. `to_odd` rounds float32 to odd.
 extern "C" __global__ void __launch_bounds__(THREADS)
     rescale(const void *array, i64 format, i64 row_stride, i64 column_stride, void *result,
             i64 result_format, i64 result_row_stride, i64 result_column_stride, i64 n, i64 k,
-            const int *take, const short *shifts, const int *peaks, i64 sign, i64 conjugate,
-            i64 to_odd) {
+            const int *take, const double *factors, const short *shifts, const int *peaks, i64 sign,
+            i64 conjugate, i64 to_odd) {
     const Strided source = {array, Format(format), row_stride, column_stride};
     const Strided target = {result, Format(result_format), result_row_stride, result_column_stride};
     for_each(n * k, [&](i64 at) {
         const i64 i = k == 1 ? at : at / k, j = at - i * k;
         const int shift = row_shift(shifts, i) + sign * column_shift(peak_of(peaks, j));
-        target.put(i, j, shifted(source.number(take ? take[i] : i, j), shift, conjugate), to_odd);
+        Complex<double> number = source.number(take ? take[i] : i, j);
+        if (factors) number = {product(number.re, factors[i]), product(number.im, factors[i])};
+        target.put(i, j, shifted(number, shift, conjugate), to_odd);
     });
 }
 
