@@ -23,6 +23,8 @@ OPERATORS = {
     "ilu0": lambda **options: trisolve.ilu0(A, precision="bfloat16", **options),
     "ordered": lambda **options: trisolve.ilu(A, 1, ordering="multicolor", **options),
     "superlu": lambda **options: trisolve.from_superlu(splu(A.tocsc()), **options),
+    "equilibrated": lambda **o: trisolve.from_factors(L, equilibration=patterns.numbers(40), **o),
+    "half": lambda **options: trisolve.ilu(A, ordering="rcm", **options).split()[0],
 }
 LAYOUTS = {  # Each takes an (n, k) view of an array with room for it twice in each direction.
     "row-major": lambda room, n, k: room.reshape(-1, k)[1 : n + 1],

@@ -19,6 +19,9 @@ OPERATORS = {
     "scaled": lambda: trisolve.TriangularSolver(L * 1e9, precision="float16", device="cuda").T,
     "ic0": lambda: trisolve.ic0(A, device="cuda"),
     "superlu": lambda: trisolve.from_superlu(splu(A.tocsc()), device="cuda"),
+    "a scaled half": lambda: trisolve.from_factors(
+        L, perm=np.argsort(b), equilibration=b, device="cuda"
+    ).split()[1],
     "a sum": lambda: 2 * OPERATORS["solver"]() + OPERATORS["ic0"]() ** 2 / 3,
 }
 STRICT, RELAXED = 0, 2  # PyTorch's mode of capture, and CuPy's.

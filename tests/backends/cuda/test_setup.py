@@ -118,6 +118,14 @@ def test_any_listing_stays_on_the_gpu(emulated, name, listing):
     assert_array_equal(found[0].get(), solved(A).get())
 
 
+@pytest.mark.parametrize("D", [abs(b), b], ids=["definite", "indefinite"])
+def test_d_goes_into_the_factors_on_the_gpu_and_gives_the_hosts_bits(emulated, D):
+    given, built = emulated.matrix(LOWER), []
+    moved = moved_by(emulated, lambda: built.append(trisolve.from_factors(given, D=D)))
+    assert moved < D.nbytes + 0.05 * cases.csr_bytes(LOWER) * 2
+    assert_array_equal(built[0] @ b, trisolve.from_factors(LOWER, D=D, device="cuda") @ b)
+
+
 @pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu, trisolve.ssor])
 def test_applying_an_ordering_moves_only_copies_of_that(emulated, build):
     given = emulated.matrix(WHOLE)
