@@ -1,5 +1,5 @@
 """Refinement to float64 accuracy, and the backward error."""
 
-from .refine import Refinement
+from .result import Refinement
 
 __all__ = ["Refinement"]  # Pickles look for it here.

@@ -1,12 +1,9 @@
-"""The normwise backward error, by which every solve is judged, and the exact residual."""
+"""The normwise backward error, by which every solve is judged."""
 
 import math
-from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import pairwise, product
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._data.arrays import array_module, to_host
 from .._data.formats import FLOAT64, promote
@@ -26,6 +23,13 @@ def largest_parts(array: Array) -> Array:
     return array_module(array).maximum(abs(array.real), abs(array.imag))
 
 
+def check_same_shape(x: Array, b: Array, name: str) -> None:
+    if x.shape != b.shape:
+        raise ValueError(
+            f"{name} has shape {x.shape} and b has {b.shape}; pass arrays of one shape"
+        )
+
+
 def normwise(residual: float, matrix: float, x: float, b: float) -> float:
     """The error from the four norms. In floats, an overflow of |A| |x| would make it zero."""
     if not all(map(math.isfinite, (residual, matrix, x, b))):
@@ -33,31 +37,6 @@ def normwise(residual: float, matrix: float, x: float, b: float) -> float:
     if residual == 0:
         return 0.0
     return float(Fraction(residual) / (Fraction(matrix) * Fraction(x) + Fraction(b)))
-
-
-def _pieces(array: HostArray) -> Iterator[HostArray]:
-    """Arrays that add up to this one, each real or imaginary and of 26 bits (Veltkamp's split)."""
-    for part in (array.real, 1j * array.imag) if array.dtype.kind == "c" else (array,):
-        spread = part * (2.0**27 + 1)
-        high = spread - (spread - part)
-        yield from (high, part - high)
-
-
-def exact_residual(matrix: sp.csr_array, parts: Sequence[HostArray], b: HostArray) -> HostArray:
-    """b - A x with one rounding, where x is the exact sum of the parts. Inf if x is too large.
-
-    The matrix is CSR with entries of 1 or less.
-    """
-    pieces = (piece for part in parts for piece in _pieces(part))
-    products = [a * z[matrix.indices] for a, z in product(_pieces(matrix.data), pieces)]
-    terms, residual = -np.stack(products, axis=1), np.full_like(b, np.inf)
-    if np.isfinite(np.abs(terms).sum()):
-        for i, (begin, end) in enumerate(pairwise(matrix.indptr)):
-            row = np.append(terms[begin:end], b[i])
-            residual[i] = math.fsum(row.real) + (
-                1j * math.fsum(row.imag) if row.dtype.kind == "c" else 0
-            )
-    return residual
 
 
 def _exponent(array: HostArray) -> HostArray:
@@ -97,8 +76,7 @@ def backward_error(A: ArrayLike, x: ArrayLike, b: ArrayLike) -> float:
     matrix = in_double(canonical(as_matrix(A)))
     n = matrix.shape[0]
     x, b = (in_double(to_host(as_columns(v, n, name))) for v, name in ((x, "x"), (b, "b")))
-    if x.shape != b.shape:
-        raise ValueError(f"x has shape {x.shape} and b has {b.shape}; pass arrays of one shape")
+    check_same_shape(x, b, "x")
     if not all(np.isfinite(array).all() for array in (matrix.data, x, b)):
         return math.inf
     if not b.size:

@@ -28,7 +28,7 @@ def refinement(system: System, b: Column, at: Iterate, aim: Aim, _: int) -> Iter
     """x += M (b - A x)."""
     while True:
         correction = system.precondition(system.unsolved(b, at, aim.floor))
-        yield (at := system.iterate(b, at.x + correction))
+        yield (at := system.corrected(b, at, [correction]))
 
 
 class _LeastSquares:
@@ -69,7 +69,7 @@ def flexible_gmres(
     weights, floor = aim
     residual = weights * system.unsolved(b, at, floor)
     while 0 < (height := system.length(residual)) < math.inf:
-        start, small, w = at.x, _LeastSquares(height, system.dtype), residual
+        start, small, w = at, _LeastSquares(height, system.dtype), residual
         basis, solved = [], []
         for _ in range(restart):
             basis.append(w / height)
@@ -82,10 +82,8 @@ def flexible_gmres(
             if (y := small.extend([*column, height := system.length(w)])) is None:
                 yield at
                 return
-            x = start
-            for factor, z in zip(y.tolist(), solved, strict=True):
-                x = x + factor * z
-            yield (at := system.iterate(b, x))
+            terms = (factor * z for factor, z in zip(y.tolist(), solved, strict=True))
+            yield (at := system.corrected(b, start, terms))
             residual = weights * system.unsolved(b, at, floor)
             # Once rounding parts the true residual from the minimised one, only a restart helps.
             if height == 0 or system.length(residual) > 2 * small.minimum:

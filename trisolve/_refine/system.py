@@ -7,22 +7,25 @@ residual are in these units. No method changes its arguments.
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import PEAK_EXPONENT, Backend
-from .._data.arrays import array_module, on_device, to_host
+from .._backends.residual import exact_residual
+from .._data.arrays import array_module, on_device
 from .._data.indexing import index_dtype, largest_of, taken
 from .._data.sparsity import rows_of
 from .._data.validation import as_dense
 from .._solve.reading import Source
 from .._types import Array, DType, SparseMatrix
 from ..kernels.cpu.jit import import_late
-from .backward_error import exact_residual, largest_parts, normwise
+from .backward_error import largest_parts, normwise
 
 _WIDEST_SPREAD = 1000  # Of the rows' exponents in ``weights``. Smaller rows count as this small.
 _DROWNS = 16  # A solved row whose residual is this many times the unsolved ones is hidden from M.
@@ -36,11 +39,13 @@ class Column(NamedTuple):
     peak: Array  # From ``ArrayOps.peaks``: it leads from the caller's x to this column's, and back.
     size: float  # Its norm with ``System.weights``.
     size_by_rows: float  # max|b / d|
+    given: Array  # Before any scaling.
 
 
 class Iterate(NamedTuple):
     x: Array
     residual: Array
+    parts: tuple[Array, ...] = ()  # For ``ExtendedSystem``: x with all its digits, as a sum.
 
 
 def largest(vector: Array) -> float:
@@ -102,11 +107,12 @@ class System:
 
     def column(self, b: Array, rows_scaled: bool = False) -> Column:
         """A right-hand side from one of the caller's, or from a residual, whose rows are scaled."""
+        given = b
         b, shifts = self._converted(b), self._down * 0 if rows_scaled else self._down
         peak = self._backend.peaks(b, shifts)
         values = self._converted(b, shifts=shifts, peaks=peak)
         sizes = largest(self.weights * values), largest(values / self._divisors)
-        return Column(values, peak, *sizes)
+        return Column(values, peak, *sizes, given)
 
     def solution(self, b: Column, x: Array) -> Array:
         """x in the caller's units."""
@@ -124,10 +130,24 @@ class System:
         )
         return self._converted(solved.reshape(self._n), peaks=peak, undo=True)
 
+    def representable(self, b: Column, x: Array) -> Array:
+        """x as the caller would get it, which may be subnormal or Inf there."""
+        return self._converted(self.solution(b, x), peaks=b.peak)
+
     def iterate(self, b: Column, x: Array) -> Iterate:
-        """x as the caller would get it, which may be subnormal or Inf there, with its residual."""
-        x = self._converted(self.solution(b, x), peaks=b.peak)
+        """The representable x, with its residual."""
+        x = self.representable(b, x)
         return Iterate(x, b.values - self.multiply(x))
+
+    def start(self, b: Column, x0: Array | None = None) -> Iterate:
+        """The first iterate: the caller's x0, unless b is zero."""
+        if x0 is None or not b.size:
+            return Iterate(zero := self.xp.zeros_like(b.values), b.values, (zero,))
+        return self.iterate(b, self._converted(self._converted(x0), peaks=b.peak))
+
+    def corrected(self, b: Column, at: Iterate, terms: Iterable[Array]) -> Iterate:
+        """The iterate plus these vectors."""
+        return self.iterate(b, reduce(add, terms, at.x))
 
     def length(self, vector: Array) -> float:
         """The 2-norm, of entries whose squares may be out of range."""
@@ -139,7 +159,12 @@ class System:
         return self.xp.vdot(first, second).item()
 
     def normwise_error(self, b: Column, at: Iterate) -> float:
-        return normwise(largest(self.weights * at.residual), self._norm, largest(at.x), b.size)
+        return self.errors(b, at)[0]
+
+    def errors(self, b: Column, at: Iterate) -> tuple[float, float]:
+        """The normwise backward error, and the norm of the residual in it."""
+        size = largest(self.weights * at.residual)
+        return normwise(size, self._norm, largest(at.x), b.size), size
 
     def _row_errors(self, b: Column, at: Iterate) -> Array:
         """|r[i]| / (d[i] max|x| + |b[i]|), where d[i] is the sum of |A[i, :]|."""
@@ -160,12 +185,14 @@ class System:
         """max|r / d| over max|b / d|. Unlike the errors, it does not fall as x grows."""
         return largest(residual / self._divisors) / b.size_by_rows
 
+    @cached_property
+    def _positions(self) -> tuple[Array, Array]:
+        """As the kernels of the exact residual take them."""
+        return self._scaled.indptr.astype(np.int64), self._scaled.indices.astype(np.int32)
+
     def exact_residual(self, b: Column, parts: Sequence[Array]) -> Array:
-        """The residual of the sum of these vectors, with one rounding. It is slow, on the host."""
-        if on_device(self._scaled.data):
-            self._scaled = self._scaled.moved(to_host)
-        exact = exact_residual(self._scaled.to_scipy(), [*map(to_host, parts)], to_host(b.values))
-        return self._backend.to_device(exact)
+        """The residual of the sum of these vectors, with one rounding."""
+        return exact_residual(*self._positions, self._scaled.data, parts, b.values)
 
     def certain_residual(self, b: Column, at: Iterate) -> Array:
         """The residual; the exact one if x is so huge that rounding could cancel b by chance."""

@@ -12,7 +12,11 @@ from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
 _ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
-_OWN_HEADERS = {"planned": ["vectors.cuh", "steps.cuh"], "incomplete": ["unfused.cuh"]}
+_OWN_HEADERS = {
+    "planned": ["vectors.cuh", "steps.cuh"],
+    "incomplete": ["unfused.cuh"],
+    "residual": ["unfused.cuh"],
+}
 _CONSTANTS = (
     "THREADS",
     "WARPS",
