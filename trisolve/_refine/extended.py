@@ -19,7 +19,8 @@ from .._solve.reading import Source
 from .._types import Array, DType
 from .system import Column, Iterate, System, largest
 
-_NEGLIGIBLE = 2.0**-30  # A share of a correction, or of the residual, that x need not hold.
+_NEGLIGIBLE = 2.0**-30  # The share of a correction's entry that x need not hold.
+_MOST_PARTS = 40  # They span the range of float64.
 _EXACT_PRODUCT = 2.0**-960  # No bit of a larger product lies below the smallest subnormal.
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0xDA942042E4DD58B5], np.uint64)
 
@@ -51,8 +52,8 @@ class ExtendedSystem(System):
         for part in reversed(at.parts):
             total, error = _two_sum(part, total)
             errors.insert(0, error)
-        scales = self.xp.maximum(abs(correction), largest(at.residual))
-        if not (abs(errors[-1]) > _NEGLIGIBLE * scales).any():
+        is_needed = (abs(errors[-1]) > _NEGLIGIBLE * abs(correction)).any()
+        if len(errors) == _MOST_PARTS or not is_needed:
             errors.pop()
         return self._of_parts(b, total, *errors)
 

@@ -25,27 +25,34 @@ _TOLERANCE = 2.0**-22  # The bound then holds for all but one g in a million.
 class _Descent:
     """An iteration that goes on for as long as the residual falls.
 
-    As with float64 residuals, it turns to the scaled rows once the normwise error is down.
+    As with float64 residuals, it turns to the scaled rows once the normwise error is down. If it
+    stalls there, it goes back to the caller's rows for good: a noisy M may suit those better.
     """
 
     def __init__(self, system: ExtendedSystem, settings: Settings, b: Column, at: Iterate) -> None:
         self._system, self._settings, self._b = system, settings, b
         self.at, self.best, self.solves = at, at, 0
-        self._iterates = settings.steps(system, b, at, Aim(system.weights, 0), settings.restart)
-        self._first_stage, self._least = True, (True, math.inf)
-        self._marks, self._since_gain = [math.inf] * 2, list[float]()
+        self._least, self._since_gain = (True, math.inf), list[float]()
+        self._begin(0)
         self._judge()
+
+    def _begin(self, stage: int) -> None:
+        system, settings = self._system, self._settings
+        aim = Aim(1.0, ROUNDING) if stage == 1 else Aim(system.weights, 0)
+        self._iterates = settings.steps(system, self._b, self.at, aim, settings.restart)
+        self._stage, self._marks = stage, [math.inf] * 2
 
     def _judge(self) -> None:
         """Note whether the latest iterate is the best, and whether it is a gain."""
-        system, settings, b, at = self._system, self._settings, self._b, self.at
-        self._error, size = system.errors(b, at)
+        system, at = self._system, self.at
+        self._error, size = system.errors(self._b, at)
+        if self._stage == 0 and self._error <= ROUNDING:
+            self._begin(1)
+        elif self._stage == 1 and len(self._since_gain) == self._settings.patience:
+            self._begin(2)
         # Large rows can hide the others from M. Their own progress is a gain until they cease to.
         lengths = system.length(at.residual), system.length(system.weights * at.residual)
-        if self._first_stage and self._error <= ROUNDING:
-            self._iterates = settings.steps(system, b, at, Aim(1.0, ROUNDING), settings.restart)
-            self._first_stage, self._marks = False, [math.inf] * 2
-        rank = self._first_stage, self._error if self._first_stage else lengths[0]
+        rank = self._stage == 0, lengths[0] if self._stage else self._error
         if self._error < math.inf and rank < self._least:
             self.best, self._least = at, rank
         for which, length in enumerate(lengths):
@@ -61,8 +68,10 @@ class _Descent:
             return "divergence" if diverges(self._since_gain) else "stagnation"
         if self.solves >= allowed:
             return "maxiter"
-        if (at := next(self._iterates, None)) is None:
-            return "stagnation"
+        while (at := next(self._iterates, None)) is None:
+            if self._stage == 2:
+                return "stagnation"
+            self._begin(self._stage + 1)
         self.at, self.solves = at, self.solves + 1
         self._judge()
         return None

@@ -27,7 +27,7 @@ SPECS += [
 ]
 SPECS += [KernelSpec(file, sleeps=True) for file in ("planned", "direct")]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
-SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths")]
+SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths"), KernelSpec("residual")]
 SPECS += [
     KernelSpec("incomplete", np.dtype(own), np.dtype(wide))
     for own, wide in ("dd", "fd", "DD", "FD")
@@ -99,7 +99,7 @@ def check_machine_code(spec, architecture, ptx, sass):
     assert not re.search(r"\.ftz\S*\.f(32|16)", ptx)
     assert not re.search(r"\b(FFMA|FMUL|F2F|HADD2)\S*\.FTZ", sass)
     assert not own_arithmetic(ptx)
-    if spec.stored.kind != "c":
+    if spec.stored.kind != "c" and spec.file != "residual":  # Its sums are of varying length.
         assert not re.search(r"\b(LDL|STL)\b", sass)
     if spec.file in ("planned", "direct", "paths", "incomplete"):
         word = (
@@ -127,6 +127,15 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     for spec, *code in zip(specs, texts, instructions(cubins, architecture), strict=True):
         with subtests.test(spec.kernel):
             check_machine_code(spec, architecture, *code)
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_the_exact_residual_fuses_only_to_find_a_products_error(architecture):
+    """Any other fused operation would take the place of a rounded product, or of a sum."""
+    (sass,) = instructions(
+        [compiled(KernelSpec("residual").source(), architecture)[1]], architecture
+    )
+    assert len(re.findall(r"\bDFMA\b", sass)) == len(re.findall(r"\bDMUL\b", sass)) == 1
 
 
 def test_float32_arithmetic_outside_the_primitives_would_be_seen():
