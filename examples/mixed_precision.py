@@ -24,23 +24,21 @@ ADVICE = {
     "stagnation": "the error ceased to fall. Try the other method, more restart or a wider format.",
     "divergence": "the residual grew, so M is too far from A's inverse. Try the other method or a "
     "wider format.",
-    "not finite": "a solve overflowed. Use a format with more range, or equilibrate A.",
+    "not finite": "a solve overflowed. Use a wider format, or equilibrate A.",
 }
-
-
-def line(n, diagonal=2.0):
-    return sp.diags_array([-1.0, diagonal, -1.0], offsets=[-1, 0, 1], shape=(n, n))
 
 
 def badly_scaled(side=60):
     """A diffusion problem whose entries lie far outside float16's range, and vary by 10^4."""
+    line = sp.diags_array([-1.0, 2.01, -1.0], offsets=[-1, 0, 1], shape=(side, side))
     units = sp.diags_array(1e10 * 10 ** np.linspace(0, 2, side**2))
-    return units @ sp.kronsum(line(side, 2.01), line(side, 2.01)) @ units
+    return units @ sp.kronsum(line, line) @ units
 
 
-def ill_conditioned(n=500):
-    """A beam, whose condition number is 1e10."""
-    return line(n) @ line(n) / 3
+def ill_conditioned(n=30, condition=1e8):
+    """A random matrix whose singular values fall geometrically from 1 to 1 / condition."""
+    left, right = np.linalg.qr(np.random.default_rng(0).standard_normal((2, n, n))).Q
+    return left * condition ** -np.linspace(0, 1, n) @ right
 
 
 class Problem:
@@ -156,12 +154,12 @@ def draw(figure, title, curves):
             axes.semilogy(solves, values, style + end, markevery=slice(-1, None), label=label)
     for precision, (upper, lower) in panels.items():
         upper.set_title(f"precision {precision}")
-        lower.set_xlabel("solves with M")
+        lower.set(xlabel="solves with M", xlim=(0, max(lower.get_xlim()[1], 5)))
         lower.xaxis.get_major_locator().set_params(integer=True)
         if lower.lines:
             lower.legend(fontsize="small")
     for axes, name in zip(grid[:, 0], ("forward error", "backward error"), strict=True):
-        axes.set(ylabel=name, ylim=(ROUNDOFF / 100, 1e4))
+        axes.set(ylabel=name, ylim=(ROUNDOFF / 100, 1e6))
 
 
 parser = argparse.ArgumentParser(description=__doc__)

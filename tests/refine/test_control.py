@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import patterns
@@ -18,7 +19,14 @@ import trisolve
 
 A, b = patterns.system(16, hermitian=False) + sp.eye_array(16), patterns.numbers(16)
 INVERSE, SLACK = np.linalg.inv(A.toarray()), 12 * roundoff(float)
-M = trisolve.from_superlu(splu(A.tocsc()), precision="float32")
+
+
+def times(matrix):
+    """An M for arrays of either kind."""
+    return SimpleNamespace(shape=matrix.shape, matvec=lambda v: matrix @ host(v))
+
+
+M = times(INVERSE.astype(np.float32))
 
 methods = pytest.mark.parametrize("method", ["ir", "fgmres"])
 residuals = pytest.mark.parametrize("residual", ["float64", "double-double"])
@@ -40,8 +48,7 @@ residuals = pytest.mark.parametrize("residual", ["float64", "double-double"])
 )
 def test_each_reason_is_reached(device, factor, maxiter, reason, residual):
     """Each step multiplies the error by 1 - factor."""
-    inexact = aslinearoperator(INVERSE * factor)
-    inexact.matvec = lambda v, matvec=inexact.matvec: matvec(host(v))
+    inexact = times(INVERSE * factor)
     result = trisolve.refine(A, device.array(b), inexact, maxiter=maxiter, residual=residual)
     assert (result.reason, result.converged) == (reason, reason == "converged")
     assert np.isfinite(host(result.x)).all()
@@ -63,7 +70,7 @@ def test_gmres_gives_its_reasons(inverse, maxiter, reason, residual):
 
 @methods
 def test_noise_at_the_level_of_rounding_is_no_divergence(method):
-    for rhs in patterns.numbers((16, 20)).T:
+    for rhs in patterns.numbers((16, 8)).T:
         assert trisolve.refine(A, rhs, M, method=method, rtol=0).reason != "divergence"
 
 

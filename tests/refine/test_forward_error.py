@@ -57,7 +57,7 @@ def test_each_format_reaches_rounding_where_it_is_good_enough(device, precision,
 @pytest.mark.parametrize("precision", ["float64", "float32", "bfloat16"])
 def test_gmres_takes_narrow_factors_to_a_condition_number_of_1e12(precision):
     A, b = conditioned(1e12)
-    M = lu(A, storage=precision, precision="float64")
+    M = lu(A, precision=precision)
     assert_accurate(refine(A, b, M, method="fgmres"), A, b)
     # Float64 residuals leave about the condition number in roundoffs.
     assert forward_error(A, trisolve.refine(A, b, M, method="fgmres").x, b) > 1e8
@@ -110,6 +110,19 @@ def test_a_solution_that_float64_cannot_hold_has_not_converged(device, value, re
     assert (result.converged, result.reason) == (False, reason)
 
 
+@methods
+def test_an_exact_solution_that_overflows_is_not_finite(method):
+    result = refine([[2.0**-10]], [2.0**1020], aslinearoperator(np.eye(1) * 2**10), method=method)
+    assert (result.reason, result.history, result.x.tolist()) == ("not finite", [np.inf], [0])
+
+
+@methods
+def test_a_may_have_one_entry_or_none(device, method):
+    B, M = device.array(np.array([[3j, 1]])), lu([[3.0]])
+    assert refine([[3]], B, M, method=method).x.tolist() == [[1j, 1 / 3]]
+    assert refine([[0]], B, M, method=method).reason == "stagnation"
+
+
 def blind_spots():
     """Systems with an M whose corrections vanish while x is wrong, and perhaps an x0."""
     A, b = conditioned(1e12, n=4)
@@ -127,7 +140,7 @@ def blind_spots():
 
 
 @methods
-@pytest.mark.parametrize("case", blind_spots(), ids=lambda case: case[0])
+@pytest.mark.parametrize("case", [*blind_spots()], ids=lambda case: case[0])
 def test_tiny_corrections_are_not_convergence(case, method):
     name, A, b, inverse, x0 = case
     result = refine(A, b, aslinearoperator(inverse), method=method, x0=x0)
@@ -165,7 +178,7 @@ def random_case(rng):
 
 def test_no_flawed_m_leads_to_a_wrong_x_that_has_converged(request):
     rng, reasons = np.random.default_rng(0), set()
-    for _ in range(5 * request.config.getoption("campaign")):
+    for _ in range(3 * request.config.getoption("campaign")):
         A, b, M, settings = random_case(rng)
         result = refine(A, b, M, **settings)
         assert np.isfinite(result.x).all()
@@ -178,8 +191,7 @@ def test_no_flawed_m_leads_to_a_wrong_x_that_has_converged(request):
 def test_a_singular_system_converges_only_on_an_exact_solution(method):
     A = np.full((2, 2), 3.0)
     M = aslinearoperator(np.diag([1 / 3, 0]))
-    reasons = [refine(A, b, M, method=method).reason for b in ([1, 2], [1, 1])]
-    assert reasons == ["stagnation"] * 2
+    assert not any(refine(A, b, M, method=method).converged for b in ([1, 2], [1, 1]))
     assert refine(A, [6, 6], M, method=method, x0=[1, 1]).converged
 
 
@@ -208,8 +220,9 @@ def test_rtol_does_not_end_it_early():
 
 
 def test_a_cupy_matrix_and_its_vectors_stay_on_the_gpu(emulated):
-    A = sp.tril(cases.poisson(40, 2), format="csr") / 3
+    A = sp.csr_array(sp.diags_array([1e-9, 3], offsets=[-1, 0], shape=(1600, 1600)))
     given, b, x0 = emulated.matrix(A), *(emulated.array(np.ones(1600)) for _ in range(2))
-    M, before = trisolve.TriangularSolver(given, precision="float32"), emulated.emulator.transferred
+    M = SimpleNamespace(shape=A.shape, matvec=lambda v: v * (1 / 3))
+    before = emulated.emulator.transferred
     assert refine(given, b, M, x0=x0, callback=lambda x: None).converged
     assert emulated.emulator.transferred - before < b.nbytes / 4

@@ -59,7 +59,7 @@ def _iterate(
         return _End(at, "converged", None, 0)
     iterates, first_stage = steps(system, b, at, Aim(system.weights, 0), restart), True
     best, least, last_solved = at, _Rank(True, False, False, math.inf), None
-    solves, mark, lowest, since_gain = 0, math.inf, size, []
+    solves, mark, lowest, since_gain = 0, math.inf, size, list[float]()
     while error < math.inf:
         if first_stage and error <= max(rtol, ROUNDING):
             iterates = steps(system, b, at, Aim(1.0, min(rtol / 2, ROUNDING)), restart)
@@ -106,7 +106,7 @@ def _rounded_solution(
         solves, end = finished(_iterate(system, rest, system.start(rest), left))
         left = left._replace(maxiter=left.maxiter - solves)
         resting = [Step(found.x, system.normwise_error(b, found))] * solves
-        parts.append(system.solution(rest, end.best.x))
+        parts.append(system.solution(rest.peak, end.best.x))
         is_slight = largest(parts[-1]) <= SLIGHT * largest(at.x)
         if not (end.reason == "converged" and solves and is_slight):
             yield from resting

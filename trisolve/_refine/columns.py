@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
 from .._types import Array
 from .result import REASONS, Refinement
@@ -14,13 +15,13 @@ Rule = Callable[[Column, Iterate], Run]
 class _Progress:
     """One column's run. Use it inside ``system.active()``."""
 
-    def __init__(self, system: System, rule: Rule, b: Array, x0: Array | None) -> None:
-        self._system, self._b = system, system.column(b)
-        start = system.start(self._b, x0)
-        self._run, self._x = rule(self._b, start), start.x
+    def __init__(self, system: System, rule: Rule, given: Array, x0: Array | None) -> None:
+        b = system.column(given)
+        start = system.start(b, x0)
+        self._system, self._peak, self._run, self._x = system, b.peak, rule(b, start), start.x
         self.errors: list[float] = []
         self.reason = ""
-        if not (largest(start.x) < math.inf and largest(self._b.values) < math.inf):
+        if not (largest(start.x) < math.inf and largest(b.values) < math.inf):
             self._x, self.reason = system.xp.zeros_like(start.x), "not finite"
 
     def advance(self) -> bool:
@@ -35,7 +36,7 @@ class _Progress:
 
     def solution(self) -> Array:
         """The latest iterate, or at the end the best one, in the caller's units."""
-        return self._system.solution(self._b, self._x)
+        return self._system.solution(self._peak, self._x)
 
 
 def _columns(array: Array) -> list[Array]:
@@ -53,11 +54,13 @@ def refine_columns(
     runs: list[_Progress] = []
 
     def block() -> Array:
-        return system.xp.stack([run.solution() for run in runs], axis=1).reshape(b.shape)
+        x = system.xp.empty(b.shape, system.dtype)
+        for column, run in zip(_columns(x), runs, strict=True):
+            column[:] = run.solution()
+        return x
 
     with system.active():
-        for j, column in enumerate(_columns(b)):
-            guess = x0 if x0 is None or x0.ndim == 1 else x0[:, j]
+        for column, guess in zip_longest(_columns(b), () if x0 is None else _columns(x0)):
             runs.append(run := _Progress(system, rule, column, guess))
             while callback is None and run.advance():
                 pass

@@ -98,6 +98,8 @@ def to_forward_error(system: ExtendedSystem, settings: Settings, b: Column, star
     while not (reason := descent.advance(allowed)):
         at = descent.at
         yield (step := Step(at.x, system.rounded_error(b, at)))
+        if step.error == math.inf:
+            return Outcome(descent.best.x, "not finite")
         if system.solves_exactly(b, at):
             return Outcome(at.x, "converged")
         goal, residual = _ROUNDOFF * largest(at.parts[0]), system.residual_bound(at)
@@ -110,7 +112,7 @@ def to_forward_error(system: ExtendedSystem, settings: Settings, b: Column, star
             yield from [step] * solves
             if reason:
                 break
-        if bound * residual <= goal < math.inf:
+        if bound * residual <= goal:
             # Where x is subnormal, float64 cannot hold those digits.
             return Outcome(at.x, "converged" if system.rounding(at) <= 2 * goal else "stagnation")
         before = at

@@ -87,7 +87,7 @@ def refine(
         With "float64", x gets a small backward error. With "double-double", residuals have at
         least twice those digits, and the iteration goes on until the *forward* error is small:
         ``converged`` says that each column is within 3 roundoffs of the true solution, relative to
-        its largest entry. Showing that takes about three times the solves.
+        its largest entry. Showing that takes two to four times the solves.
 
     Returns
     -------

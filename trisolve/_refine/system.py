@@ -105,18 +105,17 @@ class System:
     def _converted(self, vector: Array, **scaling: Any) -> Array:
         return self._backend.convert(vector, self.dtype, **scaling)
 
-    def column(self, b: Array, rows_scaled: bool = False) -> Column:
+    def column(self, given: Array, rows_scaled: bool = False) -> Column:
         """A right-hand side from one of the caller's, or from a residual, whose rows are scaled."""
-        given = b
-        b, shifts = self._converted(b), self._down * 0 if rows_scaled else self._down
+        b, shifts = self._converted(given), self._down * 0 if rows_scaled else self._down
         peak = self._backend.peaks(b, shifts)
         values = self._converted(b, shifts=shifts, peaks=peak)
         sizes = largest(self.weights * values), largest(values / self._divisors)
         return Column(values, peak, *sizes, given)
 
-    def solution(self, b: Column, x: Array) -> Array:
-        """x in the caller's units."""
-        return self._converted(x, peaks=b.peak, undo=True)
+    def solution(self, peak: Array, x: Array) -> Array:
+        """x in the caller's units, for the column that has this peak."""
+        return self._converted(x, peaks=peak, undo=True)
 
     def multiply(self, x: Array) -> Array:
         return self._matrix @ x
@@ -132,7 +131,7 @@ class System:
 
     def representable(self, b: Column, x: Array) -> Array:
         """x as the caller would get it, which may be subnormal or Inf there."""
-        return self._converted(self.solution(b, x), peaks=b.peak)
+        return self._converted(self.solution(b.peak, x), peaks=b.peak)
 
     def iterate(self, b: Column, x: Array) -> Iterate:
         """The representable x, with its residual."""

@@ -2,7 +2,7 @@
 // arithmetic of double-double, with as many doubles as a row needs. The primitives are opaque to
 // the compiler, which therefore cannot fuse a product with a sum and lose its error.
 
-constexpr int LEVELS = 64; // As in residual.py.
+constexpr int LEVELS = 64;  // As in residual.py.
 
 // The rounded sum, by Knuth's method, replaces `a`. Its error replaces `b`.
 INLINE void two_sum(double &a, double &b) {
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             for (i64 at = indptr[row] * width, end = indptr[row + 1] * width; at < end; ++at) {
                 const i64 own = at & (width - 1), column = indices[at >> (width - 1)];
                 const double x = parts[part * size + column * width + (own ^ half)];
-                total.add_product(own > half ? values[at] : negated(values[at]), x); // i times i
+                total.add_product(own > half ? values[at] : negated(values[at]), x);  // i times i
             }
         }
         result[place] = escaped(total.rounded());
