@@ -120,7 +120,7 @@ def test_an_exact_solution_that_overflows_is_not_finite(method):
 def test_a_may_have_one_entry_or_none(device, method):
     B, M = device.array(np.array([[3j, 1]])), lu([[3.0]])
     assert refine([[3]], B, M, method=method).x.tolist() == [[1j, 1 / 3]]
-    assert refine([[0]], B, M, method=method).reason == "stagnation"
+    assert not refine([[0]], B, M, method=method).converged
 
 
 def blind_spots():

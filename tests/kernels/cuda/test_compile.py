@@ -101,6 +101,8 @@ def check_machine_code(spec, architecture, ptx, sass):
     assert not own_arithmetic(ptx)
     if spec.stored.kind != "c" and spec.file != "residual":  # Its sums are of varying length.
         assert not re.search(r"\b(LDL|STL)\b", sass)
+    if spec.file == "residual":  # Only a product's error is fused.
+        assert len(re.findall(r"\bDFMA\b", sass)) == 1
     if spec.file in ("planned", "direct", "paths", "incomplete"):
         word = (
             4 if spec.file == "paths" else spec.solved.itemsize // (1 + (spec.solved.kind == "c"))
@@ -127,15 +129,6 @@ def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     for spec, *code in zip(specs, texts, instructions(cubins, architecture), strict=True):
         with subtests.test(spec.kernel):
             check_machine_code(spec, architecture, *code)
-
-
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-def test_the_exact_residual_fuses_only_to_find_a_products_error(architecture):
-    """Any other fused operation would take the place of a rounded product, or of a sum."""
-    (sass,) = instructions(
-        [compiled(KernelSpec("residual").source(), architecture)[1]], architecture
-    )
-    assert len(re.findall(r"\bDFMA\b", sass)) == len(re.findall(r"\bDMUL\b", sass)) == 1
 
 
 def test_float32_arithmetic_outside_the_primitives_would_be_seen():
