@@ -68,10 +68,20 @@ def test_gmres_gives_its_reasons(inverse, maxiter, reason, residual):
     assert trisolve.refine(A, b, aslinearoperator(inverse), **settings).reason == reason
 
 
-@methods
-def test_noise_at_the_level_of_rounding_is_no_divergence(method):
-    for rhs in patterns.numbers((16, 8)).T:
-        assert trisolve.refine(A, rhs, M, method=method, rtol=0).reason != "divergence"
+def test_noise_at_the_level_of_rounding_is_no_divergence():
+    """After a lucky first step, x swings about the solution by 16 times that step's error."""
+    answers = iter([1 + 2.0**-52, 17, 2, 2, 2, 2])
+    noisy = SimpleNamespace(shape=(1, 1), matvec=lambda v: v * next(answers))
+    assert trisolve.refine([[1]], [1], noisy, rtol=0).reason == "stagnation"
+
+
+@residuals
+def test_a_large_row_does_not_hide_that_a_small_one_diverges(residual):
+    matrix, inexact = np.diag([2.0**100, 1]), times(np.diag([2.0**-100, 3]))
+    assert (
+        trisolve.refine(matrix, matrix.diagonal(), inexact, residual=residual).reason
+        == "divergence"
+    )
 
 
 @residuals

@@ -10,7 +10,7 @@ from .system import Column, Iterate, System, largest
 
 UNEXPLAINED = 0.01  # The share of b that a converged x may leave in the residual.
 SLIGHT = 1e-4  # On a nearly singular system, a correction is a far larger share of x than this.
-_NOISE = 100 * ROUNDING  # Below this error, a residual that rises is no sign of divergence.
+_NOISE = 100 * ROUNDING  # In rows this well solved, a residual that rises is no sign of divergence.
 
 
 class _Rank(NamedTuple):
@@ -79,7 +79,7 @@ def _iterate(
             lowest, mark, since_gain = size, math.inf, []
         since_gain.append(size)
         if len(since_gain) > patience:
-            grows = error > _NOISE and diverges(since_gain)
+            grows = system.row_error(b, at) > _NOISE and diverges(since_gain)
             return _End(best, "divergence" if grows else "stagnation", last_solved, solves)
         if solves == maxiter:
             return _End(best, "maxiter", last_solved, solves)
