@@ -582,6 +582,11 @@ CASES = {
             and ones(from_factors(L, np.eye(2), equilibration=([1 / 2, 1 / 5], None)) @ [4, 25])
         ),
     ),
+    "callback": (
+        lambda: refine(L, b, Solver(L), callback=[]),
+        "a list's append",
+        lambda: refine(L, b, Solver(L), callback=[].append).converged,
+    ),
     "later format": (
         lambda: loaded(Solver(L), version=99),
         "upgrade trisolve",

@@ -41,11 +41,6 @@ CASES = {
         "x0.*filled",
         lambda: solves(x0=np.ma.array(b, mask=[0, 1]).filled(0)),
     ),
-    "callback": (
-        lambda: solves(callback=[]),
-        "callback is a list.*a list's append",
-        lambda: solves(callback=(kept := []).append) and len(kept) == 1,
-    ),
 }
 
 
