@@ -13,6 +13,7 @@ import numpy as np
 import report
 import scipy.sparse as sp
 import torch
+from jax.experimental.sparse import BCSR
 from torchsparsegradutils import sparse_triangular_solve
 
 import trisolve
@@ -106,6 +107,28 @@ def tiny(seconds):
     return [{"call": name, "us": 1e6 * time} for name, time in times.items()]
 
 
+def newton_step(toy, seconds):
+    """New values for IC(0), and JAX's cg with them, for each way to hand M to a jitted function."""
+
+    def solved(M, matrix, b):
+        return cg(matrix.__matmul__, b, M=partial(trisolve.jax.apply, M), maxiter=20)[0]
+
+    lower = cases.river(100 if toy else 20_000)
+    A, cg = (lower @ lower.T).tocsr(), jax.scipy.sparse.linalg.cg
+    M, operands = trisolve.ic(A), (BCSR.from_scipy_sparse(A), jax.numpy.ones(A.shape[0]))
+    functions = {"argument": jax.jit(solved), "static": jax.jit(solved, static_argnums=0)}
+    calls = {
+        name: lambda step=step: step(M.with_values(A), *operands).block_until_ready()
+        for name, step in functions.items()
+    }
+    times = report.interleaved(calls, seconds, rounds=1 if toy else 15)
+    return (
+        f"A Newton step in JAX (`with_values` and `cg`, {A.shape[0]:,} rows) takes "
+        f"{report.cell(1e3 * times['argument'])} ms with M as an argument of the jitted function, "
+        f"and {report.cell(1e3 * times['static'])} ms with M static, which compiles each time.\n"
+    )
+
+
 def main(arguments=None):
     args = report.parser(__doc__, matrices=False).parse_args(arguments)
     seconds = 0.001 if args.toy else 6
@@ -117,7 +140,8 @@ def main(arguments=None):
         f"{torch.__version__} and JAX {jax.__version__}.\n\n"
         "Speed of a solve and both gradients, over torchsparsegradutils.\n\n"
         f"{report.table(report.with_means(rows, ['PyTorch', 'JAX']))}\n"
-        f"Time of a call with 10 rows.\n\n{report.table(tiny(seconds))}"
+        f"Time of a call with 10 rows.\n\n{report.table(tiny(seconds))}\n"
+        f"{newton_step(args.toy, seconds)}"
     )
     report.save(args.out, "gradients.md", text)
     print(text)

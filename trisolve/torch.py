@@ -1,4 +1,4 @@
-"""Differentiable solves for PyTorch tensors, on the CPU and on CUDA.
+"""Differentiable solves and products for PyTorch tensors, on the CPU and on CUDA.
 
 Each operation is called as (name, owner, nnz, transpose, *operands). The owner is the pattern or
 solver, or in a graph a tensor that stands for it and keeps it alive until the backward pass.
@@ -18,7 +18,7 @@ from torch.fx.experimental.sym_node import DynamicInt
 from ._backends.cuda.runtime import Gpu, find_gpu
 from ._data.foreign import needs_gradient, numpy_view
 from ._data.formats import as_dtype
-from ._data.vectors import as_array, as_mode, check_rows, refuse_sparse_values
+from ._data.vectors import as_array, as_mode, check_rows, check_values, refuse_sparse_values
 from ._frameworks import rules
 from ._frameworks.arguments import check_operands, check_pattern, check_shapes, unflipped
 from ._frameworks.operations import OPERATIONS, Owner, result_shape, run
@@ -27,7 +27,7 @@ from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
 from ._types import ArrayLike, DeviceArray
 
-__all__ = ["apply", "solve"]
+__all__ = ["apply", "diagonal", "matmul", "solve"]
 
 Operand: TypeAlias = Tensor | ArrayLike
 Holder: TypeAlias = Owner | Tensor  # An owner, or in a graph the tensor that stands for it.
@@ -216,6 +216,24 @@ def _as(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
 
 
+def _values(values: Operand, beside: object = None) -> Tensor:
+    if not (isinstance(values, Tensor) and values.layout == torch.strided):
+        refuse_sparse_values(values)
+    return _tensor(values, "values", beside)
+
+
+def _operands_for(
+    P: Pattern, values: Operand, b: Operand, name: str, trans: str
+) -> tuple[bool, Tensor, Tensor]:
+    """Whether to transpose; and the values and the vectors of that name, checked and promoted."""
+    (transpose, conjugate), values = as_mode(trans), _values(values, b)
+    b = _tensor(b, name, values)
+    check_pattern(P)
+    check_shapes(values, b, name, *_numbers(P)[1:])
+    values, b = _as(torch.promote_types(values.dtype, b.dtype), values, b)
+    return transpose, _conjugate(values) if conjugate else values, b
+
+
 def solve(P: Pattern, values: Operand, b: Operand, trans: str = "N") -> Tensor:
     """`Pattern.solve` for tensors, differentiable in `values` and b, in both modes and any order.
 
@@ -237,15 +255,65 @@ def solve(P: Pattern, values: Operand, b: Operand, trans: str = "N") -> Tensor:
     >>> trisolve.torch.solve(P, torch.tensor([2.0, 1.0, 4.0]), torch.tensor([2.0, 5.0]))
     tensor([1., 1.])
     """
-    transpose, conjugate = as_mode(trans)
-    if not (isinstance(values, Tensor) and values.layout == torch.strided):
-        refuse_sparse_values(values)
-    values, b = _tensor(values, "values", b), _tensor(b, "b", values)
+    transpose, values, b = _operands_for(P, values, b, "b", trans)
+    return _broadcast(P, values.shape[-1], "solve", transpose, values, b)
+
+
+def matmul(P: Pattern, values: Operand, x: Operand, trans: str = "N") -> Tensor:
+    """``A @ x``, the product that `solve` inverts, with its shapes, formats and derivatives.
+
+    Duplicates add up, and a unit diagonal counts as ones.
+
+    Parameters
+    ----------
+    P : Pattern
+    values : Tensor, shape (..., nnz)
+    x : Tensor, shape (n,) or (..., n, k)
+    trans : {"N", "T", "H"}
+
+    Returns
+    -------
+    y : Tensor
+        On their device, and of PyTorch's promotion of their dtypes.
+
+    Examples
+    --------
+    >>> P = trisolve.Pattern(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
+    >>> trisolve.torch.matmul(P, torch.tensor([2.0, 1.0, 4.0]), torch.ones(2))
+    tensor([2., 5.])
+    """
+    transpose, values, x = _operands_for(P, values, x, "x", trans)
+    return _broadcast(P, values.shape[-1], "product", transpose, values, -x)
+
+
+def diagonal(P: Pattern, values: Operand) -> Tensor:
+    """The diagonal of the matrix that `solve` inverts, differentiable in `values`.
+
+    Duplicates add up, and a unit diagonal counts as ones.
+
+    Parameters
+    ----------
+    P : Pattern
+    values : Tensor, shape (..., nnz)
+
+    Returns
+    -------
+    d : Tensor, shape (..., n)
+        On the device of `values` and of its dtype, or the default float for integers.
+
+    Examples
+    --------
+    >>> P = trisolve.Pattern(scipy.sparse.csr_array([[2.0, 0.0], [1.0, 4.0]]))
+    >>> trisolve.torch.diagonal(P, torch.tensor([2.0, 1.0, 4.0]))
+    tensor([2., 4.])
+    """
+    values = _values(values)
     check_pattern(P)
-    check_shapes(values, b, *_numbers(P)[1:])
-    values, b = _as(torch.promote_types(values.dtype, b.dtype), values, b)
-    given = _conjugate(values) if conjugate else values
-    return _broadcast(P, values.shape[-1], "solve", transpose, given, b)
+    _, n, nnz = _numbers(P._diagonal)
+    check_values(values, nnz)
+    (values,) = _as(values.dtype, values)
+    minus_ones = torch.full((n,), -1, dtype=values.dtype, device=values.device)
+    return _broadcast(P._diagonal, values.shape[-1], "product", False, values, minus_ones)
 
 
 def apply(M: Inverse, b: Operand) -> Tensor:

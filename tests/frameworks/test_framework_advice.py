@@ -54,6 +54,19 @@ def operator(*operands):
     return torch.ops.trisolve.solve(torch.ops.trisolve.pin(P._numbers[0]), 3, False, *operands)
 
 
+def gradient_by_refinement():
+    """L L^T is the matrix, so that its IC(0) is exact."""
+    A, rhs = torch.tensor(L @ L.T, requires_grad=True), torch.tensor(L @ L.T).sum(1)
+    x = apply(M := trisolve.ic0(A.detach()), rhs)
+    (x + apply(M, rhs - A @ x)).sum().backward()
+    return np.allclose(A.grad, -np.linalg.solve(L @ L.T, np.ones((2, 2))), 16 * 2.0**-52, 0)
+
+
+def stacked():
+    return jax.tree.map(lambda *keys: np.stack(keys), T, T)
+
+
+jax_apply = trisolve.jax.apply
 DIAGONAL = np.diag([2.0, 4])
 CASES = {
     "gradient": (
@@ -68,6 +81,31 @@ CASES = {
             jax.jit(partial(trisolve.jax.apply, T))(b.numpy()),
             jax.jit(partial(trisolve.jax.solve, P))(values.numpy(), b.numpy()),
         ),
+    ),
+    "gradient of a matrix": (
+        lambda: trisolve.ic0(torch.tensor(L @ L.T).to_sparse_csr().requires_grad_()),
+        r"pass A.detach\(\), .* x \+ trisolve.torch.apply\(M, b - A @ x\)",
+        gradient_by_refinement,
+    ),
+    "traced matrix": (
+        lambda: jax.jit(lambda A: jax_apply(trisolve.ilu0(A), b))(L),
+        "outside the traced function, pass it in as an argument",
+        lambda: ones(jax.jit(jax_apply)(trisolve.ilu0(L), b.numpy())),
+    ),
+    "method of a traced operator": (
+        lambda: jax.jit(lambda M: M.with_values(L) @ b)(T),
+        r"trisolve.jax.apply\(M, b\) on it, and call its methods outside",
+        lambda: ones(jax.jit(lambda M: jax_apply(M, b))(T.with_values(L))),
+    ),
+    "operator as an array": (
+        lambda: jax.jit(jax_apply)(T @ T, L @ b.numpy()),
+        "import trisolve.jax before the call, and pass each term",
+        lambda: ones(jax.jit(lambda M, N: jax_apply(M, jax_apply(N, L @ b.numpy())))(T, T)),
+    ),
+    "stack": (
+        lambda: jax_apply(stacked(), b),
+        "go over it with jax.vmap",
+        lambda: ones(*jax.vmap(lambda M: jax_apply(M, b))(stacked())),
     ),
     "fill value": (
         lambda: spsolve_triangular(sparse.COO.from_numpy(L, fill_value=1), b),

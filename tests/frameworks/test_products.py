@@ -1,4 +1,4 @@
-"""The products in a solve's derivatives, on each device and with no framework."""
+"""The products with a pattern's entries, on each device and with no framework."""
 
 import numpy as np
 import patterns
@@ -36,6 +36,8 @@ def assert_products(device, A, unit, transpose, values, y, x):
     np.add.at(dense, (..., rows, columns), widened(values) * counts)
     found = operation(device, "multiply", P, transpose, values, x)
     assert_array_equal(widened(found), -dense @ widened(x))
+    found = operation(device, "product", P, transpose, values, x)
+    assert_array_equal(widened(found), -dense @ widened(x) - unit * widened(x))
 
 
 @pytest.mark.parametrize("dtype", [*FORMATS, "complex128", "complex64"])

@@ -471,7 +471,7 @@ def test_on_a_stream_that_is_held_up_calls_return_and_inputs_outlive_their_tenso
     assert all(junk.isnan().all() for junk in reused)
 
 
-@pytest.mark.parametrize("name", ["solve", "multiply", "sample", "apply"])
+@pytest.mark.parametrize("name", ["solve", "product", "multiply", "sample", "apply"])
 def test_opcheck_passes(name):
     owner = patterns.operator("ilu0", N, True) if name == "apply" else trisolve.Pattern(COMPLEX)
     b, values = patterns.numbers((2, N, 3), is_complex=True), COMPLEX.data * np.c_[1:3]

@@ -5,7 +5,7 @@ None of them is imported here: whoever has such an object has imported its libra
 
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .._types import HostArray
 from ..kernels.cpu.jit import import_late
 
 _SPARSE_CLASSES = {"jax.experimental.sparse": "JAXSparse", "sparse": "SparseArray"}
+_MATRICES = "A", "L", "U", "D"  # The arguments that an operator is built from.
 
 
 class RawMatrix(SimpleNamespace):
@@ -45,17 +46,43 @@ def needs_gradient(tensor: Any) -> bool:
     return dense and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_traced(given: object) -> bool:
+    return _is(given, "jax.core", "Tracer")
+
+
+def _remedy_for_gradient(name: str) -> str:
+    if name not in _MATRICES:
+        return f"use trisolve.torch.solve or trisolve.torch.apply, or pass {name}.detach()"
+    return (
+        f"pass {name}.detach(), since a preconditioner needs none. For the gradient of a solution "
+        "in a triangle's values, use trisolve.torch.solve with a Pattern; in those of any A with "
+        "an exact factor M, take x = trisolve.torch.apply(M, b) and then "
+        "x + trisolve.torch.apply(M, b - A @ x)"
+    )
+
+
 def _refuse_gradients(given: Any, name: str) -> None:
     if _is(given, "torch", "Tensor") and needs_gradient(given):
         raise TypeError(
-            f"{name} is a tensor that needs a gradient, which this function would drop; use "
-            f"trisolve.torch.solve or trisolve.torch.apply, or pass {name}.detach()"
+            f"{name} is a tensor that needs a gradient, which this function would drop; "
+            + _remedy_for_gradient(name)
         )
-    if _is(given, "jax.core", "Tracer"):
-        raise TypeError(
-            f"{name} is traced by JAX, so it has no numbers to read; build patterns and solvers "
-            "outside the traced function, and use trisolve.jax.solve or trisolve.jax.apply in it"
-        )
+    if is_traced(given):
+        remedy = "use trisolve.jax.solve or trisolve.jax.apply"
+        if name in _MATRICES:
+            remedy = (
+                "build the solver or preconditioner outside the traced function, pass it in as an "
+                "argument, and use trisolve.jax.apply; or give a triangle's traced values to "
+                "trisolve.jax.solve, with a Pattern that was built outside"
+            )
+        raise TypeError(f"{name} is traced by JAX, so it has no numbers to read; {remedy}")
+
+
+def refuse_stand_in(*_: object) -> NoReturn:
+    raise TypeError(
+        "this operator is traced or stacked by JAX, so it has only a shape, a dtype, .T and .H; "
+        "use trisolve.jax.apply(M, b) on it, and call its methods outside the traced function"
+    )
 
 
 def numpy_view(tensor: Any) -> HostArray:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._data.foreign import is_traced
 from .._data.vectors import batch_shape, check_rows, check_values
 from .._solve.operator import Flipped, Inverse
 from .._solve.pattern import Pattern
@@ -15,22 +16,28 @@ def check_pattern(P: object) -> None:
         )
 
 
-def check_shapes(values: Any, b: Any, n: int, nnz: int) -> None:
-    """Check the operands of a solve with a pattern of n rows and so many values."""
+def check_shapes(values: Any, b: Any, name: str, n: int, nnz: int) -> None:
+    """Check the values and the vectors of that name, for a pattern of n rows and so many values."""
     check_values(values, nnz)
-    check_rows(tuple(b.shape), n, batched=True)
+    check_rows(tuple(b.shape), n, name, batched=True)
     if values.ndim > 1 and b.ndim > 2:
         batch_shape(values, b)
 
 
 def unflipped(M: Inverse) -> tuple[Inverse, bool, bool]:
     """The solver or preconditioner behind M; whether M transposes it; whether it conjugates it."""
-    if not isinstance(M, Inverse):
+    if isinstance(M, Inverse):
+        return (M._base, *M._flags) if isinstance(M, Flipped) else (M, False, False)
+    if is_traced(M):
         raise TypeError(
-            f"M is a {type(M).__name__}; pass one of trisolve's solvers or preconditioners, or its "
-            ".T or .H, and give a Pattern to solve"
+            "M is an array that JAX traces, which is what it makes of an operator that it does not "
+            "know; import trisolve.jax before the call, and pass each term of a sum or a product "
+            "as an argument of its own"
         )
-    return (M._base, *M._flags) if isinstance(M, Flipped) else (M, False, False)
+    raise TypeError(
+        f"M is a {type(M).__name__}; pass one of trisolve's solvers or preconditioners, or its "
+        ".T or .H, and give a Pattern to solve"
+    )
 
 
 def check_operands(name: str, owner: Owner, nnz: int, operands: tuple[Any, ...]) -> None:
@@ -43,6 +50,7 @@ def check_operands(name: str, owner: Owner, nnz: int, operands: tuple[Any, ...])
         and nnz == expected[-1]
         and first.shape == (shape if name in ("apply", "sample") else expected)
         and (first.dtype, first.device) == (last.dtype, last.device)
+        and not (getattr(owner, "_is_complex", False) and "complex" not in str(last.dtype))
     ):
         found = " and ".join(f"{array.dtype} {tuple(array.shape)}" for array in operands)
         raise ValueError(f"{found} do not fit {owner!r}; pass arrays of its rows and entries")

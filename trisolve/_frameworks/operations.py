@@ -1,4 +1,4 @@
-"""The four operations that a framework sees, on NumPy or CuPy arrays. Each fills ``out``.
+"""The five operations that a framework sees, on NumPy or CuPy arrays. Each fills ``out``.
 
 Operands have out's dtype and batch shape, and lie where it does, in any layout. Values have shape
 (..., nnz) and vectors (..., n, k), or (n,) with no batch. ``out`` is row-major. With ``transpose``,
@@ -6,16 +6,18 @@ A stands for its transpose.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from .._backends.base import Backend
 from .._backends.choose import backend_at
 from .._data.arrays import device_of
+from .._solve.entries import Diagonal
 from .._solve.operator import Inverse, copy_into
 from .._solve.pattern import Pattern
 from .._types import Array
 
-Owner: TypeAlias = Pattern | Inverse  # What an operation belongs to.
+Owner: TypeAlias = Pattern | Diagonal | Inverse  # What an operation belongs to.
 
 
 def _block(vectors: Array) -> Array:
@@ -30,15 +32,25 @@ def _solve(
 
 
 def _multiply(
-    P: Pattern, backend: Backend, transpose: bool, values: Array, x: Array, out: Array
+    P: Pattern | Diagonal,
+    backend: Backend,
+    transpose: bool,
+    values: Array,
+    x: Array,
+    out: Array,
+    *,
+    ones: bool,
 ) -> None:
-    """-A x, without the ones of a unit diagonal."""
-    backend.multiply(P._entries.on(backend, transpose), values, _block(x), _block(out))
+    """-A x, with or without the ones of a unit diagonal. Without, it is linear in the values."""
+    backend.multiply(P._entries.groups(backend, transpose, ones), values, _block(x), _block(out))
 
 
-def _sample(P: Pattern, backend: Backend, transpose: bool, y: Array, x: Array, out: Array) -> None:
+def _sample(
+    P: Pattern | Diagonal, backend: Backend, transpose: bool, y: Array, x: Array, out: Array
+) -> None:
     """-y x^T at A's entries alone, and zero for each value that a solve ignores."""
-    backend.sample(P._entries.on(backend)[:: -1 if transpose else 1], _block(y), _block(x), out)
+    positions = P._entries.positions(backend)[:: -1 if transpose else 1]
+    backend.sample(positions, _block(y), _block(x), out)
 
 
 def _apply(M: Inverse, backend: Backend, transpose: bool, b: Array, out: Array) -> None:
@@ -52,7 +64,8 @@ def _apply(M: Inverse, backend: Backend, transpose: bool, b: Array, out: Array) 
 
 OPERATIONS: dict[str, Callable[..., None]] = {
     "solve": _solve,
-    "multiply": _multiply,
+    "product": partial(_multiply, ones=True),
+    "multiply": partial(_multiply, ones=False),
     "sample": _sample,
     "apply": _apply,
 }

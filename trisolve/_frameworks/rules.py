@@ -1,4 +1,4 @@
-"""How the four operations differentiate and map, in terms of each other.
+"""How the five operations differentiate and map, in terms of each other.
 
 ``call(name, transpose, *operands)`` is the framework's own way to run one, so whatever is built
 here can be differentiated and mapped again. ``xp`` has its array functions, by NumPy's names. None
@@ -21,10 +21,15 @@ def kept(name: str, operands: Sequence[Any], result: Any) -> Sequence[Any]:
 def tangent(
     call: Call, name: str, transpose: bool, kept: Sequence[Any], tangents: Sequence[Any], add: Call
 ) -> Any:
-    """The change of the result. A solve has dx = A^-1 (db - dA x); the others are linear."""
-    if name == "solve":
-        change, db = tangents
-        terms = [db, None if change is None else call("multiply", transpose, change, kept[1])]
+    """The change of the result. A solve has dx = A^-1 (db - dA x); the others are linear.
+
+    So is a product, but for the ones of a unit diagonal, which dA lacks.
+    """
+    if name in ("solve", "product"):
+        change, last = tangents
+        if name == "product" and last is not None:
+            last = call(name, transpose, kept[0], last)
+        terms = [last, None if change is None else call("multiply", transpose, change, kept[1])]
     else:
         terms = [
             None if change is None else call(name, transpose, *kept[:at], change, *kept[at + 1 :])

@@ -1,4 +1,4 @@
-"""Numbers that stand for patterns and solvers in PyTorch's graphs, which cannot hold objects."""
+"""Numbers that stand for patterns and operators in traced graphs, which cannot hold objects."""
 
 import os
 from typing import Any
@@ -7,13 +7,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from .._types import HostArray
+from .trees import Pinned, enrol
 
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _symbol = int
-
-
-class _Pinned(np.ndarray):
-    owner: object
 
 
 def register(owner: Any, n: int, nnz: int = 0) -> None:
@@ -25,6 +22,12 @@ def register(owner: Any, n: int, nnz: int = 0) -> None:
     owner._numbers = key, n, nnz
     owner._symbols = tuple(map(_symbol, owner._numbers))
     _owners[key] = owner
+    make_trees(type(owner))  # A jitted function may be the first to mention ``trisolve.jax``.
+
+
+def make_trees(kind: type) -> None:
+    """If JAX is loaded and this is a class of operators, make pytrees of it and of its kin."""
+    enrol(kind, _owners)
 
 
 def use_symbols(symbol: type[int]) -> None:
@@ -39,14 +42,15 @@ def use_symbols(symbol: type[int]) -> None:
 def owner_of(key: int) -> Any:
     if (owner := _owners.get(key)) is None:
         raise ValueError(
-            "this graph was traced with a pattern or solver that this process does not hold; "
-            "trace it again here, and keep that object for as long as the graph"
+            "this graph needs a pattern or solver that this process does not hold; keep that "
+            "object for as long as the graph and its gradients, and trace again a graph that "
+            "another process saved"
         )
     return owner
 
 
 def pinned(key: int) -> HostArray:
     """The key in an array that keeps its owner alive."""
-    array = _Pinned(1, np.int64)
+    array = Pinned(1, np.int64)
     array[0], array.owner = key, owner_of(key)
     return array

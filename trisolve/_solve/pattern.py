@@ -19,15 +19,13 @@ from .._data.options import as_flag
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
-from .._types import Array, ArrayLike, DType, HostArray, Mode, Out, SparseMatrix
+from .._types import Array, ArrayLike, DType, Mode, Out, SparseMatrix
 from .analysis import Analysis, for_setup
-from .entries import Entries
+from .entries import Diagonal, Entries
 from .input_map import InputMap
 from .keys import register
 from .operator import remember
-from .pickling import VERSION, checked_state, damaged, validating
-
-_STORED = "rows", "columns", "offsets", "n", "nnz", "unit_diagonal"  # Of ``Entries``.
+from .pickling import VERSION, checked_state, validating
 
 
 @cache
@@ -52,14 +50,11 @@ def _plans_in_place(entries: Entries, lower: bool) -> list[DirectPlan]:
     return []
 
 
-def _are_offsets(offsets: HostArray, count: int, nnz: int) -> bool:
-    return offsets.shape == (count,) and bool((np.diff(np.r_[-1, offsets, nnz]) > 0).all())
-
-
 class Pattern:
     """The analysis of a sparse triangle without its values, for values that change on every solve.
 
     A pattern is immutable, and can be pickled and shared between threads, streams and devices.
+    ``torch.load`` takes it after ``torch.serialization.add_safe_globals([trisolve.Pattern])``.
 
     Parameters
     ----------
@@ -136,6 +131,7 @@ class Pattern:
         self._analyses: dict[int | None, Analysis] = {}  # By GPU; None is the host.
         self._solves: dict[Hashable, PlanSolve] = {}
         self._n, self._nnz = entries.n, entries.nnz
+        self._diagonal = Diagonal(entries)
         register(self, self._n, self._nnz)
 
     @property
@@ -218,20 +214,13 @@ class Pattern:
         return lambda values, b, out: solve(backend.gather(values, entries, stored), b, out)
 
     def __getstate__(self) -> dict[str, Any]:
-        listed = {name: getattr(self._entries, name) for name in _STORED}
-        lower = None if self._reorder else self._sparsity.lower
+        """In Python's own types alone, which ``torch.load`` allows by default."""
+        lower = None if self._reorder else bool(self._sparsity.lower)
+        listed = self._entries.dumped()
         return {"version": VERSION, **listed, "lower": lower, "reorder": self._reorder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = checked_state(state)
-        n, coordinates = state["n"], (state["rows"], state["columns"])
-        offsets, nnz = state["offsets"], state["nnz"]
-        if offsets is not None and not _are_offsets(offsets, len(state["rows"]), nnz):
-            raise damaged("its entries do not each have a value")
+        entries = Entries.loaded(state)
         with validating():
-            check_shape((n, n))
-            # The values may be more than the entries, if CSR has room to spare, but never fewer.
-            listed = np.empty(min(nnz, len(state["rows"])), bool)
-            rows, columns = positions(sp.coo_array((listed, coordinates), shape=(n, n)))
-            entries = Entries(rows, columns, offsets, n, nnz, state["unit_diagonal"])
             self._analyse(entries, state["lower"], state["reorder"])

@@ -1,4 +1,4 @@
-"""The two products in the derivatives of a solve: the counterpart of ``products.cu``.
+"""The two products with a pattern's entries: the counterpart of ``products.cu``.
 
 Each overwrites ``result``. Arrays have a row for each item of a batch. Vectors are row-major with
 ``k`` columns, None standing for one. Sums are in the dtype of ``like``, and are rounded once.
@@ -59,15 +59,19 @@ def multiply(
     first: int,
     stop: int,
 ) -> None:
-    """result[i] = -sum_e values[offsets[e]] x[others[e]], for e from starts[i] to starts[i + 1]."""
-    width = 1 if k is None else k
+    """result[i] = -sum_e values[offsets[e]] x[others[e]], for e from starts[i] to starts[i + 1].
+
+    A negative offset stands for a value of one.
+    """
+    width, one = 1 if k is None else k, constant(like, 1, 1)
     for item in range(len(result)):
         own_values, own_x, own = values[item], x[item], result[item]
         for row in range(first, stop):
             for column in range(0, width, COLUMNS):
                 live, totals = None if k is None else width - column, zero_columns(like, k)
                 for at in range(word(starts, row), word(starts, row + 1)):
-                    value = load(own_values, word(offsets, at), like, 1)
+                    offset = word(offsets, at)
+                    value = one if offset < 0 else load(own_values, offset, like, 1)
                     found = load_columns(own_x, word(others, at) * width + column, like, live)
                     totals = minus_product(totals, value, found)
                 publish_columns(own, row * width + column, totals, live)

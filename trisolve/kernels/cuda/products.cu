@@ -1,4 +1,4 @@
-// The two products in the derivatives of a solve. Each overwrites `result`, which is row-major.
+// The two products with a pattern's entries. Each overwrites `result`, which is row-major.
 // No thread waits for another and every sum has a fixed order, so the bits are repeatable.
 
 // A batch of blocks. Strides are in bytes.
@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // result[i] = -sum_e values[offsets[e]] x[others[e]], for e from starts[i] to starts[i + 1].
+// A negative offset stands for a value of one.
 extern "C" __global__ void __launch_bounds__(THREADS)
     multiply(const i64 *starts, const i64 *offsets, const int *others, const void *value_array,
              i64 value_stride, i64 value_item_stride, const i64 *value_offsets, const void *x_array,
@@ -56,8 +57,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const i64 item = count == 1 ? 0 : place / n, i = place - item * n;
         Number total = {};
 #pragma unroll 1
-        for (i64 e = starts[i], end = starts[i + 1]; e < end; ++e)
-            total = fused(negated(values(item, offsets[e], 0)), x(item, others[e], j), total);
+        for (i64 e = starts[i], end = starts[i + 1]; e < end; ++e) {
+            const Number value = offsets[e] < 0 ? Number{1} : values(item, offsets[e], 0);
+            total = fused(negated(value), x(item, others[e], j), total);
+        }
         result[at] = escaped(converted<Stored>(total));
     });
 }
