@@ -113,8 +113,7 @@ def newton_step(toy, seconds):
     def solved(M, matrix, b):
         return cg(matrix.__matmul__, b, M=partial(trisolve.jax.apply, M), maxiter=20)[0]
 
-    lower = cases.river(100 if toy else 20_000)
-    A, cg = (lower @ lower.T).tocsr(), jax.scipy.sparse.linalg.cg
+    A, cg = cases.poisson(10 if toy else 300, 2).tocsr(), jax.scipy.sparse.linalg.cg
     M, operands = trisolve.ic(A), (BCSR.from_scipy_sparse(A), jax.numpy.ones(A.shape[0]))
     functions = {"argument": jax.jit(solved), "static": jax.jit(solved, static_argnums=0)}
     calls = {

@@ -148,9 +148,10 @@ _compiled = jax.jit(_lowered, static_argnames=("owner", "name", "transpose"))
 
 @_primitive.def_impl
 def _eager(*operands: jax.Array, owner: Owner | None, **parameters: Any) -> jax.Array:
-    if isinstance(owner, Inverse):
-        owner, operands = None, (leaf_of(owner), *operands)
-    return _compiled(*operands, owner=owner, **parameters)
+    if not isinstance(owner, Inverse):
+        return _compiled(*operands, owner=owner, **parameters)
+    with jax.transfer_guard_host_to_device("allow"):  # The key is none of the caller's transfers.
+        return _compiled(leaf_of(owner), *operands, owner=None, **parameters)
 
 
 mlir.register_lowering(_primitive, mlir.lower_fun(_lowered, multiple_results=False))

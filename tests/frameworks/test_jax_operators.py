@@ -221,6 +221,13 @@ def test_a_function_keeps_an_operator_that_it_closed_over_or_took_as_static(solv
         assert_array_equal(static(solvers(), B), ONES)
 
 
+def test_an_eager_call_passes_a_guard_against_transfers():
+    M, b = trisolve.TriangularSolver(SMALL), jnp.asarray(B)
+    with jax.transfer_guard("disallow"):
+        x = apply(M, b)
+    assert_array_equal(x, ONES)
+
+
 def test_any_subclass_is_served():
     class Twice(Inverse):
         def __init__(self, T):

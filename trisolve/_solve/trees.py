@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator
 
 from .._data.foreign import is_traced, refuse_stand_in
 from .._types import DType, HostArray
@@ -47,7 +48,7 @@ class _Outline:
 def _pinned(words: HostArray, owner: object) -> HostArray:
     """A copy that keeps the owner alive, and is aligned so that XLA on the CPU uses it in place.
 
-    So a call that is still queued holds it. On a GPU, the owner is read before the call returns.
+    So a call that is still queued holds it. On a GPU, XLA runs callbacks before the call returns.
     """
     room = Pinned(words.nbytes + _ALIGNMENT, np.uint8)
     room.owner = owner
@@ -100,7 +101,7 @@ def _unflatten(kind: Any, owners: Mapping[int, Any], known: Any, children: Seque
             return found[0]
         leaf = _pinned(words, found)
     vars(M).update(dict.fromkeys(known.names, _Absent()))
-    Operator.__init__(M, known.dtype, (known.n, known.n))
+    LinearOperator.__init__(M, known.dtype, (known.n, known.n))
     M._n, M._is_complex, M._leaf = known.n, known.dtype.kind == "c", leaf
     return M
 
