@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page):
-    """Its blocks of Python, but for the recipes that ``test_recipes.py`` runs."""
+    """Its blocks of Python, but for the recipes that ``test_libraries.py`` runs."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
     return [code for code in blocks if not re.search("sksparse|scikits|qdldl|csrilu02", code)]
 
@@ -46,7 +46,7 @@ def test_a_docstrings_examples_hold(name):
     run_doctest(attrgetter(name)(trisolve).__doc__, name, names)
 
 
-@pytest.mark.parametrize("name", ["solve", "apply"])
+@pytest.mark.parametrize("name", ["solve", "matmul", "diagonal", "apply"])
 @pytest.mark.parametrize(("library", "alias"), [("torch", "torch"), ("jax.numpy", "jnp")])
 def test_a_bindings_examples_hold(library, alias, name):
     names = {alias: pytest.importorskip(library), "scipy": scipy, "trisolve": trisolve}

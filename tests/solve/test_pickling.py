@@ -107,6 +107,12 @@ def test_a_stored_pattern_with_padding_opens_whole():
     assert_array_equal(P.solve([2, np.nan, 1, 4], [2, 5]), [1, 1])
 
 
+def test_a_pattern_that_was_stored_as_bytes_opens_whole():
+    """It is the same pattern."""
+    P = pickle.loads((DATA / "version_7_pattern.pickle").read_bytes())
+    assert_array_equal(P.solve([2, np.nan, 1, 4], [2, 5]), [1, 1])
+
+
 @pytest.mark.parametrize(
     "change",
     [

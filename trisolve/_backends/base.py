@@ -221,5 +221,5 @@ class Backend(ArrayOps, Protocol):
     def multiply(self, groups: tuple[Array, ...], values: Array, x: Array, out: Array) -> None:
         """out[i] = -sum_e values[offsets[e]] x[others[e]], for e from starts[i] to starts[i + 1].
 
-        ``groups`` is starts, offsets and others.
+        ``groups`` is starts, offsets and others. A negative offset stands for a value of one.
         """

@@ -29,7 +29,7 @@ _ADDED: dict[int, dict[str, Any]] = {
     4: {"offsets": None},
     5: {"fill": 0, "is_fill": [], "modified": 0, "factor_precision": None},
     6: {"upper_positions": None, "underflows": 0},
-    7: {"equilibration": None},
+    7: {"equilibration": None},  # A pattern also has bytes in place of its arrays.
 }
 
 
