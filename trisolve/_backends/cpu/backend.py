@@ -9,7 +9,7 @@ import numpy as np
 from ..._data.arrays import to_host
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DType, HostArray, SparseMatrix
-from ...kernels.cpu.lanes import COLUMNS
+from ...kernels.cpu.lanes import COLUMNS, ROW_COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
 from .direct import DirectPlan
 from .ops import HostOps
@@ -17,10 +17,8 @@ from .plan import PackedPlan
 from .products import multiply, sample
 from .tilings import choose
 
-# More columns pay for lanes of their own, and the matrix's own order streams them best.
-PACKED_COLUMNS = 4
 # Each width of the packed kernel takes seconds to compile, which fewer entries do not repay.
-PACKED_BLOCK_ENTRIES = 20_000
+PACKED_BLOCK_ENTRIES = 2000
 _NO_CONTEXT = nullcontext()
 
 
@@ -54,8 +52,11 @@ class CpuBackend(HostOps):
         return DirectPlan(Compressed.of(sparsity), self._threads, sparsity.permutation)
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
-        """Choose the packed plan for few columns, unless packing would serve a single solve."""
-        if k <= PACKED_COLUMNS and not once:
+        """Choose the packed plan for few columns, unless packing would serve a single solve.
+
+        The matrix's own order streams a wide block best.
+        """
+        if k <= ROW_COLUMNS and not once:
             packed = planned(1)
             if k == 1 or packed.entries >= PACKED_BLOCK_ENTRIES:
                 return packed

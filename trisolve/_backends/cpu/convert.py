@@ -4,10 +4,10 @@ import numpy as np
 
 from ..._data.arrays import packed
 from ..._data.formats import carrier, complex_if, component, holds, own_format
-from ..._data.indexing import taken
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.gather import take
+from ...kernels.cpu.lanes import ROW_COLUMNS, as_rows
 from ..base import PEAK_EXPONENT
 
 
@@ -61,12 +61,12 @@ def convert(
 
 
 def permute(source: HostArray, order: HostArray, dtype: DType, out: Out) -> HostArray:
-    if source.ndim > 1 or source.dtype != dtype or source.itemsize < 4 or not source.flags.carray:
+    is_narrow = source.ndim == 1 or (source.ndim == 2 and source.shape[1] <= ROW_COLUMNS)
+    if not (is_narrow and source.dtype == dtype and source.itemsize > 2 and source.flags.carray):
         return convert(source.take(order, axis=max(source.ndim - 2, 0)), dtype, out=out)
-    if out is not None and not out.flags.carray:
-        return _delivered(taken(source, order), dtype, out)
-    take(source, order, x := np.empty(len(order), dtype) if out is None else out)
-    return x
+    x = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
+    take(as_rows(source), order, as_rows(x))
+    return _delivered(x, dtype, out)
 
 
 def find_peaks(b: HostArray, weights: HostArray) -> HostArray:

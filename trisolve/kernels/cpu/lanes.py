@@ -35,6 +35,7 @@ from .intrinsics import I32, I64, Builder, Value, call, operation, prefetch_at
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
+ROW_COLUMNS = 4  # The most right-hand sides that share a lane. More pay for lanes of their own.
 
 
 class Lanes(types.Type):
@@ -72,12 +73,17 @@ def _parts(dtype: types.Type) -> int:
     return _reals(dtype) * columns_of(dtype)
 
 
+def _room(dtype: types.Type) -> int:
+    """The parts that an element takes in a vector. Three columns get a fourth of zeros."""
+    return 1 << (_parts(dtype) - 1).bit_length()
+
+
 def _loaded(array: types.Array, like: types.Array, count: int) -> Lanes:
     return Lanes(like.dtype if columns_of(array.dtype) > 1 else number_of(like.dtype), count)
 
 
 def _vector(dtype: types.Type, count: int) -> ir.VectorType:
-    return ir.VectorType(element(dtype), count * _parts(dtype))
+    return ir.VectorType(element(dtype), count * _room(dtype))
 
 
 def _integers(numbers: Iterable[int], kind: ir.Type = I32) -> ir.Value:
@@ -114,14 +120,47 @@ def _address(builder: Builder, array: Value, at: ir.Value, pointee: ir.Type) -> 
     return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
 
 
-def _part_addresses(builder: Builder, array: Value, base: Value, places: Value) -> list[ir.Value]:
-    dtype, origin = array.kind.dtype, builder.gep(array.ir, [base.ir])
-    entries = (builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir))
-    starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in entries)
-    return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
+def _places(builder: Builder, array: Value, base: Value, places: Value) -> list[ir.Value]:
+    """The addresses of array[base + places]."""
+    origin = builder.gep(array.ir, [base.ir])
+    return [builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir)]
+
+
+def _consecutive(builder: Builder, array: Value, at: ir.Value, count: int) -> list[ir.Value]:
+    return [builder.gep(array.ir, [builder.add(at, I64(lane))]) for lane in range(count)]
+
+
+def _read_each(builder: Builder, array: Value, addresses: list[ir.Value]) -> ir.Value:
+    """One vector of the elements at these addresses."""
+    dtype, found = array.kind.dtype, []
+    kind, align = _vector(dtype, 1), _size(array)
+    mask = _integers((part < _parts(dtype) for part in range(kind.count)), ir.IntType(1))
+    for address in addresses:
+        start = builder.bitcast(address, kind.as_pointer())
+        if kind.count == _parts(dtype):
+            found.append(builder.load(start, align=align))
+        else:
+            rest = start, I32(align), mask, kind(None)
+            found.append(call(builder, "llvm.masked.load", kind, [kind, start.type], *rest))
+    while len(found) > 1:
+        both, pairs = (
+            _integers(range(2 * found[0].type.count)),
+            zip(found[::2], found[1::2], strict=True),
+        )
+        found = [builder.shuffle_vector(*pair, both) for pair in pairs]
+    return found[0]
+
+
+def _write_each(builder: Builder, x: Value, addresses: list[ir.Value], vector: ir.Value) -> None:
+    room, parts = _room(x.kind.dtype), _parts(x.kind.dtype)
+    for lane, address in enumerate(addresses):
+        own = _pick(builder, vector, range(lane * room, lane * room + parts))
+        builder.store(own, builder.bitcast(address, own.type.as_pointer()), align=_size(x))
 
 
 def _read(builder: Builder, array: Value, at: ir.Value, count: int) -> ir.Value:
+    if _room(array.kind.dtype) > _parts(array.kind.dtype):
+        return _read_each(builder, array, _consecutive(builder, array, at, count))
     address = _address(builder, array, at, _vector(array.kind.dtype, count))
     return builder.load(address, align=_size(array))
 
@@ -193,9 +232,7 @@ def paired_words(builder: Builder, code: Value, at: Value) -> ir.Value:
 @operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
 def gather(builder: Builder, array: Value, base: Value, places: Value, like: Value) -> ir.Value:
     """array[base + places]."""
-    found = ir.Constant(_vector(array.kind.dtype, WIDTH), None)
-    for lane, address in enumerate(_part_addresses(builder, array, base, places)):
-        found = builder.insert_element(found, builder.load(address), I32(lane))
+    found = _read_each(builder, array, _places(builder, array, base, places))
     return _widened(builder, found, array, like)
 
 
@@ -203,7 +240,7 @@ def gather(builder: Builder, array: Value, base: Value, places: Value, like: Val
 def unless_padding(builder: Builder, value: Value, code: Value, at: Value, rows: Value) -> ir.Value:
     """Zero the lanes whose column, code[at + lane], is their own row, code[rows + lane]."""
     columns, own = (_read(builder, code, start.ir, WIDTH) for start in (at, rows))
-    parts = _parts(value.kind.dtype)
+    parts = _room(value.kind.dtype)
     real = builder.icmp_unsigned("!=", columns, own)
     real = _pick(builder, real, (i // parts for i in range(WIDTH * parts)))
     return builder.select(real, value.ir, filled(value.ir, 0.0))
@@ -263,16 +300,17 @@ def publish_columns(builder: Builder, x: Value, at: Value, value: Value, live: V
 def publish(builder: Builder, x: Value, at: Value, value: Value) -> ir.Value:
     """x[at : at + lanes] = value. Returns the value as a reader would see it."""
     vector = _publishable(builder, value, x)
-    builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
+    if _room(x.kind.dtype) > _parts(x.kind.dtype):
+        _write_each(builder, x, _consecutive(builder, x, at.ir, value.kind.count), vector)
+    else:
+        builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
     return _as_read(builder, value, x)
 
 
 @operation(lambda x, base, places, value: types.none)
 def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value) -> None:
     """x[base + places] = value. Where two lanes have one place, the later one stays."""
-    vector = _publishable(builder, value, x)
-    for lane, address in enumerate(_part_addresses(builder, x, base, places)):
-        builder.store(builder.extract_element(vector, I32(lane)), address)
+    _write_each(builder, x, _places(builder, x, base, places), _publishable(builder, value, x))
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
@@ -280,7 +318,7 @@ def constant(builder: Builder, like: Value, number: Value, count: Value) -> ir.V
     """A real whole number in every lane."""
     dtype, lanes = like.kind.dtype, count.kind.literal_value
     one = [float(number.kind.literal_value), 0.0][: _reals(dtype)]
-    return ir.Constant(_vector(dtype, lanes), one * columns_of(dtype) * lanes)
+    return ir.Constant(_vector(dtype, lanes), one * (_room(dtype) // len(one) * lanes))
 
 
 @operation(lambda like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
