@@ -50,10 +50,16 @@ def _is_triangle(matrix: sp.csr_array, lower: bool) -> bool:
     return np.array_equal(matrix.indices[offsets], np.arange(matrix.shape[0]))
 
 
-def cut_triangle(matrix: sp.csr_array, lower: bool, dtype: DType) -> tuple[Triangle, int]:
-    """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``triangles.cut``."""
+def cut_triangle(
+    matrix: sp.csr_array, lower: bool, dtype: DType, copy: bool = True
+) -> tuple[Triangle, int]:
+    """One triangle of canonical CSR, whose diagonal may still hold zeros; see ``triangles.cut``.
+
+    Without ``copy``, it may take over the matrix's arrays.
+    """
     if _is_triangle(matrix, lower):
-        return Triangle(Sparsity.of(matrix, lower, copy=True), matrix.data.copy(), dtype), -1
+        data = matrix.data.copy() if copy else matrix.data
+        return Triangle(Sparsity.of(matrix, lower, copy), data, dtype), -1
     n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
     part = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
     wrong_side = triangles.cut(arrays_of(matrix), lower, part)
@@ -98,13 +104,13 @@ def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
 
 
 def _checked_cut(
-    matrix: sp.csr_array, lower: bool | None, check: bool, dtype: DType, name: str
+    matrix: sp.csr_array, lower: bool | None, check: bool, dtype: DType, name: str, copy: bool
 ) -> Triangle:
     """The triangle asked for; by default the one with nonzeros, or else with stored zeros."""
     n = matrix.shape[0]
     if lower is None and _is_triangle(matrix, False):
         lower = matrix.nnz == n
-    triangle, wrong_side = cut_triangle(matrix, lower is not False, dtype)
+    triangle, wrong_side = cut_triangle(matrix, lower is not False, dtype, copy)
     if lower is None and (wrong_side >= 0 or triangle.sparsity.nnz == n):
         upper = cut_triangle(matrix, False, dtype)
         if upper[1] < 0 and upper[0].sparsity.nnz > n:
@@ -155,7 +161,8 @@ def triangle_of(
         cut = cut_triangle(permuted(matrix, permutation), True, dtype)[0]
         triangle = replace(cut, sparsity=cut.sparsity.in_order(permutation))
     else:
-        triangle = _checked_cut(matrix, lower, check, dtype, name)
+        is_converted = getattr(A, "format", None) == "csc"  # Then its arrays are new, and fit.
+        triangle = _checked_cut(matrix, lower, check, dtype, name, copy=not is_converted)
     if unit:
         triangle.data[triangle.sparsity.diagonal_offsets] = 1
     elif (zeros := triangle.diagonal == 0).any():
