@@ -130,28 +130,44 @@ def _consecutive(builder: Builder, array: Value, at: ir.Value, count: int) -> li
     return [builder.gep(array.ir, [builder.add(at, I64(lane))]) for lane in range(count)]
 
 
+def _part_addresses(builder: Builder, array: Value, addresses: list[ir.Value]) -> list[ir.Value]:
+    dtype = array.kind.dtype
+    starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in addresses)
+    return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
+
+
+def _read_row(builder: Builder, array: Value, address: ir.Value) -> ir.Value:
+    kind, parts = _vector(array.kind.dtype, 1), _parts(array.kind.dtype)
+    start = builder.bitcast(address, kind.as_pointer())
+    if kind.count == parts:
+        return builder.load(start, align=_size(array))
+    mask = _integers((part < parts for part in range(kind.count)), ir.IntType(1))
+    rest = start, I32(_size(array)), mask, kind(None)
+    return call(builder, "llvm.masked.load", kind, [kind, start.type], *rest)
+
+
 def _read_each(builder: Builder, array: Value, addresses: list[ir.Value]) -> ir.Value:
-    """One vector of the elements at these addresses."""
-    dtype, found = array.kind.dtype, []
-    kind, align = _vector(dtype, 1), _size(array)
-    mask = _integers((part < _parts(dtype) for part in range(kind.count)), ir.IntType(1))
-    for address in addresses:
-        start = builder.bitcast(address, kind.as_pointer())
-        if kind.count == _parts(dtype):
-            found.append(builder.load(start, align=align))
-        else:
-            rest = start, I32(align), mask, kind(None)
-            found.append(call(builder, "llvm.masked.load", kind, [kind, start.type], *rest))
+    """One vector of the elements at these addresses. LLVM gathers single numbers best by parts."""
+    if columns_of(array.kind.dtype) == 1:
+        vector = ir.Constant(_vector(array.kind.dtype, len(addresses)), None)
+        for lane, address in enumerate(_part_addresses(builder, array, addresses)):
+            vector = builder.insert_element(vector, builder.load(address), I32(lane))
+        return vector
+    found = [_read_row(builder, array, address) for address in addresses]
     while len(found) > 1:
-        both, pairs = (
-            _integers(range(2 * found[0].type.count)),
-            zip(found[::2], found[1::2], strict=True),
-        )
-        found = [builder.shuffle_vector(*pair, both) for pair in pairs]
+        both = _integers(range(2 * found[0].type.count))
+        found = [
+            builder.shuffle_vector(*found[at : at + 2], both) for at in range(0, len(found), 2)
+        ]
     return found[0]
 
 
 def _write_each(builder: Builder, x: Value, addresses: list[ir.Value], vector: ir.Value) -> None:
+    """The inverse of ``_read_each``."""
+    if columns_of(x.kind.dtype) == 1:
+        for lane, address in enumerate(_part_addresses(builder, x, addresses)):
+            builder.store(builder.extract_element(vector, I32(lane)), address)
+        return
     room, parts = _room(x.kind.dtype), _parts(x.kind.dtype)
     for lane, address in enumerate(addresses):
         own = _pick(builder, vector, range(lane * room, lane * room + parts))
