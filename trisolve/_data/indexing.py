@@ -21,7 +21,7 @@ def taken(vector: Array, offsets: Array) -> Array:
     """vector[offsets], for offsets that are known to be in range."""
     if on_device(vector):
         return vector.take(offsets)
-    take(vector, offsets, result := np.empty(len(offsets), vector.dtype))
+    take(vector, offsets, result := np.empty(len(offsets), vector.dtype), None)
     return result
 
 

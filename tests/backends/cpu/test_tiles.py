@@ -52,7 +52,9 @@ def tickets_of_rows(solver):
     tickets = np.full(n, -1)
     for ticket, tile in enumerate(packed.tickets[0]):
         x = all_ones("float64", (n,))
-        solve_tiles(packed.tiles[tile : tile + 2], packed.lines, packed.code, values, np.ones(n), x)
+        solve_tiles(
+            packed.tiles[tile : tile + 2], packed.lines, packed.code, values, np.ones(n), x, None
+        )
         solved = bits(x) != bits(all_ones("float64", (1,)))
         assert (tickets[solved] == -1).all()
         tickets[solved] = ticket

@@ -212,3 +212,21 @@ print(os.wait()[1], solve("float16"))"""
     cache = str(warm / "cache")
     output = python("-Wignore", "-c", program, cwd=warm, NUMBA_CACHE_DIR=cache)
     assert output == "[1.0, 1.0]\n0 [1.0, 1.0]\n"
+
+
+def test_widths_that_different_processes_compiled_can_be_used_together(tmp_path):
+    """Such processes number their types alike, so a symbol must not be named by that number."""
+    before = """
+import numpy as np, scipy.sparse as sp, trisolve
+T = trisolve.TriangularSolver(2 * sp.eye_array(50_000, format="csr"), threads=2)
+def solves(*widths):
+    assert T.info["threads"] == 2
+    return all((T @ np.full((50_000, k), 2.0) == 1).all() for k in widths)
+"""
+    install(tmp_path)
+    run(tmp_path, "solves()", before)
+    with ThreadPoolExecutor() as pool:
+        assert [*pool.map(lambda k: run(tmp_path, f"solves({k})", before), (2, 3))] == [
+            (True,) * 2
+        ] * 2
+    assert run(tmp_path, "solves(2, 3)", before) == (True, False)

@@ -6,8 +6,9 @@ from ..._data.arrays import packed
 from ..._data.formats import carrier, complex_if, component, holds, own_format
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
+from ...kernels.cpu.elements import width_of
 from ...kernels.cpu.gather import take
-from ...kernels.cpu.lanes import ROW_COLUMNS, as_rows
+from ...kernels.cpu.lanes import ROW_COLUMNS
 from ..base import PEAK_EXPONENT
 
 
@@ -65,7 +66,7 @@ def permute(source: HostArray, order: HostArray, dtype: DType, out: Out) -> Host
     if not (is_narrow and source.dtype == dtype and source.itemsize > 2 and source.flags.carray):
         return convert(source.take(order, axis=max(source.ndim - 2, 0)), dtype, out=out)
     x = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
-    take(as_rows(source), order, as_rows(x))
+    take(source.ravel(), order, x.ravel(), width_of(x.shape))
     return _delivered(x, dtype, out)
 
 

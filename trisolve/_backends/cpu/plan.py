@@ -11,9 +11,9 @@ from ..._data.arrays import Layout
 from ..._data.formats import carrier
 from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
+from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
-from ...kernels.cpu.lanes import as_rows
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
 from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
 from ...kernels.cpu.sources import find_sources
@@ -88,7 +88,7 @@ class PackedPlan(Plan):
         """The threads for a solve that starts now, since the affinity can change."""
         return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
 
-    def _solve_together(self, *arguments: HostArray) -> None:
+    def _solve_together(self, *arguments: HostArray | Width) -> None:
         if (threads := self._threads()) == 1:
             solve_tiles(*arguments)
             return
@@ -109,5 +109,6 @@ class PackedPlan(Plan):
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
         solve = solve_tiles if self.most_threads == 1 else self._solve_together
-        solve(self.tiles, self.lines, self.code, carrier(values), as_rows(b), as_rows(carrier(x)))
+        vectors = b.ravel(), carrier(x).ravel(), width_of(b.shape)
+        solve(self.tiles, self.lines, self.code, carrier(values), *vectors)
         return x

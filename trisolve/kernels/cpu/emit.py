@@ -14,18 +14,9 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 
 
-def number_of(dtype: types.Type) -> types.Type:
-    """The Numba type of one number of dtype, which may be a row of a few; see ``as_rows``."""
-    return dtype.typeof("row").dtype if isinstance(dtype, types.Record) else dtype
-
-
-def columns_of(dtype: types.Type) -> int:
-    return dtype.typeof("row").nitems if isinstance(dtype, types.Record) else 1
-
-
 def component(dtype: types.Type) -> types.Type:
     """The Numba type of one real part of dtype."""
-    return getattr(number_of(dtype), "underlying_float", number_of(dtype))
+    return getattr(dtype, "underlying_float", dtype)
 
 
 def element(dtype: types.Type) -> ir.Type:

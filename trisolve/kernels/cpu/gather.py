@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..._types import Array
+from .elements import Width
 from .intrinsics import prefetch, word
 from .jit import kernel
 
@@ -37,10 +38,12 @@ def gather(
 
 
 @kernel
-def take(vector: Array, offsets: Array, result: Array) -> None:
-    """result = vector[offsets]. NumPy would widen and check the offsets on every call."""
+def take(block: Array, offsets: Array, result: Array, width: Width) -> None:
+    """result = block[offsets], for flattened rows. NumPy would widen and check the offsets."""
+    k = 1 if width is None else len(width)
     for at in range(offsets.size):
-        result[at] = vector[np.uint64(word(offsets, at))]
+        for j in range(k):
+            result[np.uint64(at * k + j)] = block[np.uint64(word(offsets, at) * k + j)]
 
 
 @kernel

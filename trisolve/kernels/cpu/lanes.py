@@ -5,32 +5,35 @@ to whatever the processor has, so the order of operations is the same everywhere
 dtype of the array ``like`` and stores round to the array's own. Indices count elements of the
 flattened array and are not checked.
 
-An element may be a row of a few right-hand sides, from ``as_rows``. A lane then holds the whole
+An element may be a row of a few right-hand sides, from ``by_rows``. A lane then holds the whole
 row, and each of its numbers goes through the same operations as if it were alone.
 """
 
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from ..._types import DType, HostArray
-from .emit import (
+from .elements import (
+    address_of,
     columns_of,
-    component,
-    convert,
-    element,
-    escape,
-    filled,
-    magnitude,
+    integers,
     number_of,
-    shaped,
+    part_bytes,
+    parts_of,
+    picked,
+    read,
+    read_each,
+    reals_of,
+    room_of,
+    vector_of,
+    write,
+    write_each,
 )
+from .emit import component, convert, escape, filled, magnitude, shaped
 from .intrinsics import I32, I64, Builder, Value, call, operation, prefetch_at
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
@@ -47,64 +50,23 @@ class Lanes(types.Type):
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, _vector(kind.dtype, kind.count))
-
-
-@cache
-def _row_dtype(dtype: DType, columns: int) -> DType:
-    return np.dtype([("row", dtype, (columns,))])
-
-
-def as_rows(block: HostArray) -> HostArray:
-    """A view of a vector, or of a row-major block, that has one element for each row."""
-    if block.ndim == 1:
-        return block
-    columns = block.shape[1]
-    return block.ravel() if columns == 1 else block.ravel().view(_row_dtype(block.dtype, columns))
-
-
-def _reals(dtype: types.Type) -> int:
-    """How many real parts one number has."""
-    return 2 if isinstance(number_of(dtype), types.Complex) else 1
-
-
-def _parts(dtype: types.Type) -> int:
-    """How many real parts one element has."""
-    return _reals(dtype) * columns_of(dtype)
-
-
-def _room(dtype: types.Type) -> int:
-    """The parts that an element takes in a vector. Three columns get a fourth of zeros."""
-    return 1 << (_parts(dtype) - 1).bit_length()
+        super().__init__(manager, kind, vector_of(kind.dtype, kind.count))
 
 
 def _loaded(array: types.Array, like: types.Array, count: int) -> Lanes:
     return Lanes(like.dtype if columns_of(array.dtype) > 1 else number_of(like.dtype), count)
 
 
-def _vector(dtype: types.Type, count: int) -> ir.VectorType:
-    return ir.VectorType(element(dtype), count * _room(dtype))
-
-
-def _integers(numbers: Iterable[int], kind: ir.Type = I32) -> ir.Value:
-    numbers = list(numbers)
-    return ir.Constant(ir.VectorType(kind, len(numbers)), numbers)
-
-
-def _pick(builder: Builder, vector: ir.Value, places: Iterable[int]) -> ir.Value:
-    return builder.shuffle_vector(vector, vector, _integers(places))
-
-
 def _splat(builder: Builder, scalar: ir.Value, count: int) -> ir.Value:
     one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
-    return _pick(builder, one, [0] * count)
+    return picked(builder, one, [0] * count)
 
 
 def _repeated(builder: Builder, vector: ir.Value, like: ir.Value, reals: int = 1) -> ir.Value:
     """Each number, of so many real parts, as often in a row as it takes to fill ``like``."""
     times = like.type.count // vector.type.count
     places = (i // reals // times * reals + i % reals for i in range(like.type.count))
-    return _pick(builder, vector, places)
+    return picked(builder, vector, places)
 
 
 def _any(builder: Builder, flags: ir.Value) -> ir.Value:
@@ -112,73 +74,10 @@ def _any(builder: Builder, flags: ir.Value) -> ir.Value:
     return builder.icmp_unsigned("!=", word, filled(word, 0))
 
 
-def _size(array: Value) -> int:
-    return component(array.kind.dtype).bitwidth // 8
-
-
-def _address(builder: Builder, array: Value, at: ir.Value, pointee: ir.Type) -> ir.Value:
-    return builder.bitcast(builder.gep(array.ir, [at]), pointee.as_pointer())
-
-
 def _places(builder: Builder, array: Value, base: Value, places: Value) -> list[ir.Value]:
     """The addresses of array[base + places]."""
     origin = builder.gep(array.ir, [base.ir])
     return [builder.gep(origin, [at]) for at in cgutils.unpack_tuple(builder, places.ir)]
-
-
-def _consecutive(builder: Builder, array: Value, at: ir.Value, count: int) -> list[ir.Value]:
-    return [builder.gep(array.ir, [builder.add(at, I64(lane))]) for lane in range(count)]
-
-
-def _part_addresses(builder: Builder, array: Value, addresses: list[ir.Value]) -> list[ir.Value]:
-    dtype = array.kind.dtype
-    starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in addresses)
-    return [builder.gep(start, [I32(part)]) for start in starts for part in range(_parts(dtype))]
-
-
-def _read_row(builder: Builder, array: Value, address: ir.Value) -> ir.Value:
-    kind, parts = _vector(array.kind.dtype, 1), _parts(array.kind.dtype)
-    start = builder.bitcast(address, kind.as_pointer())
-    if kind.count == parts:
-        return builder.load(start, align=_size(array))
-    mask = _integers((part < parts for part in range(kind.count)), ir.IntType(1))
-    rest = start, I32(_size(array)), mask, kind(None)
-    return call(builder, "llvm.masked.load", kind, [kind, start.type], *rest)
-
-
-def _read_each(builder: Builder, array: Value, addresses: list[ir.Value]) -> ir.Value:
-    """One vector of the elements at these addresses. LLVM gathers single numbers best by parts."""
-    if columns_of(array.kind.dtype) == 1:
-        vector = ir.Constant(_vector(array.kind.dtype, len(addresses)), None)
-        for lane, address in enumerate(_part_addresses(builder, array, addresses)):
-            vector = builder.insert_element(vector, builder.load(address), I32(lane))
-        return vector
-    found = [_read_row(builder, array, address) for address in addresses]
-    while len(found) > 1:
-        both = _integers(range(2 * found[0].type.count))
-        found = [
-            builder.shuffle_vector(*found[at : at + 2], both) for at in range(0, len(found), 2)
-        ]
-    return found[0]
-
-
-def _write_each(builder: Builder, x: Value, addresses: list[ir.Value], vector: ir.Value) -> None:
-    """The inverse of ``_read_each``."""
-    if columns_of(x.kind.dtype) == 1:
-        for lane, address in enumerate(_part_addresses(builder, x, addresses)):
-            builder.store(builder.extract_element(vector, I32(lane)), address)
-        return
-    room, parts = _room(x.kind.dtype), _parts(x.kind.dtype)
-    for lane, address in enumerate(addresses):
-        own = _pick(builder, vector, range(lane * room, lane * room + parts))
-        builder.store(own, builder.bitcast(address, own.type.as_pointer()), align=_size(x))
-
-
-def _read(builder: Builder, array: Value, at: ir.Value, count: int) -> ir.Value:
-    if _room(array.kind.dtype) > _parts(array.kind.dtype):
-        return _read_each(builder, array, _consecutive(builder, array, at, count))
-    address = _address(builder, array, at, _vector(array.kind.dtype, count))
-    return builder.load(address, align=_size(array))
 
 
 def _widened(builder: Builder, vector: ir.Value, array: Value, like: Value) -> ir.Value:
@@ -215,14 +114,14 @@ def _as_read(builder: Builder, value: Value, array: Value) -> ir.Value:
 
 def _first(builder: Builder, live: Value, dtype: types.Type) -> ir.Value:
     """The mask of the first ``live`` lanes."""
-    lanes = _integers((i // _parts(dtype) for i in range(COLUMNS * _parts(dtype))), I64)
+    lanes = integers((i // parts_of(dtype) for i in range(COLUMNS * parts_of(dtype))), I64)
     return builder.icmp_signed("<", lanes, _splat(builder, live.ir, lanes.type.count))
 
 
 @operation(lambda array, at, like, count: _loaded(array, like, count.literal_value))
 def load(builder: Builder, array: Value, at: Value, like: Value, count: Value) -> ir.Value:
     """array[at : at + count]."""
-    return _widened(builder, _read(builder, array, at.ir, count.kind.literal_value), array, like)
+    return _widened(builder, read(builder, array, at.ir, count.kind.literal_value), array, like)
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
@@ -238,7 +137,7 @@ def paired_words(builder: Builder, code: Value, at: Value) -> ir.Value:
     bits, found = code.kind.dtype.bitwidth, []
     single, double = ir.IntType(bits), ir.IntType(2 * bits)
     for lane in range(0, WIDTH, 2):
-        address = _address(builder, code, builder.add(at.ir, I64(lane)), double)
+        address = address_of(builder, code, builder.add(at.ir, I64(lane)), double)
         pair = builder.load(address, align=bits // 8)
         for word in pair, builder.lshr(pair, double(bits)):
             found.append(builder.zext(builder.trunc(word, single), I64))
@@ -248,17 +147,17 @@ def paired_words(builder: Builder, code: Value, at: Value) -> ir.Value:
 @operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
 def gather(builder: Builder, array: Value, base: Value, places: Value, like: Value) -> ir.Value:
     """array[base + places]."""
-    found = _read_each(builder, array, _places(builder, array, base, places))
+    found = read_each(builder, array, _places(builder, array, base, places))
     return _widened(builder, found, array, like)
 
 
 @operation(lambda value, code, at, rows: value)
 def unless_padding(builder: Builder, value: Value, code: Value, at: Value, rows: Value) -> ir.Value:
     """Zero the lanes whose column, code[at + lane], is their own row, code[rows + lane]."""
-    columns, own = (_read(builder, code, start.ir, WIDTH) for start in (at, rows))
-    parts = _room(value.kind.dtype)
+    columns, own = (read(builder, code, start.ir, WIDTH) for start in (at, rows))
+    parts = room_of(value.kind.dtype)
     real = builder.icmp_unsigned("!=", columns, own)
-    real = _pick(builder, real, (i // parts for i in range(WIDTH * parts)))
+    real = picked(builder, real, (i // parts for i in range(WIDTH * parts)))
     return builder.select(real, value.ir, filled(value.ir, 0.0))
 
 
@@ -266,15 +165,15 @@ def unless_padding(builder: Builder, value: Value, code: Value, at: Value, rows:
 def load_columns(builder: Builder, array: Value, at: Value, like: Value, live: Value) -> ir.Value:
     """array[at : at + min(live, COLUMNS)], then zeros; one number if ``live`` is None."""
     if live.kind == types.none:
-        return _widened(builder, _read(builder, array, at.ir, 1), array, like)
-    kind = _vector(array.kind.dtype, COLUMNS)
-    address = _address(builder, array, at.ir, kind)
+        return _widened(builder, read(builder, array, at.ir, 1), array, like)
+    kind = vector_of(array.kind.dtype, COLUMNS)
+    address = address_of(builder, array, at.ir, kind)
     found = cgutils.alloca_once(builder, kind)
     with builder.if_else(_is_whole(builder, live)) as (whole, part):
         with whole:
-            builder.store(builder.load(address, align=_size(array)), found)
+            builder.store(builder.load(address, align=part_bytes(array)), found)
         with part:
-            rest = I32(_size(array)), _first(builder, live, array.kind.dtype), kind(None)
+            rest = I32(part_bytes(array)), _first(builder, live, array.kind.dtype), kind(None)
             some = call(builder, "llvm.masked.load", kind, [kind, address.type], address, *rest)
             builder.store(some, found)
     return _widened(builder, builder.load(found), array, like)
@@ -286,15 +185,15 @@ def _is_whole(builder: Builder, live: Value) -> ir.Value:
 
 
 def _write_columns(builder: Builder, x: Value, at: Value, vector: ir.Value, live: Value) -> None:
-    address = _address(builder, x, at.ir, vector.type)
+    address = address_of(builder, x, at.ir, vector.type)
     if live.kind == types.none:
-        builder.store(vector, address, align=_size(x))
+        builder.store(vector, address, align=part_bytes(x))
         return
     with builder.if_else(_is_whole(builder, live)) as (whole, part):
         with whole:
-            builder.store(vector, address, align=_size(x))
+            builder.store(vector, address, align=part_bytes(x))
         with part:
-            rest = address, I32(_size(x)), _first(builder, live, x.kind.dtype)
+            rest = address, I32(part_bytes(x)), _first(builder, live, x.kind.dtype)
             overloads = [vector.type, address.type]
             call(builder, "llvm.masked.store", ir.VoidType(), overloads, vector, *rest)
 
@@ -316,31 +215,28 @@ def publish_columns(builder: Builder, x: Value, at: Value, value: Value, live: V
 def publish(builder: Builder, x: Value, at: Value, value: Value) -> ir.Value:
     """x[at : at + lanes] = value. Returns the value as a reader would see it."""
     vector = _publishable(builder, value, x)
-    if _room(x.kind.dtype) > _parts(x.kind.dtype):
-        _write_each(builder, x, _consecutive(builder, x, at.ir, value.kind.count), vector)
-    else:
-        builder.store(vector, _address(builder, x, at.ir, vector.type), align=_size(x))
+    write(builder, x, at.ir, vector)
     return _as_read(builder, value, x)
 
 
 @operation(lambda x, base, places, value: types.none)
 def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value) -> None:
     """x[base + places] = value. Where two lanes have one place, the later one stays."""
-    _write_each(builder, x, _places(builder, x, base, places), _publishable(builder, value, x))
+    write_each(builder, x, _places(builder, x, base, places), _publishable(builder, value, x))
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
 def constant(builder: Builder, like: Value, number: Value, count: Value) -> ir.Value:
     """A real whole number in every lane."""
     dtype, lanes = like.kind.dtype, count.kind.literal_value
-    one = [float(number.kind.literal_value), 0.0][: _reals(dtype)]
-    return ir.Constant(_vector(dtype, lanes), one * (_room(dtype) // len(one) * lanes))
+    one = [float(number.kind.literal_value), 0.0][: reals_of(dtype)]
+    return ir.Constant(vector_of(dtype, lanes), one * (room_of(dtype) // len(one) * lanes))
 
 
 @operation(lambda like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
 def zero_columns(builder: Builder, like: Value, live: Value) -> ir.Value:
     """Zeros, as many as ``load_columns`` gives."""
-    return _vector(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
+    return vector_of(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
 
 
 @operation(lambda array, row: types.none)
@@ -348,7 +244,7 @@ def prefetch_line(builder: Builder, array: Value, row: Value) -> None:
     """Ask for the WIDTH rows around this one. In float64, each column adds a cache line."""
     columns = columns_of(array.kind.dtype)
     first = row.ir if columns == 1 else builder.and_(row.ir, I64(-WIDTH))
-    start = _address(builder, array, first, ir.IntType(8))
+    start = address_of(builder, array, first, ir.IntType(8))
     for line in range(columns):
         prefetch_at(builder, builder.gep(start, [I64(64 * line)]))
 
@@ -364,19 +260,19 @@ def _multiply_add(
     def fused(*operands: ir.Value) -> ir.Value:
         return call(builder, "llvm.fmuladd", x.type, [x.type], *operands)
 
-    if _reals(dtype) == 1:
+    if reals_of(dtype) == 1:
         return fused(a, x, addend)
     places = range(x.type.count)
-    real, imaginary = (_pick(builder, a, (i & ~1 | part for i in places)) for part in (0, 1))
+    real, imaginary = (picked(builder, a, (i & ~1 | part for i in places)) for part in (0, 1))
     signs = ir.Constant(x.type, [-1.0, 1.0] * (x.type.count // 2))
-    swapped = _pick(builder, x, (i ^ 1 for i in places))
+    swapped = picked(builder, x, (i ^ 1 for i in places))
     return fused(builder.fmul(imaginary, signs), swapped, fused(real, x, addend))
 
 
 @operation(lambda total, a, x: total)
 def minus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Value:
     """total - a x, fused where the processor can. A single a serves every lane."""
-    factor = builder.fneg(_repeated(builder, a.ir, x.ir, _reals(x.kind.dtype)))
+    factor = builder.fneg(_repeated(builder, a.ir, x.ir, reals_of(x.kind.dtype)))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
 
 
@@ -385,7 +281,7 @@ def plus_lanes(builder: Builder, total: Value, partial: Value) -> ir.Value:
     """One number plus the pairwise sum of the lanes of ``partial``."""
     vector = partial.ir
     while (half := vector.type.count // 2) >= total.ir.type.count:
-        low, high = (_pick(builder, vector, range(start, start + half)) for start in (0, half))
+        low, high = (picked(builder, vector, range(start, start + half)) for start in (0, half))
         vector = builder.fadd(low, high)
     return builder.fadd(total.ir, vector)
 
@@ -417,7 +313,7 @@ def _divide_complex(
     bits = builder.bitcast(diagonal, shaped(ir.IntType(width), diagonal))
     exponent = builder.and_(bits, filled(bits, (top + 1) * unit))
     exponent = call(
-        builder, "llvm.umax", bits.type, [bits.type], exponent, _pick(builder, exponent, swap)
+        builder, "llvm.umax", bits.type, [bits.type], exponent, picked(builder, exponent, swap)
     )
     exponent = call(
         builder, "llvm.umin", bits.type, [bits.type], exponent, filled(bits, (top - 1) * unit)
@@ -427,7 +323,7 @@ def _divide_complex(
     near_one = builder.fmul(diagonal, scale)
     squares = builder.fmul(near_one, near_one)
     signs = ir.Constant(diagonal.type, [1.0, -1.0] * (diagonal.type.count // 2))
-    modulus = builder.fadd(squares, _pick(builder, squares, swap))
+    modulus = builder.fadd(squares, picked(builder, squares, swap))
     reciprocal = _repeated(builder, builder.fdiv(builder.fmul(near_one, signs), modulus), total, 2)
     scaled = builder.fmul(total, _repeated(builder, scale, total, 2))
     return _multiply_add(builder, reciprocal, scaled, filled(total, -0.0), dtype)
@@ -441,7 +337,7 @@ def divided(builder: Builder, total: Value, diagonal: Value) -> ir.Value:
     is used only where both it and the diagonal are normal numbers.
     """
     dtype = total.kind.dtype
-    if _reals(dtype) == 2:
+    if reals_of(dtype) == 2:
         return _divide_complex(builder, total.ir, diagonal.ir, dtype)
     limit = 2.0**1022 if component(dtype) == types.float64 else 2.0**126
     return _divide_real(builder, total.ir, diagonal.ir, limit)

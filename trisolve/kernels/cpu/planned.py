@@ -1,10 +1,11 @@
 """The planned CPU solve: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]). Overwrites x.
 
 ``tiles`` and ``encode`` describe the plan. b is in the arithmetic's format and x in ``precision``.
-x may be b. Their elements are numbers, or rows of a few right-hand sides.
+x may be b. Both are row-major and flattened, and have the few columns of ``width``.
 """
 
 from ..._types import Array
+from .elements import Width, by_rows
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
 from .intrinsics import word
 from .jit import helper, kernel
@@ -28,11 +29,20 @@ def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> in
 
 
 @kernel
-def solve_tiles(tiles: Array, lines: Array, code: Array, values: Array, b: Array, x: Array) -> None:
+def solve_tiles(
+    tiles: Array,
+    lines: Array,
+    code: Array,
+    values: Array,
+    flat_b: Array,
+    flat_x: Array,
+    width: Width,
+) -> None:
     """Solve these tiles in turn. The table's last line only says where they end.
 
     Each kind of slice has a loop of its own, in which it has the registers to itself.
     """
+    b, x = by_rows(flat_b, width), by_rows(flat_x, width)
     count, final = len(tiles) - 1, tiles[-1, LINES] - 1
     ahead = LINES_AHEAD if count > 1 else LINES_AHEAD_IN_ONE
     for line in range(tiles[0, LINES], min(tiles[0, LINES] + ahead, final)):
@@ -72,6 +82,7 @@ def solve_by_ticket(
     values: Array,
     b: Array,
     x: Array,
+    width: Width,
 ) -> bool:
     """Solve the tile queue[t] for each ticket t that this thread gets; see ``tickets``.
 
@@ -83,5 +94,5 @@ def solve_by_ticket(
         if ticket < 0:
             return ticket == NONE_LEFT
         tile = word(queue, ticket)
-        solve_tiles(tiles[tile : tile + 2], lines, code, values, b, x)
+        solve_tiles(tiles[tile : tile + 2], lines, code, values, b, x, width)
         mark_done(progress, ticket)
