@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._types import Array, HostArray
+from ..kernels.cpu.triangles import transpose
 from .arrays import like, on_device, to_host
 from .indexing import counts_of, groups_of, index_dtype, inverted, stable_order, starts_of
 
@@ -111,7 +112,10 @@ class Sparsity:
         if on_device(self.indices):
             indptr, offsets = starts_of(counts_of(self.indices, self.n)), stable_order(self.indices)
             flipped = Sparsity(indptr, rows_of(self).take(offsets), not self.lower)
-        else:  # SciPy's counting sort is several times faster than NumPy's stable one.
-            columns = self.to_scipy(np.arange(self.nnz, dtype=self.offset_dtype)).tocsc()
-            flipped, offsets = Sparsity.of(columns, not self.lower, False), columns.data
+        else:  # SciPy's conversion prefetches nothing, and takes up to twice as long.
+            flipped = Sparsity(
+                np.zeros_like(self.indptr), np.empty_like(self.indices), not self.lower
+            )
+            offsets = np.empty(self.nnz, self.offset_dtype)
+            transpose(self.indptr, self.indices, flipped.indptr, flipped.indices, offsets)
         return flipped.in_order(self.permutation), offsets

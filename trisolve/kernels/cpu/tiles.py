@@ -39,11 +39,14 @@ def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
         gaps[np.uint64(turn)] = earliest > turn
         row = turn if lower else n - 1 - turn
         begin, end = off_diagonal(indptr, row, lower)
-        for nth in range(end - begin):  # From the nearest column.
+        near, far = 0, end - begin  # Counted from the diagonal, the entries up to `near` are near.
+        while near < far:
+            nth = (near + far) >> 1
             distance = abs(row - word(indices, end - 1 - nth if lower else begin + nth))
             if distance > NEAR:
-                break
-            earliest = min(earliest, turn - distance)
+                far = nth
+            else:
+                near, earliest = nth + 1, min(earliest, turn - distance)
 
 
 @kernel

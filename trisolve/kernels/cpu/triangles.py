@@ -1,10 +1,13 @@
-"""The two triangles of sorted CSR without duplicates: cutting, comparing and searching them."""
+"""The two triangles of sorted CSR without duplicates: cutting, transposing and searching them."""
+
+import numpy as np
 
 from ..._types import Array
-from .intrinsics import word
+from .intrinsics import prefetch, word
 from .jit import helper, kernel
 
 Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
+AHEAD = 64  # The entries by which a transposition prefetches the places that it will write to.
 
 
 @kernel
@@ -32,6 +35,27 @@ def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
         to += lower
     starts[indptr.size - 1] = to
     return wrong_side
+
+
+@kernel
+def transpose(indptr: Array, indices: Array, starts: Array, rows: Array, offsets: Array) -> None:
+    """Write the transpose's CSR, and the offset of each of its entries. ``starts`` comes as zeros.
+
+    Until the end, starts[j + 1] is where the next entry of column j goes.
+    """
+    last, total = indices.size - 1, 0
+    for at in range(indices.size):
+        starts[np.uint64(word(indices, at) + 1)] += 1
+    for column in range(1, starts.size):
+        starts[np.uint64(column)], total = total, total + word(starts, column)
+    for row in range(indptr.size - 1):
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            later = word(starts, word(indices, min(at + AHEAD, last)) + 1)
+            prefetch(rows, later)
+            prefetch(offsets, later)
+            cursor = word(indices, at) + 1
+            to = word(starts, cursor)
+            rows[np.uint64(to)], offsets[np.uint64(to)], starts[np.uint64(cursor)] = row, at, to + 1
 
 
 @kernel
