@@ -64,7 +64,7 @@ def measure(A, seconds):
         for k in (WIDTHS if side == "own" else (1, 3))
     }
     t = report.interleaved(solves, seconds, rounds=9)
-    set_up = report.interleaved({"own": build, "CHOLMOD": factorise}, seconds)
+    set_up = report.interleaved({"own": build, "CHOLMOD": factorise}, 4 * seconds, rounds=9)
     return {
         "entries": L.nnz,
         "ms": 1e3 * t["own", 1],
@@ -76,6 +76,7 @@ def measure(A, seconds):
             for k in (1, 3)
         },
         "cholespy, 3, one thread": t["cholespy", 3] / t["alone", 3],
+        "set-up ms": 1e3 * set_up["own"],
         "set-up / CHOLMOD's": set_up["own"] / set_up["CHOLMOD"],
         "bytes / values": M.info["host_bytes"] / L.data.nbytes,
     }
@@ -89,7 +90,9 @@ def main(arguments=None):
         f"`python benchmarks/factors.py{report.option(args)}` on {report.machine()}.\n"
         "`k over 1` is the time of k columns over that of one. A peer's column is trisolve's speed "
         "over that peer's, for so many columns.\n\n"
-    ) + report.table(report.with_means(rows, list(rows[0])[3:]))
+    ) + report.table(
+        report.with_means(rows, [name for name in list(rows[0])[2:] if "ms" not in name])
+    )
     report.save(args.out, "factors.md", text)
     print(text)
 
