@@ -1,5 +1,6 @@
 """What an operator's list of stages gives: ``split``, ``solve_sparse`` and ``to``."""
 
+import copy
 import pickle
 import pickletools
 import tracemalloc
@@ -130,7 +131,8 @@ def test_a_half_is_stored_in_public_names(device, name):
     halves, b = BUILDS[name](device=device.name).split(), patterns.numbers(N)
     stored = pickle.dumps(halves)
     for half, loaded in zip(halves, pickle.loads(stored), strict=True):
-        assert_array_equal(device.apply(loaded, b), device.apply(half, b))
+        for same in loaded, copy.copy(half), copy.deepcopy(half):
+            assert_array_equal(device.apply(same, b), device.apply(half, b))
     texts = {str(argument) for _, argument, _ in pickletools.genops(stored)}
     assert {text for text in texts if "trisolve" in text} == {"trisolve._preconditioner"}
 

@@ -15,6 +15,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, roundoff, row_errors
+from scipy.linalg import cho_factor, ldl, lu_factor
 from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import aslinearoperator, splu
 
@@ -33,6 +34,7 @@ MASKED = np.ma.array([0.0, 4], mask=[True, False])
 MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
 PACKED, TURN = np.array([[4, 2], [0.5, 4]]), np.eye(3)[[1, 2, 0]]
+PIVOTED, LDL = lu_factor([[2, 5], [4, 2]])[0], ldl([[0.5, 2], [2, 16]])
 FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
@@ -477,8 +479,33 @@ CASES = {
     ),
     "a Cholesky factor below what is left of A": (
         lambda: from_factors([[2, 2], [1, 2]]),
-        r"for a Cholesky factor, tril\(W\) alone",
+        r"pass tril\(W\) if it is the lower one",
         lambda: ones(from_factors(sp.tril([[2, 2], [1, 2]])) @ [6, 7]),
+    ),
+    "the factor of cho_factor": (
+        lambda: from_factors(cho_factor([[4, 2], [2, 5]])[0]),
+        r"triu\(W\).T.conj\(\) if it is the upper, as cho_factor's is",
+        lambda: ones(from_factors(sp.triu(cho_factor([[4, 2], [2, 5]])[0]).T.conj()) @ [6, 7]),
+    ),
+    "the factors of lu_factor": (
+        lambda: from_factors(PIVOTED, PIVOTED),
+        r"with perm=\(rows, None\) if it pivoted",
+        lambda: ones(
+            from_factors(
+                sp.tril(PIVOTED), sp.triu(PIVOTED), unit_diagonal=True, perm=([1, 0], None)
+            )
+            @ [7, 6]
+        ),
+    ),
+    "the factors of ldl": (
+        lambda: from_factors(LDL[0], D=LDL[1], perm=LDL[2]),
+        r"L of scipy.linalg.ldl, pass L\[perm\]",
+        lambda: ones(from_factors(LDL[0][LDL[2]], D=LDL[1], perm=LDL[2]) @ [2.5, 18]),
+    ),
+    "D that leaves a pivot few digits": (
+        lambda: from_factors(*[np.float32([[2.0**-70]])] * 2, D=np.float32([2.0**-70])),
+        "range of float32; pass D in double precision",
+        lambda: from_factors(*[np.float32([[2.0**-70]])] * 2, D=[2.0**-70]) @ [2.0**-210] == 1,
     ),
     "upper factor as L": (
         lambda: from_factors([[2, 1j], [0, 2]]),

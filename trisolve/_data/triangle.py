@@ -87,7 +87,9 @@ def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
         return "It is a permutation P; leave it out, and pass perm=P @ numpy.arange(n)"
     unpack = (
         "For an LU that is packed into one matrix W, pass scipy.sparse.tril(W), "
-        "scipy.sparse.triu(W) and unit_diagonal=True; for a Cholesky factor, tril(W) alone"
+        "scipy.sparse.triu(W) and unit_diagonal=True, with perm=(rows, None) if it pivoted. For a "
+        "Cholesky factor in W, pass tril(W) if it is the lower one, and triu(W).T.conj() if it is "
+        "the upper, as cho_factor's is. For the L of scipy.linalg.ldl, pass L[perm]"
     )
     if is_permuted_triangle(matrix):
         call = "Pattern(A" if name == PATTERN else f"TriangularSolver({name}"
@@ -126,7 +128,8 @@ def _checked_cut(
 
 
 def singular(row: int, name: str = "A") -> LinAlgError:
-    remedy = "add the identity" if name == "U" else "pass unit_diagonal=True"
+    remedies = {"L": "pass unit_diagonal=True to from_factors", "U": "add the identity"}
+    remedy = remedies.get(name, "pass unit_diagonal=True")
     fault = "missing. Store it" if name == PATTERN else "zero or missing. Give it a nonzero value"
     return LinAlgError(
         f"{name} is singular: the diagonal of row {row} is {fault}, "

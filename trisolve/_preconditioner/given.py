@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from .._backends.base import Backend
 from .._backends.choose import backend_for, ops_for, set_up
 from .._data.arrays import like, to_host
-from .._data.formats import FLOAT64, promote
+from .._data.formats import FLOAT64, limits, promote
 from .._data.indexing import taken
 from .._data.maps import EntryMap
 from .._data.options import Options, as_flag
@@ -59,7 +59,8 @@ def _times(factor: Triangle, diagonal: HostArray, groups: Array, dtype: DType) -
         data = ops.packed(factor.data, wide) * taken(like(groups, diagonal), groups)
     data = ops.convert(data, dtype)
     pivots = ops.gather(data, EntryMap(factor.sparsity.diagonal_offsets), dtype)
-    suspect = ops.has_zero(pivots) or ops.has_nonfinite(data)
+    normal = float(limits(dtype).smallest_normal), np.inf
+    suspect = ops.has_zero(pivots) or ops.exceeds(pivots, *normal) or ops.has_nonfinite(data)
     if suspect and np.isfinite(diagonal).all() and not ops.has_nonfinite(factor.data):
         raise OverflowError(
             f"D times the factors leaves the range of {dtype}; pass D in double precision, or "

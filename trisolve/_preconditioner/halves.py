@@ -29,6 +29,9 @@ class Half(Inverse):
     def _built_on(self, device: str) -> Inverse:
         return _SPLIT(self._whole.to(device))[self._index]
 
+    def __copy__(self) -> "Half":
+        return self  # It is immutable, and only unpickling turns a ``_Split`` into halves.
+
     def __reduce__(self) -> tuple[Any, ...]:
         # In public names only, so that the pickle outlives this class.
         return getitem, (_Split(self._whole), self._index)

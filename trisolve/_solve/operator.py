@@ -143,7 +143,8 @@ class Inverse(Operator):
         """Return the same operator on another device, or this one if it is there already.
 
         The triangles pass through the host and are analysed again. Nothing is factorised again,
-        every other option stays, and this operator is unchanged.
+        every other option stays, and this operator is unchanged. One that was placed by "auto" is
+        always built again for a named device, so that its pickle loads there.
 
         Parameters
         ----------
