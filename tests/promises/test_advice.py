@@ -15,7 +15,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, roundoff, row_errors
-from scipy.linalg import cho_factor, ldl, lu_factor
+from scipy.linalg import ldl, lu_factor
 from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import aslinearoperator, splu
 
@@ -482,10 +482,10 @@ CASES = {
         r"pass tril\(W\) if it is the lower one",
         lambda: ones(from_factors(sp.tril([[2, 2], [1, 2]])) @ [6, 7]),
     ),
-    "the factor of cho_factor": (
-        lambda: from_factors(cho_factor([[4, 2], [2, 5]])[0]),
+    "a Cholesky factor above what is left of A": (
+        lambda: from_factors([[2, 1], [2, 2]]),
         r"triu\(W\).T.conj\(\) if it is the upper, as cho_factor's is",
-        lambda: ones(from_factors(sp.triu(cho_factor([[4, 2], [2, 5]])[0]).T.conj()) @ [6, 7]),
+        lambda: ones(from_factors(sp.triu([[2, 1], [2, 2]]).T.conj()) @ [6, 7]),
     ),
     "the factors of lu_factor": (
         lambda: from_factors(PIVOTED, PIVOTED),
