@@ -73,17 +73,21 @@ def _is_permutation(matrix: sp.csr_array) -> bool:
     return len(columns) == first_missing(columns) == n and bool((matrix.sum(axis=1) == 1).all())
 
 
-def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
-    """The advice for a matrix that has a nonzero outside the triangle asked for."""
-    is_factor = name in ("L", "U")
-    if cut_triangle(matrix, not lower, matrix.dtype)[1] < 0:
-        if not is_factor:
-            return f"It is the other triangle, which takes lower={not lower}"
+def _reorder_remedy(call: str) -> str:
+    return (
+        f"It is a triangle in another order of the unknowns; use {call}, reorder=True), "
+        "with any unit_diagonal= that you gave and without lower="
+    )
+
+
+def _factor_remedy(matrix: sp.csr_array, is_other: bool, name: str) -> str:
+    """``_remedy`` for an L or a U. ``is_other`` says that it is the other triangle."""
+    if is_other:
         return (
             "It is the other triangle; pass the lower factor as L and the upper one as U, or for "
             "the one factor of R^H R, pass R.T.conj() as L"
         )
-    if is_factor and _is_permutation(matrix):
+    if _is_permutation(matrix):
         return "It is a permutation P; leave it out, and pass perm=P @ numpy.arange(n)"
     unpack = (
         "For an LU that is packed into one matrix W, pass scipy.sparse.tril(W), "
@@ -92,13 +96,19 @@ def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
         "the upper, as cho_factor's is. For the L of scipy.linalg.ldl, pass L[perm]"
     )
     if is_permuted_triangle(matrix):
-        call = "Pattern(A" if name == PATTERN else f"TriangularSolver({name}"
-        return (
-            f"It is a triangle in another order of the unknowns; use {call}, reorder=True), "
-            "with any unit_diagonal= that you gave and without lower="
-        ) + f". {unpack}" * is_factor
-    if is_factor:
-        return unpack
+        return f"{_reorder_remedy(f'TriangularSolver({name}')}. {unpack}"
+    return unpack
+
+
+def _remedy(matrix: sp.csr_array, lower: bool, name: str) -> str:
+    """The advice for a matrix that has a nonzero outside the triangle asked for."""
+    is_other = cut_triangle(matrix, not lower, matrix.dtype)[1] < 0
+    if name in ("L", "U"):
+        return _factor_remedy(matrix, is_other, name)
+    if is_other:
+        return f"It is the other triangle, which takes lower={not lower}"
+    if is_permuted_triangle(matrix):
+        return _reorder_remedy("Pattern(A" if name == PATTERN else f"TriangularSolver({name}")
     cut = "the triangle you mean (scipy.sparse.tril or triu)"
     if name == PATTERN:
         return f"Stored zeros count, so drop any with A.eliminate_zeros(). Otherwise pass {cut}"

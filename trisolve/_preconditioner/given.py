@@ -14,7 +14,7 @@ from .._data.maps import EntryMap
 from .._data.options import Options, as_flag
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
-from .._data.validation import as_matrix, working_dtype
+from .._data.validation import as_matrix
 from .._solve.reading import read_triangle
 from .._types import Array, ArrayLike, DType, HostArray
 from .factorise import Factors, warn
@@ -25,7 +25,7 @@ from .recipe import Recipe
 
 
 def _in_dtype(triangle: Triangle, dtype: DType) -> Triangle:
-    data = ops_for(triangle.data).packed(triangle.data, working_dtype(dtype))
+    data = ops_for(triangle.data).packed(triangle.data, dtype)
     return replace(triangle, data=data, dtype=dtype)
 
 
@@ -49,7 +49,8 @@ def read_factors(
 def _adjoint(lower: Triangle) -> Triangle:
     (sparsity, sources), ops, data = lower.sparsity.transposed(), ops_for(lower.data), lower.data
     data = ops.gather(data, EntryMap(sources), data.dtype)
-    return Triangle(sparsity, ops.convert(data, data.dtype, conjugate=True), lower.dtype)
+    data = ops.convert(data, data.dtype, conjugate=data.dtype.kind == "c")
+    return Triangle(sparsity, data, lower.dtype)
 
 
 def _times(factor: Triangle, diagonal: HostArray, groups: Array, dtype: DType) -> Triangle:
