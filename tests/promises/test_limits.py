@@ -7,6 +7,7 @@ import ctypes
 import gc
 import mmap
 import os
+import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -25,29 +26,47 @@ from trisolve.kernels.cpu import direct as cpu_direct
 from trisolve.kernels.cpu import encode as cpu_encode
 
 FAR = 2**31 + 64
+POINTER = 8  # Bytes: the least that a leak keeps.
 L, b = patterns.triangle("dense tail", 300), patterns.numbers(300)
 
 
-@pytest.mark.parametrize(
-    ("calls", "use"),
-    [
-        (10_000, lambda solver: solver @ b),
-        (2000, lambda solver: solver.T @ np.c_[b, b, b, b]),
-        (2000, lambda solver: trisolve.TriangularSolver(np.tri(2)).T @ b[:2]),
-        (2000, lambda solver: trisolve.spsolve_triangular(L, b)),
-    ],
-)
-def test_host_memory_stays_flat(calls, use):
-    solver, held = trisolve.TriangularSolver(L, precision="float16"), []
-    use(solver)
+def kept_by_each_call(call, calls):
+    """The bytes that stay allocated, on average, once the first calls have filled every cache."""
+    # CPython's cache of attributes keeps up to 4,096 names alive, by their addresses. NumPy's
+    # ``cumsum`` makes a new name in each call, so that cache grows by luck.
+    forget_names = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+    held = []
+    call()  # It compiles.
     tracemalloc.start()
-    for count in 200, calls:
-        for _ in range(count):
-            use(solver)
-        gc.collect()
-        held.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert held[1] - held[0] < 8 * calls  # Less than a pointer for each call.
+    try:
+        for count in 200, calls:
+            for _ in range(count):
+                call()
+            gc.collect()
+            forget_names()
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    return (held[1] - held[0]) / calls
+
+
+USES = {
+    "solve": (10_000, lambda solver: solver @ b),
+    "transposed block": (2000, lambda solver: solver.T @ np.c_[b, b, b, b]),
+    "new solver": (2000, lambda solver: trisolve.TriangularSolver(np.tri(2)).T @ b[:2]),
+    "one shot": (2000, lambda solver: trisolve.spsolve_triangular(L, b)),
+}
+
+
+@pytest.mark.parametrize(("calls", "use"), USES.values(), ids=USES)
+def test_host_memory_stays_flat(calls, use):
+    solver = trisolve.TriangularSolver(L, precision="float16")
+    assert kept_by_each_call(lambda: use(solver), calls) < POINTER
+
+
+def test_a_leak_of_one_object_would_show():
+    leaked = []
+    assert kept_by_each_call(lambda: leaked.append(object()), 2000) > POINTER
 
 
 def repeating(period, count):
