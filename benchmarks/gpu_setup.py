@@ -8,6 +8,7 @@ empty pool grows to.
 
 import gc
 import sys
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -32,11 +33,18 @@ def _trace(indptr, indices, n, lower, second, third, coordinates, ticket):
 def _factorise(*arguments):
     named = dict(zip(KernelSpec("incomplete").parameters("factorise"), arguments, strict=True))
     named["l_result"][:] = named["u_result"][:] = 1
+    if named["flip"] is None:  # A's diagonal stands for the pivots, which set a probe's units.
+        diagonal = named["u_indptr"][:-1]
+        named["u_result"][named["u_slots"][diagonal]] = named["values"][
+            named["u_sources"][diagonal]
+        ]
 
 
-# The two kernels that wait would take minutes to emulate. No count depends on the factors' values,
-# as long as nothing breaks down.
-SHORTCUTS = {"trace": _trace, "factorise": _factorise}
+# These kernels would take minutes to emulate. No count depends on the rest of their results, as
+# long as nothing breaks down; but an ILU then seems unstable.
+SHORTCUTS = {"trace": _trace, "factorise": _factorise} | dict.fromkeys(
+    ("planned_float64_float64", "residual"), lambda *_: None
+)
 
 
 def counted(machine, call, matrix):
@@ -98,6 +106,7 @@ def main(arguments=None):
     import emulator
 
     machine, rows = emulator.install(), []
+    warnings.filterwarnings("ignore", "the factors .* are unstable")
     for name in (*cases.jobs(), *cases.matrix_files(args.matrices)):
         if args.only in name and (whole := cases.whole(name, args.matrices, args.toy)) is not None:
             with machine.with_shortcuts(**SHORTCUTS):

@@ -11,7 +11,8 @@ import pytest
 import trisolve
 
 ERRORS = ValueError, TypeError, OverflowError, MemoryError, pickle.UnpicklingError
-BREAKDOWNS = "BreakdownError", "out_of_range"  # They reach users through `explained`.
+# They reach users through `explaining`.
+BREAKDOWNS = "BreakdownError", "out_of_range", "broken_down", "zero_pivot"
 OF_FRAMEWORKS = {"torch.py", "jax.py", "_frameworks", "foreign.py", "keys.py"}
 
 

@@ -72,3 +72,26 @@ def _update(rest, column, row, kept, modified):
     rest[kept] -= products[kept]
     if modified:
         rest -= np.diag(modified * (products * ~kept).sum(axis=1))
+
+
+def dropped_cholesky(A, drop):
+    """Elimination by columns that drops the entries of L below ``drop``, for a unit diagonal."""
+    units = np.sqrt(A.diagonal().real)
+    A = A / np.outer(units, units)
+    for k in range(len(A)):
+        A[k:, k] /= np.sqrt(A[k, k].real)
+        column = A[k + 1 :, k]
+        column[abs(column) < drop] = 0
+        A[k + 1 :, k + 1 :] -= np.outer(column, column.conj())
+    return units[:, None] * np.tril(A)
+
+
+def dropped_lu(A, drop):
+    """The same for an equilibrated A, with the threshold that the manual gives."""
+    A = A.copy()
+    for k in range(len(A)):
+        for line in A[k + 1 :, k], A[k, k + 1 :]:
+            line[abs(line) < drop * np.sqrt(min(abs(A[k, k]), 1))] = 0
+        A[k + 1 :, k] /= A[k, k]
+        A[k + 1 :, k + 1 :] -= np.outer(A[k + 1 :, k], A[k, k + 1 :])
+    return np.tril(A, -1) + np.eye(len(A)), np.triu(A)

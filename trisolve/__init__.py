@@ -5,7 +5,7 @@ from types import ModuleType as _ModuleType
 
 from ._data.formats import is_nan_exact, sentinel
 from ._preconditioner import Preconditioner
-from ._preconditioner.builders import ic, ic0, ilu, ilu0, ssor
+from ._preconditioner.builders import ic, ic0, ilu, ilu0, preconditioner, ssor
 from ._preconditioner.given import from_factors
 from ._preconditioner.superlu import from_superlu
 from ._refine.backward_error import backward_error
@@ -27,6 +27,7 @@ __all__ = [
     "ilu",
     "ilu0",
     "is_nan_exact",
+    "preconditioner",
     "refine",
     "sentinel",
     "spsolve_triangular",

@@ -1,4 +1,4 @@
-"""The GPU's factorisation of a CuPy matrix: the CPU's bits, the CPU's errors, and one wait."""
+"""The GPU's factorisation of a CuPy matrix: the CPU's bits, the CPU's errors, and few waits."""
 
 import numpy as np
 import patterns
@@ -93,6 +93,7 @@ def outcome(call):
         (trisolve.ssor, "float64", {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the factors .* are unstable")
 def test_a_bad_entry_has_the_outcome_that_it_has_on_the_cpu(
     cuda, build, dtype, options, value, where
 ):
@@ -132,14 +133,19 @@ def test_a_bad_entry_has_the_outcome_that_it_has_on_the_cpu(
         (trisolve.ilu, {"fill": 2, "ordering": "rcm"}),
     ],
 )
-def test_new_values_cost_one_wait_and_a_few_bytes(emulated, build, options, listing, dtype):
+def test_new_values_cost_a_wait_or_two_and_a_few_bytes(emulated, build, options, listing, dtype):
     A = patterns.LISTINGS[listing](whole("grid", 100, True, "float32").astype(float))
     given, machine = emulated.matrix(patterns.restored(A, dtype)), emulated.emulator
     M = build(given, **options).with_values(given)
     machine.reset()
     before, M = machine.transferred, M.with_values(given)
     done = [what for what, _ in machine.log]
-    assert (done.count("synchronize"), done[-1], done.count("factorise")) == (1, "synchronize", 1)
+    waits = 2 if build is trisolve.ilu else 1  # The second is for the estimate of instability.
+    assert (done.count("synchronize"), done[-1], done.count("factorise")) == (
+        waits,
+        "synchronize",
+        1,
+    )
     assert machine.transferred - before < 100
     rhs = emulated.array(np.ones(100))
     machine.reset()

@@ -12,12 +12,13 @@ from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, flipped, normwise_error, roundoff
 from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.linalg import splu
 
 import trisolve
 
 N = 90
 SHUFFLE = np.random.default_rng(5).permutation(N)
-ORDERINGS = {"rcm": "rcm", "multicolor": "multicolor", "given": SHUFFLE}
+ORDERINGS = {"rcm": "rcm", "amd": "amd", "multicolor": "multicolor", "given": SHUFFLE}
 BUILDERS = {
     "ic": partial(trisolve.ic, fill=1),
     "ilu": partial(trisolve.ilu, fill=2, modified=0.5),
@@ -86,6 +87,42 @@ def test_rcm_copes_with_a_hub_whose_neighbours_differ():
     assert trisolve.ic(A, ordering="rcm").perm_c[0] == n - 2
 
 
+def fill_in(A, order):
+    """The entries of the exact Cholesky factor of its pattern, by SuperLU's count."""
+    graph = sp.csr_array(abs(A) + abs(A.T))[order][:, order]
+    dominant = sp.csc_array(sp.diags_array(2 * graph.sum(axis=1)) - graph)
+    return splu(dominant, "NATURAL", diag_pivot_thresh=0, relax=1).L.nnz
+
+
+@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+def test_amd_leaves_about_as_little_fill_as_superlus_minimum_degree(pattern):
+    """Both are greedy, and their ways to break ties differ by up to a quarter."""
+    lower = patterns.scrambled(abs(patterns.triangle(pattern, 1500)))[0]
+    A = sp.csc_array(lower + lower.T)
+    theirs = splu(A, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}).perm_c
+    own = np.argsort(trisolve.ssor(lower, ordering="amd").perm_c)
+    assert fill_in(A, own) <= 1.25 * fill_in(A, np.argsort(theirs))
+
+
+def test_amd_orders_any_graph_and_gives_a_forest_no_fill(seed):
+    rng = np.random.default_rng(seed)
+    n = rng.integers(1, 300)
+    twins = np.ones((rng.integers(1, 4),) * 2)
+    A = sp.kron(sp.random_array((n, n), density=rng.random() ** 4, rng=rng), twins, "csr")
+    M = trisolve.ssor(A + sp.eye_array(A.shape[0]), ordering="amd")
+    assert_array_equal(np.sort(M.perm_c), np.arange(A.shape[0]))
+    rows = np.flatnonzero(rng.random(n) < 0.9)
+    parents = (rng.random(len(rows)) * rows).astype(int)
+    forest = sp.coo_array((0 * rows + 0.1, (rows, parents)), (n, n))
+    A = patterns.scrambled(forest + forest.T + n * sp.eye_array(n))[0]
+    assert trisolve.ic(A, drop=0, ordering="amd").L.nnz == sp.tril(A).nnz
+
+
+def test_amd_puts_a_hub_last_without_reading_it_at_each_step():
+    n = 1_000_000
+    assert trisolve.ssor(patterns.arrow(n, 7), ordering="amd").perm_c[7] == n - 1
+
+
 def test_a_colouring_leaves_a_level_for_each_colour(cuda):
     grid = cuda.build(trisolve.ic, cases.poisson(12, 2), ordering="multicolor")
     assert grid.info["L"]["levels"] == 2
@@ -139,7 +176,7 @@ def test_a_breakdown_names_the_callers_row(name):
         BUILDERS[name](A, ordering=[1, 2, 0], **({"shift": 0} if name == "ic" else {}))
 
 
-@pytest.mark.parametrize("ordering", ["rcm", "multicolor", []])
+@pytest.mark.parametrize("ordering", ["rcm", "amd", "multicolor", []])
 @pytest.mark.parametrize("name", BUILDERS)
 def test_an_empty_matrix_can_be_ordered(device, name, ordering):
     M = device.build(BUILDERS[name], empty := sp.csr_array((0, 0)), ordering=ordering)

@@ -20,10 +20,22 @@ from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import aslinearoperator, splu
 
 import trisolve
-from trisolve import Pattern, from_factors, from_superlu, ic, ic0, ilu, ilu0, refine, ssor
+from trisolve import (
+    Pattern,
+    from_factors,
+    from_superlu,
+    ic,
+    ic0,
+    ilu,
+    ilu0,
+    preconditioner,
+    refine,
+    ssor,
+)
 from trisolve import TriangularSolver as Solver
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
+from trisolve._preconditioner.methods import BreakdownError
 
 L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
 STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
@@ -35,6 +47,8 @@ MIXED, LISTED = sp.csr_array(sp.block_diag([L.T, L]).toarray()), sp.csr_array(L)
 ARROW, STAR = patterns.arrow(4000, 0), np.array([[1.0, 1, 1], [1, 2, 0], [1, 0, 3]])
 PACKED, TURN = np.array([[4, 2], [0.5, 4]]), np.eye(3)[[1, 2, 0]]
 PIVOTED, LDL = lu_factor([[2, 5], [4, 2]])[0], ldl([[0.5, 2], [2, 16]])
+SHARED = sp.csr_array([[1.0, 0, 0], [2, 0, 0], [1, 1, 1]])  # Two rows have one column between them.
+CANCELS = np.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])
 FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
@@ -96,6 +110,12 @@ def loaded(operator, **changes):
 
 def with_two_rows_at_most(call):
     with patch("trisolve._data.validation.MAX_ROWS", 2):
+        return call()
+
+
+def without_a_choice(call):
+    """As for a matrix on which all that ``preconditioner`` tries breaks down."""
+    with patch("trisolve._preconditioner.advice.choose", side_effect=BreakdownError("")):
         return call()
 
 
@@ -395,8 +415,8 @@ CASES = {
     ),
     "tiny pivot": (
         lambda: ilu0([[1e-310, 1], [1, 1]]),
-        r"Otherwise use from_superlu\(splu\(A\)\)",
-        lambda: pivoted(np.array([[1e-310, 1], [1, 1]])),
+        "Otherwise pass matching=True to ilu",
+        lambda: helps(ilu([[1e-310, 1], [1, 1]], matching=True), [[1e-310, 1], [1, 1]]),
     ),
     "singular": (
         lambda: ilu0(PATH),
@@ -424,11 +444,39 @@ CASES = {
     **{
         f"zero pivot in {name}": (
             lambda build=build: build(SWAP),
-            r"Instead use from_superlu\(splu\(A\)\)",
-            lambda: pivoted(SWAP),
+            r"Instead use preconditioner\(A\), which here is ilu\(A, drop=0.003, matching=True",
+            lambda: helps(preconditioner(SWAP), SWAP),
         )
-        for name, build in BUILDERS.items()
+        for name, build in [("ic0", ic0), ("ssor", ssor)]
     },
+    "zero pivot in ilu0": (
+        lambda: ilu0(SWAP),
+        "Instead pass matching=True to ilu",
+        lambda: helps(ilu(SWAP, matching=True), SWAP),
+    ),
+    "zero pivot that only pivoting cures": (
+        lambda: without_a_choice(lambda: ilu(CANCELS, matching=True)),
+        r"Instead use from_superlu\(splu\(A\)\)",
+        lambda: pivoted(CANCELS),
+    ),
+    "structurally singular": (
+        lambda: ilu(SHARED, matching=True),
+        r"structurally singular: row 1 .*A \+ s \*",
+        lambda: helps(shifted(ilu, SHARED, matching=True), SHARED),
+    ),
+    "drop": (lambda: ilu(F, drop=-1), "a number from 0 up", lambda: helps(ilu(F, drop=0), F)),
+    "drop and fill": (
+        lambda: ic(F, 1, drop=0.1),
+        "pass only one of them",
+        lambda: helps(ic(F, 1), F) and helps(ic(F, drop=0.1), F),
+    ),
+    "too small a drop": (
+        lambda: ilu(ARROW, drop=0),
+        "a larger drop, or an ordering that puts dense rows and columns last, as 'amd'",
+        lambda: all(
+            helps(ilu(ARROW, drop=d, ordering=o), ARROW) for d, o in [(0.1, None), (0, "amd")]
+        ),
+    ),
     "fill": (lambda: ilu(F, 0.5), "a whole number from 0 up", lambda: helps(ilu(F, 1), F)),
     "modified": (
         lambda: ic(F, modified=2),
@@ -437,13 +485,18 @@ CASES = {
     ),
     "too much fill": (
         lambda: ilu(ARROW, 1),
-        "a lower fill, or an ordering that puts dense rows and columns last, as 'rcm'",
-        lambda: helps(ilu(ARROW, 0), ARROW) and helps(ilu(ARROW, 1, ordering="rcm"), ARROW),
+        "a lower fill, or an ordering that puts dense rows and columns last, as 'amd'.*'rcm'",
+        lambda: all(
+            helps(ilu(ARROW, fill, ordering=o), ARROW)
+            for fill, o in [(0, None), (1, "amd"), (1, "rcm")]
+        ),
     ),
     "ordering": (
-        lambda: ic(F, ordering="amd"),
-        "pass None, 'rcm', 'multicolor' or an array that holds each row's number once",
-        lambda: all(helps(ic(F, ordering=o), F) for o in (None, "rcm", "multicolor", [1, 0])),
+        lambda: ic(F, ordering="metis"),
+        "pass None, 'rcm', 'amd', 'multicolor' or an array that holds each row's number once",
+        lambda: all(
+            helps(ic(F, ordering=o), F) for o in (None, "rcm", "amd", "multicolor", [1, 0])
+        ),
     ),
     "perm": (
         lambda: from_factors(L, perm=[1, 2]),

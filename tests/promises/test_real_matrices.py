@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import cases
+import krylov
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -17,6 +18,7 @@ from oracle import (
     roundoff,
     row_errors,
 )
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse.linalg import aslinearoperator, cg, gmres, splu
 
 import trisolve
@@ -223,9 +225,33 @@ def test_a_longer_cycle_converges_where_the_default_gives_up(A, name):
 @pytest.mark.parametrize("build", [trisolve.ic0, trisolve.ilu0, trisolve.ssor])
 @pytest.mark.parametrize("name", ["west0479", "bayer10"])
 def test_a_zero_pivot_is_sent_to_a_factorisation_that_works(A, name, build):
-    with pytest.raises(LinAlgError, match=r"Instead use from_superlu\(splu\(A\)\)"):
+    with pytest.raises(LinAlgError, match=r"Instead use preconditioner\(A\), .*matching=True"):
         build(A)
-    assert trisolve.refine(A, right_hand_side(A), trisolve.from_superlu(splu(A.tocsc()))).converged
+    assert krylov.steps(A, trisolve.preconditioner(A)) <= krylov.MOST_STEPS
+
+
+@pytest.mark.parametrize("name", COMPLEX + SMALL + LARGE + SINGULAR[:-1])
+def test_the_chosen_preconditioner_solves(A, name):
+    M = trisolve.preconditioner(A)
+    is_definite = name in (*CG, "mhd1280b", "Andrews", "G3_circuit")
+    assert M.info["method"].startswith("ic" if is_definite else "ilu")
+    assert krylov.steps(A, M, is_definite) < krylov.MOST_STEPS
+
+
+@pytest.mark.parametrize("name", ["west0479", "adder_dcop_05"])
+def test_the_matching_has_the_largest_product(A, name):
+    with np.errstate(divide="ignore"):
+        logs = np.log2(abs(A.toarray()))
+    rows = np.argsort(trisolve.ilu(A, drop=1e-3, matching=True).perm_r)
+    best = logs[linear_sum_assignment(logs, maximize=True)].sum()
+    assert best - logs[rows].trace() <= len(rows) * 2.0**-32  # The step in which costs are counted.
+
+
+@pytest.mark.parametrize("build", [trisolve.preconditioner, trisolve.ilu0, trisolve.ic0])
+@pytest.mark.parametrize("name", ["juba40k"])
+def test_a_structurally_singular_matrix_is_called_so(A, name, build):
+    with pytest.raises(LinAlgError, match=r"A is structurally singular: row \d+"):
+        build(A)
 
 
 @pytest.mark.parametrize("name", ["west0479"])

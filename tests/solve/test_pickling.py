@@ -28,6 +28,10 @@ def operators(version=VERSION):
     later = {"half": trisolve.ic0(sp.triu(A), lower=False)} if version > 1 else {}
     if version > 2:
         later["reordered"] = trisolve.TriangularSolver(MIXED, reorder=True, precision="float32")
+    if version > 7:
+        later["dropped"] = trisolve.ic(sp.tril(A), drop=0.3, lower=True, modified=0.5)
+        later["matched"] = trisolve.ilu(A[::-1], drop=0.3, matching=True, ordering="amd")
+        later["replaced"] = trisolve.ilu(A - np.diag([4, 0, 0]), drop=0.01)
     if version > 6:
         frame = {"perm": ([1, 2, 0], [2, 1, 0]), "equilibration": ([1, 2, 3], [4, 5, 6])}
         later["scaled"] = trisolve.from_factors(sp.tril(A), D=[1, -2, 3], **frame)
@@ -58,11 +62,13 @@ def operators(version=VERSION):
 def behaviour(name, operator):
     found = [operator.dtype, *(operator.solve(b, trans).tolist() for trans in "NTH")]
     found += [getattr(operator, "shift", None), getattr(operator, "info", None)]
-    if name in ("flags", "ic0", "ilu0", "ssor", "ic", "ilu", "coloured"):
+    if name in ("flags", "ic0", "ilu0", "ssor", "ic", "ilu", "coloured", "dropped", "replaced"):
         found.append(operator.with_values(3 * A).solve(b).tolist())
     if name == "ic":  # Its one entry of fill is no part of the matrix's pattern.
         with pytest.raises(ValueError, match="outside the pattern"):
             operator.with_values(A @ A)
+    if name == "matched":
+        found.append(operator.with_values(3 * A[::-1]).solve(b).tolist())
     if name == "reordered":
         found.append(operator.with_values(3 * MIXED).solve(b).tolist())
     if name == "one-sided":
@@ -80,6 +86,10 @@ def test_a_stored_fixture_opens_whole(version):
         found, expected = behaviour(name, stored[name]), behaviour(name, operator)
         if name == "coloured" and version == 5:  # That format did not hold U's positions.
             assert found[5].pop("host_bytes") < expected[5].pop("host_bytes")
+        if version < 8 and "recipe" in (found[5] or ()):  # It held no estimate and no order's name.
+            expected[5]["instability"] = None
+            if name == "coloured":
+                expected[5]["recipe"] = "trisolve.ssor(A, omega=1.0, ordering=M.perm_c.argsort())"
         assert found == expected
 
 
@@ -186,6 +196,9 @@ def test_other_parts_that_do_not_match_are_refused():
     filled = operators()["ic"]
     damage = [("is_fill", []), ("is_fill", [np.ones(5)]), ("fill", -1), ("method", "ilu")]
     damage += [("modified", 2), ("factor_precision", "int8"), ("parameter", None)]
+    lacks = [(key, None) for key in ("pattern", "equilibration", "permutations", "drop")]
+    lacks += [("pattern", ([0, 1, 1, 2], [0, 2])), ("pattern", ([0, 1, 2, 3], [0, 1, 3]))]
+    lacks += [("matching", False), ("ordering", "metis")]
     for operator, change in [
         (solver, {"triangle": triangle_state(sp.tril(A) * 1j) | {"dtype": "float64"}}),
         (solver, {"order": np.array([0, 1, 1])}),
@@ -196,6 +209,7 @@ def test_other_parts_that_do_not_match_are_refused():
             (trisolve.ssor(A), {"upper_positions": triangle_state(wrong)})
             for wrong in (np.tri(3), np.tri(4).T)
         ),
+        *((operators()["matched"], {key: value}) for key, value in lacks),
         *((filled, {key: value}) for key, value in damage),
     ]:
         with pytest.raises(ValueError, match=r"damaged|permutation|unpack"):

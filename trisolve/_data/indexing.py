@@ -4,7 +4,6 @@ A result lies where the arguments do, and only a function that says so waits for
 """
 
 import numpy as np
-import scipy.sparse as sp
 from numpy.typing import DTypeLike
 
 from .._types import Array
@@ -14,7 +13,7 @@ from .arrays import array_module, on_device
 
 def index_dtype(most: int) -> type[np.signedinteger]:
     """int32 if it holds this number, else int64."""
-    return sp.get_index_dtype(maxval=most)
+    return np.int32 if most < 2**31 else np.int64
 
 
 def taken(vector: Array, offsets: Array) -> Array:

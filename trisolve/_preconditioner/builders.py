@@ -1,20 +1,58 @@
 """The preconditioners that are built from a matrix."""
 
+from functools import partial
+
 from numpy.typing import DTypeLike
 
-from .._backends.base import Backend
-from .._backends.choose import backend_for, set_up
+from .._backends.base import Answer, Backend
+from .._backends.choose import backend_at, backend_for, set_up
 from .._data.options import Options
 from .._data.validation import as_matrix
-from .._types import ArrayLike
+from .._solve.reading import Source, is_read_on_gpu
+from .._types import ArrayLike, HostArray, Matrix
+from .advice import explaining
+from .choice import choose
+from .contents import Contents
 from .factor_map import nonzero_among
 from .factorise import factorise, source_of, warn_if_unread
-from .frame import Frame
-from .methods import METHODS
-from .operator import Contents, Preconditioner
+from .first import First, first_step
+from .operator import Preconditioner
+from .orderings import as_ordering
 from .recipe import Recipe
-from .structure import as_ordering, structure_of
 from .update import Refactoriser
+
+
+def _built(
+    A: Matrix,
+    source: Source,
+    recipe: Recipe,
+    ordering: str | HostArray | None,
+    first: First | None,
+    options: Options,
+    backend: Backend,
+) -> Preconditioner:
+    """Call it inside ``backend.active()``. ``first`` is for a caller that has taken that step."""
+    is_read: Answer = False
+    with explaining(source, recipe, ordering, options.scale):
+        structure, factors = first or first_step(source, recipe, ordering)
+        if not recipe.needs_host and is_read_on_gpu(A, backend):  # New values will be read there.
+            structure = structure.moved(backend.fetched)
+        frame = structure.frame
+        shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
+        del structure  # Planning needs the memory.
+        if factors is None:
+            factor_map = shared.factor_map(source)
+            factors = factorise(source, factor_map, recipe, options.scale)
+            is_read = nonzero_among(source, factor_map.probe)
+            del factor_map
+    warn_if_unread(source, recipe, is_read)
+    contents = Contents(factors, recipe, frame)
+    if recipe.method != "ilu":
+        del source
+        return Preconditioner(contents, options, backend, shared)
+    M = Preconditioner(contents, options, backend, shared)
+    M._estimate_stability(source, is_first=True)
+    return M
 
 
 def _from_matrix(
@@ -22,26 +60,75 @@ def _from_matrix(
 ) -> Preconditioner:
     A = as_matrix(A)
     backend, order = backend_for(options, A), as_ordering(ordering, A.shape[0])
+    recipe = recipe._replace(ordering=order if isinstance(order, str) else None)
 
     def build(backend: Backend) -> Preconditioner:
-        source = source_of(A, recipe, backend)
-        structure = structure_of(source, recipe, order, METHODS[recipe.method].hermitian)
-        frame = Frame.of_ordering(structure.order)
-        shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
-        del structure  # Planning needs the memory.
-        factor_map = shared.factor_map(source)
-        factors = factorise(source, factor_map, recipe, options.scale)
-        warn_if_unread(source, recipe, nonzero_among(source, factor_map.probe))
-        del source, factor_map
-        return Preconditioner(Contents(factors, recipe, frame), options, backend, shared)
+        reader = backend_at(None) if recipe.reads_values else backend
+        return _built(A, source_of(A, recipe, reader), recipe, order, None, options, backend)
 
     return set_up(backend, build)
+
+
+def preconditioner(
+    A: ArrayLike,
+    *,
+    precision: DTypeLike | None = None,
+    storage: DTypeLike | None = None,
+    scale: bool = True,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Preconditioner:
+    """An incomplete factorisation of A, with a method and settings that are chosen for it.
+
+    The choice depends on A alone, by the rules in the manual's page on preconditioners, and may
+    improve from release to release. ``M.info["recipe"]`` is the call that builds the same M.
+
+    Parameters
+    ----------
+    A : sparse or dense matrix, shape (n, n)
+        With both triangles stored. Its diagonal may have zeros.
+    precision, storage, scale, device, threads
+        See `TriangularSolver`.
+
+    Returns
+    -------
+    M : Preconditioner
+        It is Hermitian positive definite wherever A is, and then suits ``cg``. For any other A, use
+        a solver such as ``gmres``.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If A is structurally singular.
+    ValueError
+        If A has a NaN or an Inf.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        If even the best factors that it found are unstable.
+
+    Examples
+    --------
+    >>> M = trisolve.preconditioner([[0, 2], [4, 1]])
+    >>> M @ np.array([2.0, 5.0])
+    array([1., 1.])
+    >>> print(M.info["recipe"])
+    trisolve.ilu(A, drop=0.003, matching=True, ordering='rcm')
+    """
+    options, A = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
+    backend, plain = backend_for(options, A), Recipe("ilu")
+    source = source_of(A, plain, backend_at(None))
+    with explaining(source, plain, None, options.scale):
+        recipe, first = choose(source)
+    return set_up(backend, partial(_built, A, source, recipe, None, first, options))
 
 
 def ic(
     A: ArrayLike,
     fill: int = 0,
     *,
+    drop: float | None = None,
     ordering: str | ArrayLike | None = None,
     shift: float | str = "auto",
     modified: float = 0,
@@ -62,9 +149,12 @@ def ic(
     fill : int
         The level of fill. A's entries have level 0, and an entry that elimination makes from two
         others has the sum of their levels plus 1. Those of higher levels are dropped.
-    ordering : {"rcm", "multicolor"} or array_like, optional
-        Factorise ``A[perm][:, perm]``, for reverse Cuthill-McKee, a greedy colouring, or the
-        permutation given. M still acts in A's own order.
+    drop : float, optional
+        Keep entries by their size instead, A's own among them: those of L that reach this when A is
+        scaled to a unit diagonal. 0 keeps everything. It excludes a nonzero `fill`.
+    ordering : {"rcm", "amd", "multicolor"} or array_like, optional
+        Factorise ``A[perm][:, perm]``, for reverse Cuthill-McKee, approximate minimum degree, a
+        greedy colouring, or the permutation given. M still acts in A's own order.
     shift : "auto" or float
         "auto" is zero unless the factorisation breaks down, and then doubles from 0.001 until it
         does not. The result's ``shift`` is the one used.
@@ -99,7 +189,7 @@ def ic(
     (5, 6, 5)
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    recipe = Recipe.checked("ic", shift, lower, fill, modified, factor_precision)
+    recipe = Recipe.checked("ic", shift, lower, fill, modified, factor_precision, drop)
     return _from_matrix(A, recipe, ordering, options)
 
 
@@ -107,6 +197,8 @@ def ilu(
     A: ArrayLike,
     fill: int = 0,
     *,
+    drop: float | None = None,
+    matching: bool = False,
     ordering: str | ArrayLike | None = None,
     modified: float = 0,
     factor_precision: DTypeLike | None = None,
@@ -116,35 +208,48 @@ def ilu(
     device: str | None = None,
     threads: int | None = None,
 ) -> Preconditioner:
-    """Incomplete LU without pivoting: ``L U = A`` on A's pattern and its fill, with a unit L.
+    """Incomplete LU: ``L U = A`` on the factors' pattern. Only `matching` moves rows.
 
     Parameters
     ----------
     A : sparse or dense matrix, shape (n, n)
     fill, ordering, modified, factor_precision
         See `ic`.
+    drop : float, optional
+        Keep entries by their size once A is equilibrated, much as in `ic`. A pivot below 1e-8, and
+        below `drop`, is then replaced by `drop`, and counted in ``info["replaced_pivots"]``.
+    matching : bool
+        First permute the rows for the largest product on the diagonal, and scale A so that the
+        diagonal is near 1 and no entry is much larger. `ordering` is applied after that.
     precision, storage, scale, device, threads
         See `TriangularSolver`.
 
     Returns
     -------
     M : Preconditioner
-        The inverse of ``L U``.
+        The inverse of ``L U``. L has a unit diagonal, unless `drop` or `matching` scaled A.
 
     Raises
     ------
     numpy.linalg.LinAlgError
-        If a pivot is zero, or a factor overflows.
+        If a pivot is zero, a factor overflows, or A is structurally singular.
     ValueError
         If the factors would have more than 100 times A's entries, and more than 10^7.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        If the factors are too unstable to help. ``info["instability"]`` has the estimate.
 
     Examples
     --------
     >>> trisolve.ilu([[2, 1, 1], [4, 6, 0], [2, 0, 3]], 1) @ np.array([4.0, 10.0, 5.0])
     array([1., 1., 1.])
+    >>> trisolve.ilu([[0, 2], [4, 1]], drop=1e-3, matching=True) @ np.array([2.0, 5.0])
+    array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    recipe = Recipe.checked("ilu", None, None, fill, modified, factor_precision)
+    recipe = Recipe.checked("ilu", None, None, fill, modified, factor_precision, drop, matching)
     return _from_matrix(A, recipe, ordering, options)
 
 

@@ -49,7 +49,7 @@ def _shifted(values: HostArray, shifts: HostArray) -> HostArray:
 
 def equilibrated(method: Callable[[Task], Result], task: Task, hermitian: bool) -> Result:
     """Factorise 2^left A 2^right, and give A's own factors. Both are in their sparsities' order."""
-    source, (lower, upper, order, *_) = task.source, task.factor_map
+    source, (lower, upper, _, order, *_) = task.source, task.factor_map
     left, right = _shifts(task, hermitian)
     values = _shifted(task.values, left[rows_of(source)] + right[source.indices])
     if order is not None:

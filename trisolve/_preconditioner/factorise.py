@@ -1,4 +1,4 @@
-"""From a user's matrix to a method's factors, or to an error that says what to try instead."""
+"""From a user's matrix to a method's factors on a given structure."""
 
 import sys
 import warnings
@@ -12,35 +12,42 @@ from scipy.linalg import LinAlgWarning
 
 from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, ops_for
-from .._data.arrays import array_module, on_device, to_host
+from .._data.arrays import array_module, to_host
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity, entry_at, rows_of
-from .._data.triangle import Triangle, cut_triangle
+from .._data.triangle import Triangle
 from .._data.validation import few_entries, first_missing, working_dtype
 from .._solve.reading import Source, read_matrix
-from .._types import Array, DType, Matrix
+from .._types import Array, DType, HostArray, Matrix
 from .equilibration import equilibrated
 from .factor_map import FactorMap, ignored
-from .methods import METHODS, BreakdownError, check_finite, out_of_range
+from .methods import METHODS, BreakdownError, out_of_range
 from .recipe import Recipe
-from .structure import structure_of
-from .task import NO_CHECKS, Checks, Packing, Task
+from .task import NO_CHECKS, Checks, Packing, Result, Task
 
-_REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
+REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
+
+
+class Report(NamedTuple):
+    """What a factorisation met."""
+
+    shift: float | None = None
+    underflows: int = 0  # The entries that ``factor_precision`` left zero.
+    replaced: int = 0  # The pivots that were tiny.
+    instability: float | None = None  # Of an incomplete LU, once it has been applied.
 
 
 class Factors(NamedTuple):
     lower: Triangle
     upper: Triangle | None  # None stands for the adjoint of the lower one.
-    shift: float | None = None
-    underflows: int = 0  # The entries that ``factor_precision`` left zero.
+    report: Report = Report()
 
     @property
     def triangles(self) -> list[Triangle]:
         return [self.lower, self.upper] if self.upper else [self.lower]
 
 
-def _refuse_empty(entries: sp.coo_array, reads_lower: bool | None = None) -> None:
+def refuse_empty(entries: sp.coo_array, reads_lower: bool | None = None) -> None:
     """Raise for a row or a column of zeros, which no method copes with. No entry is a duplicate."""
     rows, columns = (index[entries.data != 0] for index in entries.coords)
     if reads_lower is not None:
@@ -48,16 +55,16 @@ def _refuse_empty(entries: sp.coo_array, reads_lower: bool | None = None) -> Non
         rows = columns = np.concatenate([rows[read], columns[read]])
     for name, indices in ("row", rows), ("column", columns):
         if (empty := first_missing(indices)) < entries.shape[0]:
-            raise LinAlgError(f"{name} {empty} of A is empty, so A is singular; {_REGULARISE}")
+            raise LinAlgError(f"{name} {empty} of A is empty, so A is singular; {REGULARISE}")
 
 
 def source_of(A: Matrix, recipe: Recipe, backend: Backend) -> Source:
     """A in the form that the methods read, and where they do. It may share A's arrays."""
     if (few := few_entries(A)) is not None:
-        _refuse_empty(few, recipe.reads_lower)
+        refuse_empty(few, recipe.reads_lower)
     source = read_matrix(A, backend_at(None) if recipe.needs_host else backend)
     if not source.data.size:  # The kernels read a first value, whether they need it or not.
-        _refuse_empty(source.to_scipy().tocoo())
+        refuse_empty(source.to_scipy().tocoo())
     return source
 
 
@@ -89,8 +96,7 @@ def _unpacked(sparsity: Sparsity) -> Packing:
     return Packing(slots, np.empty(0, int), persistent=False)
 
 
-def _finished(sparsity: Sparsity, data: Array, dtype: DType, factor_map: FactorMap) -> Triangle:
-    """The factor in A's own dtype, or in float32 if that is narrower."""
+def _finished(sparsity: Sparsity, data: Array, dtype: DType, rows: HostArray | None) -> Triangle:
     ops, dtype, offsets = ops_for(data), working_dtype(dtype), sparsity.diagonal_offsets
     data = ops.packed(data, dtype)
     if ops.has_nonfinite(data) or ops.has_zero(ops.gather(data, EntryMap(offsets), dtype)):
@@ -98,71 +104,35 @@ def _finished(sparsity: Sparsity, data: Array, dtype: DType, factor_map: FactorM
         broken = ~np.isfinite(data)
         broken[offsets[data[offsets] == 0]] = True
         row = entry_at(sparsity, int(broken.argmax()))[0]
-        raise out_of_range(factor_map.row(row), dtype)
+        raise out_of_range(row if rows is None else int(rows[row]), dtype)
     return Triangle(sparsity, data, dtype)
+
+
+def finished(
+    sparsities: list[Sparsity], result: Result, dtype: DType, rows: HostArray | None
+) -> Factors:
+    """The factors in A's own dtype, or in float32 if that is narrower. One sparsity means no U."""
+    with np.errstate(all="ignore"):
+        lower, upper = _finished(sparsities[0], result.lower, dtype, rows), None
+        if sparsities[1:] and result.upper is not None:
+            upper = _finished(sparsities[1], result.upper, dtype, rows)
+    return Factors(lower, upper, Report(result.shift, replaced=result.replaced))
 
 
 def _attempt(
     source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool, checks: Checks = NO_CHECKS
 ) -> Factors:
-    method = METHODS[recipe.method]
-    packings = _unpacked(factor_map.lower), _unpacked(factor_map.upper)
+    method, sparsities = METHODS[recipe.method], [factor_map.lower, factor_map.upper]
+    source, packings = factor_map.scaled(source), [*map(_unpacked, sparsities)]
     task = Task(source, source.in_double(), factor_map, packings, recipe, checks)
-    with np.errstate(all="ignore"):  # _finished reports what left the range.
-        if scale and recipe.precision is not None:
-            lower, upper, shift = equilibrated(method.run, task, method.hermitian)
+    with np.errstate(all="ignore"):  # ``finished`` reports what left the range.
+        if scale and recipe.precision is not None and factor_map.scales is None:
+            result = equilibrated(method.run, task, method.hermitian)
         else:
-            lower, upper, shift = method.run(task)
-        first = _finished(factor_map.lower, lower, source.dtype, factor_map)
-        if method.hermitian or upper is None:
-            return Factors(first, None, shift)
-        return Factors(first, _finished(factor_map.upper, upper, source.dtype, factor_map), shift)
-
-
-def _works(source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool = False) -> bool:
-    try:
-        _attempt(source, factor_map, recipe, scale)
-    except BreakdownError:
-        return False
-    return True
-
-
-def explained(
-    error: BreakdownError, source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool
-) -> LinAlgError:
-    """The error for a breakdown, with a remedy that was tried here. A plainer fault raises.
-
-    It works on the host.
-    """
-    if on_device(source.data):
-        source, factor_map = source.moved(to_host), factor_map.on_host()
-    matrix, side = source.to_scipy(), recipe.reads_lower
-    check_finite(matrix, side)
-    if side is not None:
-        half = cut_triangle(matrix, side, source.dtype)[0].to_scipy(copy=False)
-        matrix = half + (sp.tril(half, -1) if side else sp.triu(half, 1)).T.conj()
-    _refuse_empty(matrix.tocoo())
-    changes = {
-        "with scale=True": (recipe, recipe.precision is not None),
-        "without factor_precision": (recipe._replace(precision=None), scale),
-        "with modified=0": (recipe._replace(modified=0.0), scale),
-    }
-    for change, (other, scaled) in changes.items():
-        if (other != recipe or scaled > scale) and _works(source, factor_map, other, scaled):
-            error.hint = f"It succeeds {change}"
-            break
-    plain = Recipe("ilu")
-    whole = source_of(matrix, plain, backend_at(None))._replace(dtype=source.dtype)
-    structure = structure_of(whole, plain, None, hermitian=False)
-    ilu0_works = _works(whole, FactorMap.of(whole, structure, plain), plain)
-    advice = f"{error.hint}. Otherwise" if error.hint else "Instead"
-    if side is not None:
-        advice += ", with both triangles in A,"
-    pivoting = (
-        "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider; "
-        f"if A is singular, {_REGULARISE}"
+            result = method.run(task)
+    return finished(
+        sparsities[: 1 if method.hermitian else 2], result, source.dtype, factor_map.rows
     )
-    return LinAlgError(f"{error.fault}. {advice} use {'ilu0(A)' if ilu0_works else pivoting}")
 
 
 def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe: Recipe) -> int:
@@ -170,7 +140,7 @@ def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe:
     lost = [triangle.data == 0 for triangle in factors.triangles]
     if any(zeros.any() for zeros in lost):
         with suppress(BreakdownError):
-            wide = recipe._replace(precision=None, parameter=factors.shift or 0.0)
+            wide = recipe._replace(precision=None, parameter=factors.report.shift or 0.0)
             triangles = _attempt(source, factor_map, wide, scale=False).triangles
             lost = [zeros & (own.data != 0) for zeros, own in zip(lost, triangles, strict=True)]
     return sum(int(np.count_nonzero(zeros)) for zeros in lost)
@@ -179,11 +149,9 @@ def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe:
 def factorise(
     source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool, checks: Checks = NO_CHECKS
 ) -> Factors:
-    """Return the factors where A lies, each in its sparsity's order."""
-    try:
-        factors = _attempt(source, factor_map, recipe, scale, checks)
-    except BreakdownError as error:
-        raise explained(error, source, factor_map, recipe, scale) from None
+    """Return the factors where A lies, each in its sparsity's order; or raise a breakdown."""
+    factors = _attempt(source, factor_map, recipe, scale, checks)
     if recipe.precision is None:
         return factors
-    return factors._replace(underflows=_underflows(factors, source, factor_map, recipe))
+    underflows = _underflows(factors, source, factor_map, recipe)
+    return factors._replace(report=factors.report._replace(underflows=underflows))

@@ -31,11 +31,6 @@ class Frame(NamedTuple):
     def of(cls, orders: Sides | None, scales: Sides | None = None) -> "Frame":
         return cls(_shared(orders), _shared(scales))
 
-    @classmethod
-    def of_ordering(cls, order: HostArray | None) -> "Frame":
-        """The frame of A[order][:, order]."""
-        return cls(None if order is None else (rank := inverted(order), rank))
-
     @property
     def is_symmetric(self) -> bool:
         return all(sides[0] is sides[1] for sides in self if sides)

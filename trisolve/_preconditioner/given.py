@@ -17,9 +17,10 @@ from .._data.triangle import Triangle
 from .._data.validation import as_matrix
 from .._solve.reading import read_triangle
 from .._types import Array, ArrayLike, DType, HostArray
+from .contents import Contents
 from .factorise import Factors, warn
 from .frame import Frame
-from .operator import Contents, Preconditioner
+from .operator import Preconditioner
 from .parts import as_diagonal, as_orders, as_scales, shape_of
 from .recipe import Recipe
 

@@ -8,19 +8,24 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from .._backends.base import Answer
 from .._backends.choose import ops_for
 from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import sizes_of
 from .._backends.cuda import incomplete as on_gpu
-from .._data.arrays import array_module, on_device
-from .._data.formats import FLOAT64, limits, own_format
+from .._data.arrays import array_module, like, on_device
+from .._data.formats import FLOAT64, limits, own_format, promote
+from .._data.indexing import taken
 from .._data.maps import EntryMap, located
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import arrays_of, cut_triangle
+from .._solve.reading import Source
 from .._types import Array, DType, HostArray
 from ..kernels.cpu import triangles
 from .factor_map import ignored, nonzero_among
+from .recipe import Recipe
 from .task import Result, Task, run_kernel
+from .units import norms
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
@@ -52,6 +57,32 @@ def out_of_range(row: int, dtype: DType) -> BreakdownError:
     )
 
 
+def shifts_of(recipe: Recipe) -> tuple[float, ...]:
+    return AUTO_SHIFTS if isinstance(recipe.parameter, str) else (recipe.parameter,)
+
+
+def broken_down(recipe: Recipe, row: int, shift: float) -> BreakdownError:
+    hint = "If A is positive definite, pass a larger shift or shift='auto'"
+    return BreakdownError(
+        f"{recipe.title} breaks down in row {row} with shift {shift:g}: the pivot is not positive",
+        None if isinstance(recipe.parameter, str) else hint,
+    )
+
+
+def zero_pivot(recipe: Recipe, row: int) -> BreakdownError:
+    return BreakdownError(f"{recipe.title} meets a zero pivot in row {row}")
+
+
+def hermitian_from(matrix: sp.csr_array, reads_lower: bool | None) -> sp.csr_array:
+    """The whole matrix that one triangle stands for, with its stored zeros."""
+    if reads_lower is None:
+        return matrix
+    half = (sp.tril if reads_lower else sp.triu)(matrix, format="coo")
+    (rows, columns), off = half.coords, half.row != half.col
+    positions = np.r_[rows, columns[off]], np.r_[columns, rows[off]]
+    return sp.csr_array((np.r_[half.data, half.data[off].conj()], positions), matrix.shape)
+
+
 def _asymmetry(matrix: sp.csr_array, allowance: HostArray) -> tuple[int, int]:
     return triangles.find_asymmetry(arrays_of(matrix), allowance, matrix.indptr.copy())
 
@@ -62,8 +93,8 @@ def _tolerance(dtype: DType) -> float:
     return float(limits(own_format(dtype)).eps) ** (2 / 3)
 
 
-def _check_hermitian(matrix: sp.csr_array, tolerance: float) -> None:
-    i, j = _asymmetry(matrix, np.sqrt(tolerance * np.abs(matrix.diagonal()), dtype=float))
+def _check_hermitian(matrix: sp.csr_array, diagonal: HostArray, tolerance: float) -> None:
+    i, j = _asymmetry(matrix, np.sqrt(tolerance * np.abs(diagonal), dtype=float))
     if i < 0:
         return
     fault = (
@@ -75,19 +106,23 @@ def _check_hermitian(matrix: sp.csr_array, tolerance: float) -> None:
     raise BreakdownError(fault, hint if one_triangle else None)
 
 
-def _refuse_incurable(task: Task) -> None:
-    """Raise for the faults of A that no shift cures."""
-    matrix, side = task.source.to_scipy(), task.recipe.reads_lower
+def refuse_incurable(source: Source, recipe: Recipe) -> HostArray:
+    """Raise for the faults of A that no shift cures. Returns its diagonal."""
+    matrix, side = source.to_scipy(), recipe.reads_lower
     check_finite(matrix, side)
     diagonal = matrix.diagonal()
     compared = matrix if side is None else sp.diags_array(diagonal, format="csr")
-    _check_hermitian(compared, _tolerance(task.source.dtype))
+    _check_hermitian(compared, diagonal, _tolerance(source.dtype))
     if (wrong := diagonal.real <= 0).any():
         raise BreakdownError(
             f"A is not positive definite: the diagonal of row {wrong.argmax()} is "
             f"{diagonal.real[wrong.argmax()]}, and no shift cures that",
             "If it is negative definite, pass -A" if (diagonal.real < 0).all() else None,
         )
+    return diagonal.real.astype(np.float64)
+
+
+def _refuse_lost_diagonal(task: Task) -> None:
     if (precision := task.recipe.precision) is not None:
         scaled = task.source._replace(data=task.values).to_scipy().diagonal().real
         if (wrong := sizes_of(convert(scaled, precision)) == 0).any():
@@ -100,35 +135,63 @@ def _in_range(verdict: on_gpu.Verdict, task: Task, result: Result) -> Result:
     return result
 
 
+def _doubt_unseen(task: Task, tolerance: float | None = None) -> Answer:
+    """Whether an entry that no kernel reads is not finite, or is too far from its mirror."""
+    source, offsets, ops = task.source, task.factor_map.dropped, ops_for(task.values)
+    if not offsets.size:
+        return nonzero_among(source, task.factor_map.unmatched)
+    dtype = promote(source.data.dtype, FLOAT64)
+    own = ops.gather(source.data, EntryMap(offsets), dtype)
+    if tolerance is None or not on_device(own):  # On the host, to doubt costs less than to compare.
+        return tolerance is not None or ops.has_nonfinite(own)
+    rows, columns = rows_of(source)[offsets], source.indices[offsets]
+    mirror, first, second = (
+        ops.gather(source.data, EntryMap(located(source, *at)), dtype)
+        for at in ((columns, rows), (rows, rows), (columns, columns))
+    )
+    allowed = tolerance * abs(first) ** 0.5 * abs(second) ** 0.5
+    return not (abs(own - mirror.conj()) <= allowed).all()
+
+
 def _ic(task: Task) -> Result:
     """Incomplete Cholesky: L L^H = A + shift diag(A) on the pattern. It also writes L^T, as U."""
-    recipe, factor_map, shift = task.recipe, task.factor_map, task.recipe.parameter
+    recipe, factor_map = task.recipe, task.factor_map
     # The kernel only raises a doubt, and early enough that its own rounding does not matter.
-    reading = recipe.reads_lower is None, _tolerance(task.source.dtype) / 2
-    out, unmatched = task.results(), nonzero_among(task.source, factor_map.unmatched)
-    for attempt, alpha in enumerate(AUTO_SHIFTS if isinstance(shift, str) else (shift,)):
-        verdict = run_kernel(task, out, alpha, reading, [unmatched])
-        if attempt == 0 and (verdict.doubt or unmatched):
-            _refuse_incurable(task)
+    both, tolerance = reading = recipe.reads_lower is None, _tolerance(task.source.dtype) / 2
+    out, unseen = task.results(), _doubt_unseen(task, tolerance if both else None)
+    for attempt, shift in enumerate(shifts_of(recipe)):
+        verdict = run_kernel(task, out, shift, reading, [unseen])
+        if attempt == 0 and (verdict.doubt or unseen):
+            refuse_incurable(task.source, recipe)
+            _refuse_lost_diagonal(task)
         if (row := verdict.breakdown) < 0:
-            return _in_range(verdict, task, Result(*out, shift=alpha))
-    hint = "If A is positive definite, pass a larger shift or shift='auto'"
-    raise BreakdownError(
-        f"IC({recipe.fill}) breaks down in row {factor_map.row(row)} with shift {alpha:g}: "
-        "the pivot is not positive",
-        None if isinstance(shift, str) else hint,
-    )
+            return _in_range(verdict, task, Result(*out, shift=shift))
+    raise broken_down(recipe, factor_map.row(row), shift)
+
+
+def _floors(task: Task) -> tuple[Array, Array] | None:
+    """``Recipe.floor`` for each row of the factors, in proportion to that row's largest entry."""
+    if not task.recipe.drop:
+        return None
+    ones, rows = array_module(task.values).ones(task.factor_map.lower.n), task.factor_map.rows
+    sizes = norms(task.source, ones, ones)[0]
+    sizes = sizes if rows is None else taken(sizes, like(sizes, rows))
+    return task.recipe.floor[0] * sizes, task.recipe.floor[1] * sizes
 
 
 def _ilu(task: Task) -> Result:
     """Incomplete LU: L U = A on the pattern, with a unit L."""
-    verdict = run_kernel(task, out := task.results())
+    out, unseen, floors = task.results(), _doubt_unseen(task), _floors(task)
+    verdict = run_kernel(task, out, answers=[unseen], floors=floors)
+    if unseen:
+        check_finite(task.source.to_scipy(), None)
     if (row := verdict.breakdown) < 0:
-        return _in_range(verdict, task, Result(*out))
+        replaced = int((floors[1] < 0).sum()) if floors else 0
+        return _in_range(verdict, task, Result(*out, replaced=replaced))
     row, precision = task.factor_map.row(row), task.recipe.precision
     if not verdict.is_finite:
         raise out_of_range(row, FLOAT64 if precision is None else precision)
-    raise BreakdownError(f"ILU({task.recipe.fill}) meets a zero pivot in row {row}")
+    raise zero_pivot(task.recipe, row)
 
 
 def _is_hermitian(task: Task) -> bool:

@@ -1,49 +1,38 @@
-"""``Preconditioner``: two triangular solves inside a frame, and their stored form."""
+"""``Preconditioner``: two triangular solves inside a frame."""
 
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
 from .._backends.base import Backend
 from .._backends.choose import backend_for, set_up
 from .._data.arrays import on_device
-from .._data.indexing import inverted
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
-from .._data.validation import as_matrix, as_permutation
+from .._data.validation import as_matrix
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
-from .._solve.pickling import damaged, validating
+from .._solve.reading import Source
 from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray
-from .factorise import Factors
+from .contents import Contents, dump, load
+from .factorise import Factors, warn
 from .frame import Frame
 from .halves import Half
 from .methods import METHODS
-from .parts import as_scale
-from .recipe import Recipe
+from .stability import UNSTABLE, unstable
 from .structure import Structure
 from .update import LoadedFactors, Refactoriser
 
 Around: TypeAlias = tuple[list[Stage], list[Stage]]  # The stages before the solves, and after.
 
 
-class Contents(NamedTuple):
-    """All that a preconditioner is, but for its options."""
-
-    factors: Factors
-    recipe: Recipe
-    frame: Frame
-    structure: Structure | None = None  # By default that of the factors.
-
-
 class Preconditioner(Inverse):
     """The inverse of ``L U``, as a SciPy ``LinearOperator`` to pass as ``M=``.
 
-    `ic`, `ilu`, `ssor` and the other builders return it; the class is for ``isinstance`` and for
+    `preconditioner`, `ic` and the other builders return it; the class is for ``isinstance`` and for
     annotations. It is immutable, and can be pickled and shared between threads and streams.
 
     Attributes
@@ -108,21 +97,29 @@ class Preconditioner(Inverse):
 
     @property
     def shift(self) -> float | None:
-        return self._loaded.shift
+        return self._loaded.report.shift
 
     @property
     def info(self) -> dict[str, Any]:
-        """A diagnostic: the bytes held, underflows, and each factor's own. Its keys may change."""
+        """A diagnostic: the recipe, instability, bytes, and each factor's own. Keys may change."""
+        recipe, report, call = self._shared.recipe, self._loaded.report, None
+        if recipe.method in METHODS:
+            stored, usual = pickling.dump_options(self._values), {"scale": True, "device": "cpu"}
+            options = {key: value for key, value in stored.items() if value != usual.get(key)}
+            call = f"trisolve.{recipe.call(self._shared.structure.order is not None, **options)}"
         parts = {"LU"[side]: values.info for side, values in enumerate(self._loaded.values)}
         on_gpu = self._backend.name != "cpu"
         frame = sum(a.nbytes for a in arrays_in(self._around) if on_device(a) == on_gpu)
         return {
-            "method": self._shared.recipe.name,
+            "method": recipe.name,
+            "recipe": call,
+            "instability": report.instability,
+            "replaced_pivots": report.replaced,
             "device": self._backend.name,
             "bytes": frame + sum(part["bytes"] for part in parts.values()),
             "device_bytes": device_bytes(vars(self)),
             "host_bytes": host_bytes(vars(self)),
-            "underflows": self._loaded.underflows + sum(p["underflows"] for p in parts.values()),
+            "underflows": report.underflows + sum(p["underflows"] for p in parts.values()),
             **parts,
         }
 
@@ -155,8 +152,9 @@ class Preconditioner(Inverse):
     def with_values(self, A: ArrayLike) -> "Preconditioner":
         """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
 
-        The ordering and the fill stay as they are. Entries that A lacks count as stored zeros, and
-        ``shift="auto"`` searches afresh. The call is fastest for sorted CSR in double precision.
+        The matching, the scaling, the ordering and the factors' pattern stay as they are. Entries
+        that A lacks count as stored zeros, and ``shift="auto"`` searches afresh. The call is
+        fastest for sorted CSR in double precision.
 
         Raises
         ------
@@ -171,71 +169,37 @@ class Preconditioner(Inverse):
             )
         try:
             with self._backend.active():
-                loaded, shared = self._shared.factorise(as_matrix(A), self._values.options)
+                loaded, shared, source = self._shared.factorise(as_matrix(A), self._values.options)
+                new = type(self).__new__(type(self))
+                new._set_up(loaded, shared, self._frame, self._around)
+                new._estimate_stability(source, is_first=False)
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)
             raise
-        new = type(self).__new__(type(self))
-        new._set_up(loaded, shared, self._frame, self._around)
         return new
 
+    def _estimate_stability(self, source: Source, is_first: bool) -> None:
+        """The last step in making an incomplete LU of this matrix."""
+        recipe, values = self._shared.recipe, self._loaded.values[-1]
+        if recipe.method != "ilu" or not self._n:
+            return
+        found = self._shared.gauge.estimate(self.solve, source, values, keeps=not is_first)
+        report = self._loaded.report._replace(instability=found)
+        self._loaded = self._loaded._replace(report=report)
+        if found > UNSTABLE:
+            warn(unstable(found, recipe, values.options))
+
     def __getstate__(self) -> dict[str, Any]:
-        recipe, structure = self._shared.recipe, self._shared.structure_on_host()
-        values, shift, underflows = self._loaded
-        triangles = [pickling.dump_triangle(own.triangle) for own in values]
-        spare = structure.upper if len(values) == 1 else None  # SSOR may need a U again.
-        return {
-            "version": pickling.VERSION,
-            "options": pickling.dump_options(self._values),
-            "triangles": [*triangles, None][:2],
-            "upper_positions": spare and pickling.dump_positions(spare),
-            "shift": shift,
-            "underflows": underflows,
-            "method": recipe.method,
-            "parameter": recipe.parameter,
-            "permutations": self._frame.orders,
-            "equilibration": self._frame.scales,
-            "reads_lower": recipe.reads_lower,
-            "fill": recipe.fill,
-            "is_fill": list(structure.is_fill),
-            "modified": recipe.modified,
-            "factor_precision": None if recipe.precision is None else recipe.precision.name,
-        }
+        factors = [own.triangle for own in self._loaded.values]
+        contents = Contents(
+            Factors(factors[0], factors[1] if factors[1:] else None, self._loaded.report),
+            self._shared.recipe,
+            self._frame,
+            self._shared.structure_on_host(),
+        )
+        return dump(contents) | {"options": pickling.dump_options(self._values)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)
         options = Options.checked(**state["options"])
-        set_up(backend_for(options), partial(Preconditioner.__init__, self, _load(state), options))
-
-
-def _load(state: dict[str, Any]) -> Contents:
-    """The contents of a stored state, validated so that a damaged one reaches no kernel."""
-    lower, upper = (stored and pickling.load_triangle(stored) for stored in state["triangles"])
-    if upper and (upper.n, upper.dtype) != (lower.n, lower.dtype):
-        raise damaged(f"L has {lower.n} rows of {lower.dtype} and U has {upper.n} of {upper.dtype}")
-    spare = state["upper_positions"] and pickling.load_positions(state["upper_positions"])
-    positions = upper.sparsity if upper else spare
-    if not lower.sparsity.lower or (positions and (positions.lower or positions.n != lower.n)):
-        raise damaged("its factors are not a lower and an upper triangle of one size")
-    keys = "method", "parameter", "reads_lower", "fill", "modified", "factor_precision"
-    with validating():
-        recipe, orders = Recipe.checked(*(state[key] for key in keys)), state["permutations"]
-        if orders:
-            rows, columns = (as_permutation(order, lower.n, "an order") for order in orders)
-            orders = rows, columns
-        if scales := state["equilibration"]:
-            rows, columns = (as_scale(side, "a scaling", lower.n) for side in scales)
-            scales = rows, columns
-    factors = Factors(lower, upper, state["shift"], state["underflows"])
-    is_fill, structure = tuple(np.asarray(mask, bool) for mask in state["is_fill"]), None
-    shapes = [triangle.data.shape for triangle in factors.triangles if recipe.fill]
-    fits = [mask.shape for mask in is_fill] == shapes
-    if method := METHODS.get(recipe.method):
-        fits &= not method.takes_packings or (not spare and method.hermitian == (upper is None))
-        fits &= not scales and (not orders or np.array_equal(*orders))
-        structure = Structure(
-            lower.sparsity, positions, inverted(orders[0]) if orders else None, is_fill
-        )
-    if not fits:
-        raise damaged(f"its factors are not those of {recipe.name}")
-    return Contents(factors, recipe, Frame.of(orders or None, scales or None), structure)
+        set_up(backend_for(options), partial(Preconditioner.__init__, self, load(state), options))

@@ -10,6 +10,8 @@ from .._data.formats import FLOAT64, as_format
 from .._data.options import as_flag
 from .._types import DType
 
+TINY_PIVOT = 1e-8
+
 
 class Recipe(NamedTuple):
     method: str
@@ -18,6 +20,9 @@ class Recipe(NamedTuple):
     fill: int = 0
     modified: float = 0.0
     precision: DType | None = None  # Of the factorisation; None for double precision.
+    drop: float | None = None
+    matching: bool = False
+    ordering: str | None = None  # Its name, if it has one. The structure has the order.
 
     @classmethod
     def checked(
@@ -28,11 +33,18 @@ class Recipe(NamedTuple):
         fill: object = 0,
         modified: object = 0,
         factor_precision: DTypeLike | None = None,
+        drop: object = None,
+        matching: object = False,
     ) -> "Recipe":
         if isinstance(fill, bool) or not isinstance(fill, Integral) or int(fill) < 0:
             raise ValueError(f"fill={fill!r} is not a level of fill; pass a whole number from 0 up")
         if not (isinstance(modified, Real) and 0 <= float(modified) <= 1):
             raise ValueError(f"modified={modified!r} is not a share; pass a number from 0 to 1")
+        if drop is not None and fill:
+            raise ValueError(
+                f"drop={drop!r} keeps entries by their size and fill={fill} by their level; "
+                "pass only one of them"
+            )
         precision = None
         if factor_precision is not None:
             precision = as_format(factor_precision, "factor_precision")
@@ -43,7 +55,19 @@ class Recipe(NamedTuple):
             int(fill),
             float(modified),
             None if precision == FLOAT64 else precision,
+            None if drop is None else _as_drop(drop),
+            as_flag(matching, "matching"),
         )
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether the structure depends on the first matrix's values, which the host then reads."""
+        return self.drop is not None or self.matching
+
+    @property
+    def floor(self) -> tuple[float, float]:
+        """In a row whose largest entry is 1: the least pivot, and what replaces a smaller one."""
+        return min(self.drop or 0.0, TINY_PIVOT), min(self.drop or 0.0, 1.0)
 
     @property
     def needs_host(self) -> bool:
@@ -52,7 +76,36 @@ class Recipe(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.method}{self.fill}" if self.method in ("ic", "ilu") else self.method
+        has_level = self.method in ("ic", "ilu") and self.drop is None
+        return f"{self.method}{self.fill}" if has_level else self.method
+
+    @property
+    def title(self) -> str:
+        """Its name in an error."""
+        return f"{self.method.upper()}({self.fill if self.drop is None else f'drop={self.drop:g}'})"
+
+    def call(self, is_ordered: bool = False, **options: object) -> str:
+        """The call that builds it, with the keywords that do not have their defaults."""
+        keywords = {
+            "fill": self.fill or None,
+            "drop": self.drop,
+            "matching": self.matching or None,
+            "ordering": self.ordering,
+            "shift": self.parameter if self.method == "ic" and self.parameter != "auto" else None,
+            "omega": self.parameter if self.method == "ssor" else None,
+            "modified": self.modified or None,
+            "lower": self.reads_lower,
+            "factor_precision": None if self.precision is None else self.precision.name,
+        } | options
+        given = [f"{key}={value!r}" for key, value in keywords.items() if value is not None]
+        given += ["ordering=M.perm_c.argsort()"] * (is_ordered and not self.ordering)
+        return f"{self.method}({', '.join(['A', *given])})"
+
+
+def _as_drop(drop: object) -> float:
+    if isinstance(drop, Real) and not isinstance(drop, bool) and 0 <= float(drop) < np.inf:
+        return float(drop)
+    raise ValueError(f"drop={drop!r} is not a size; pass a number from 0 up, such as 1e-3")
 
 
 def _as_shift(shift: object) -> float | str:

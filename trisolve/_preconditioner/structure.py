@@ -14,80 +14,62 @@ from .._data.indexing import inverted
 from .._data.positions import Positions, cut_positions, sorted_positions
 from .._data.sparsity import Sparsity, rows_of
 from .._data.triangle import cut_triangle
-from .._data.validation import as_permutation
 from .._solve.reading import Source
-from .._types import Array, ArrayLike, HostArray
+from .._types import Array, HostArray
 from ..kernels.cpu import symbolic
-from ..kernels.cpu.jit import import_late
-from ..kernels.cpu.ordering import sorted_by
+from .frame import Frame, Sides
+from .orderings import order_of, pattern_of
 from .recipe import Recipe
 
 # The factors may have so many times A's entries, or this many if that is more.
 FILL_RATIO, FILL_FLOOR = 100, 10**7
-_LONG_ROW = 256
 
 
-def _reverse_cuthill_mckee(graph: sp.csr_array) -> HostArray:
-    """SciPy's order. It sorts neighbours by insertion, so those of a hub are sorted beforehand."""
-    lengths = np.diff(graph.indptr)
-    if (hubs := np.flatnonzero(lengths > _LONG_ROW)).size:
-        degrees = lengths + graph.diagonal()  # As SciPy counts them.
-        for hub in hubs:
-            neighbours = graph.indices[graph.indptr[hub] : graph.indptr[hub + 1]]
-            neighbours[:] = neighbours[np.argsort(degrees[neighbours], kind="stable")]
-    csgraph = import_late("scipy.sparse.csgraph")
-    return csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int32)
+def fill_limit(nnz: int, n: int) -> int:
+    return max(FILL_RATIO * nnz, FILL_FLOOR, nnz + n)
 
 
-def _multicolor(graph: sp.csr_array) -> HostArray:
-    n = graph.shape[0]
-    colours = np.empty(n, np.int32)
-    symbolic.colour(graph.indptr, graph.indices, colours, np.full(n + 1, -1, np.int32))
-    return sorted_by(np.arange(n, dtype=np.int32), colours)
-
-
-ORDERINGS = {"rcm": _reverse_cuthill_mckee, "multicolor": _multicolor}
-
-
-def as_ordering(ordering: str | ArrayLike | None, n: int) -> str | HostArray | None:
-    remedy = "pass None, 'rcm', 'multicolor' or an array that holds each row's number once"
-    if isinstance(ordering, str) and ordering not in ORDERINGS:
-        raise ValueError(f"ordering={ordering!r} is not known; {remedy}")
-    if ordering is None or isinstance(ordering, str):
-        return ordering
-    return as_permutation(ordering, n, "ordering", remedy)
-
-
-def _order_of(
-    ordering: str | HostArray | None, pattern: sp.csr_array, symmetric: bool
-) -> HostArray | None:
-    """The order that ``as_ordering`` names, for canonical CSR whose values are all True.
-
-    A ``symmetric`` pattern may be left with unsorted rows.
-    """
-    if not isinstance(ordering, str):
-        return ordering
-    if not pattern.shape[0]:
-        return np.empty(0, np.int32)
-    return ORDERINGS[ordering](pattern if symmetric else pattern + pattern.T)
+def too_much_fill(setting: str, limit: int, remedy: str) -> ValueError:
+    return ValueError(
+        f"{setting} would give factors of more than {limit:,} entries; the limit is {FILL_RATIO} "
+        f"times A's entries, or {FILL_FLOOR:,} if that is more. Pass {remedy}, or an ordering that "
+        "puts dense rows and columns last, as 'amd' does and 'rcm' tends to"
+    )
 
 
 class Structure(NamedTuple):
-    """The positions of the factors of A[order][:, order]."""
+    """The positions of the factors of (diag(r) A diag(c))[rows][:, order], for scales (r, c)."""
 
     lower: Sparsity
     upper: Sparsity | None  # None for the transpose of L; in SSOR, for one that is not known.
     order: HostArray | None
     is_fill: tuple[Array, ...] = ()  # For each factor's entries; empty where there is no fill.
+    matched: HostArray | None = None  # The order of the rows, if it is not that of the columns.
+    scales: Sides | None = None
+    pattern: Sides | None = None  # With ``drop``: the indptr and indices of the first A.
+
+    @property
+    def rows(self) -> HostArray | None:
+        return self.order if self.matched is None else self.matched
+
+    @property
+    def frame(self) -> Frame:
+        if self.rows is None:
+            return Frame.of(None, self.scales)
+        order = np.arange(self.lower.n, dtype=np.int32) if self.order is None else self.order
+        rank = inverted(order)
+        return Frame.of(
+            (rank if self.matched is None else inverted(self.matched), rank), self.scales
+        )
 
     @property
     def triangles(self) -> list[Sparsity]:
         return [self.lower, self.upper] if self.upper else [self.lower]
 
     def moved(self, move: Callable[[Array], Array]) -> "Structure":
-        """The same in another memory. The order stays on the host."""
+        """The same in another memory. The orders, scales and pattern stay on the host."""
         upper, is_fill = self.upper and self.upper.moved(move), tuple(map(move, self.is_fill))
-        return Structure(self.lower.moved(move), upper, self.order, is_fill)
+        return self._replace(lower=self.lower.moved(move), upper=upper, is_fill=is_fill)
 
 
 def graph_of(matrix: Source | sp.csr_array, order: HostArray | None) -> tuple[HostArray, ...]:
@@ -126,7 +108,7 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
     that takes far longer than finding them. So such lower levels are tried first.
     """
     n, graph = transpose.shape[0], graph_of(transpose, order)
-    limit, below = max(FILL_RATIO * transpose.nnz, FILL_FLOOR, transpose.nnz + n), np.zeros(n, int)
+    limit, below = fill_limit(transpose.nnz, n), np.zeros(n, int)
     if fill:
         symbolic.count_below(graph, below)
     levels, size = [min(fill, n)], -1
@@ -134,11 +116,7 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
         levels.insert(0, (levels[0] - 1) // 2)
     for level in levels:
         if (filled := _levels_up_to(level, graph, below, limit)) is None:
-            raise ValueError(
-                f"fill={fill} would give factors of more than {limit:,} entries; the limit is "
-                f"{FILL_RATIO} times A's entries, or {FILL_FLOOR:,} if that is more. Pass a lower "
-                "fill, or an ordering that puts dense rows and columns last, as 'rcm' tends to"
-            )
+            raise too_much_fill(f"fill={fill}", limit, "a lower fill")
         if (found := filled).nnz == size:  # No higher level adds anything either.
             break
         size = found.nnz
@@ -149,11 +127,6 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
     """The triangle that a Hermitian method reads, and its transpose."""
     half = cut_triangle(pattern, recipe.reads_lower is not False, pattern.dtype)[0]
     return (pattern := half.to_scipy(copy=False)) + pattern.T
-
-
-def _pattern_of(source: Source) -> sp.csr_array:
-    """A's positions on the host."""
-    return source._replace(data=np.ones(len(source.indices), bool)).to_scipy()
 
 
 def _on_gpu(source: Source, recipe: Recipe, order: HostArray | None, hermitian: bool) -> Structure:
@@ -182,14 +155,14 @@ def structure_of(
     """The structure, where A lies. A ``hermitian`` method has the triangle that it reads."""
     if on_device(source.indices) and not recipe.fill:
         if isinstance(ordering, str):
-            pattern = _pattern_of(source)
+            pattern = pattern_of(source)
             pattern = _mirrored(pattern, recipe) if hermitian else pattern
-            ordering = _order_of(ordering, pattern, hermitian)
+            ordering = order_of(ordering, pattern, hermitian)
         return _on_gpu(source, recipe, ordering, hermitian)
-    pattern, plain = _pattern_of(source), ordering is None and not recipe.fill
+    pattern, plain = pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
         pattern = _mirrored(pattern, recipe)
-    order = _order_of(ordering, pattern, hermitian)
+    order = order_of(ordering, pattern, hermitian)
     if not plain:
         pattern = _filled(pattern if hermitian else pattern.T.tocsr(), order, recipe.fill)
     sides = [True] if hermitian else [True, False]

@@ -12,10 +12,11 @@ from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
 from .._data.options import Options
 from .._data.validation import as_permutation
 from .._types import HostArray
+from .contents import Contents
 from .factorise import Factors
 from .frame import Frame
 from .given import read_factors
-from .operator import Contents, Preconditioner
+from .operator import Preconditioner
 from .recipe import Recipe
 
 

@@ -11,6 +11,8 @@ from .._backends.choose import ops_for
 from .._backends.cuda import incomplete as on_gpu
 from .._data.arrays import on_device
 from .._data.formats import limits
+from .._data.indexing import inverted
+from .._data.sparsity import rows_of
 from .._solve.reading import Source
 from .._types import Array, DType, HostArray
 from ..kernels.cpu import incomplete
@@ -81,6 +83,7 @@ class Result(NamedTuple):
     lower: Array
     upper: Array | None  # None where U is the adjoint of L, and the method does not form it.
     shift: float | None = None
+    replaced: int = 0  # The pivots that were tiny.
 
 
 @cache
@@ -89,6 +92,21 @@ def _digits(precision: DType | None) -> Digits | None:
         return None
     found = limits(precision)
     return float(found.eps), float(found.smallest_normal), float(found.max)
+
+
+def _dropped_sums(task: Task, v: HostArray) -> HostArray:
+    """For each row of the factors, v times the entries of A that have no place in them."""
+    found, sums = task.factor_map, np.zeros(len(v), task.values.dtype)
+    if found.dropped.size:
+        values, sides = task.values[found.dropped], (rows_of(task.source), task.source.indices)
+        rows, columns = (
+            side[found.dropped] if order is None else inverted(order)[side[found.dropped]]
+            for side, order in zip(sides, (found.rows, found.order), strict=True)
+        )
+        np.add.at(sums, rows, values * v[columns])
+        if task.recipe.reads_lower is not None:
+            np.add.at(sums, columns, values.conj() * v[rows])
+    return sums
 
 
 class _Arguments(NamedTuple):
@@ -108,8 +126,13 @@ class _Arguments(NamedTuple):
         (below, above), (left, right), n = found.sources, task.packings, found.lower.n
         modification, recent = None, np.empty(min(found.window + n, found.upper.nnz), dtype)
         if recipe.modified:
-            ones = np.ones(n) if task.ones is None else task.ones
-            modification = recipe.modified, ones, np.empty(n, dtype), np.full(n, -1, np.int32)
+            ones = next(own for own in (task.ones, found.ones, np.ones(n)) if own is not None)
+            modification = (
+                recipe.modified,
+                ones,
+                -_dropped_sums(task, ones),
+                np.full(n, -1, np.int32),
+            )
         return cls(
             task.values,
             (found.lower.indptr, found.lower.indices, below, left.slots),
@@ -127,6 +150,7 @@ def run_kernel(
     shift: float = 0.0,
     reading: tuple[bool, float] = (False, 0.0),
     answers: Sequence[Answer] = (),
+    floors: incomplete.Floors | None = None,
 ) -> on_gpu.Verdict:
     """Run the kernel where A lies: Cholesky's if U is the transpose of L, and otherwise LU's."""
     found = task.factor_map
@@ -134,13 +158,13 @@ def run_kernel(
         parts = (found.lower, found.upper), found.sources, (p.slots for p in task.packings), out
         factors, answers = [*map(on_gpu.Factor, *parts)], [*answers, *task.checks.answers]
         verdict = on_gpu.factorise(
-            task.source.data, factors, found.flip, found.schedule, answers, shift, reading
+            task.source.data, factors, found.flip, found.schedule, answers, shift, reading, floors
         )
         task.checks.run()
         return verdict
     task.checks.run()
     if found.flip is None:
-        row, is_finite = incomplete.lu(*_Arguments.of(task, out))
+        row, is_finite = incomplete.lu(*_Arguments.of(task, out), floors)
         return on_gpu.Verdict(row, is_finite, -1, False)
     cursors = np.empty(found.lower.n, np.int32)
     row, doubt = incomplete.cholesky(*_Arguments.of(task, out), cursors, shift, reading)

@@ -21,10 +21,12 @@ from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array, DType, Matrix
+from .advice import explaining
 from .factor_map import FactorMap, nonzero_among
-from .factorise import Factors, explained, factorise, source_of, warn_if_unread
-from .methods import METHODS, BreakdownError
+from .factorise import Factors, Report, factorise, source_of, warn_if_unread
+from .methods import METHODS
 from .recipe import Recipe
+from .stability import Gauge
 from .structure import Structure, with_upper_of
 from .task import Checks, Packing, Task
 
@@ -33,8 +35,7 @@ class LoadedFactors(NamedTuple):
     """Factors as their plans hold them, where ``Factors`` has them in their sparsities' order."""
 
     values: Sequence[Values]  # Those of L, and of U unless it is the adjoint of L.
-    shift: float | None
-    underflows: int = 0  # As in ``Factors``.
+    report: Report
 
 
 class _Known(NamedTuple):
@@ -63,6 +64,7 @@ class Refactoriser:
         self._maps = [*map(Maps, analyses)]
         self._last: _Known | None = None
         self._planned: tuple[list[Plan], list[Packing]] | None = None
+        self.gauge = Gauge(structure)
         # Those of the numeric step.
         self._ops: ArrayOps = HOST if on_host or recipe.needs_host else analyses[0].ops
 
@@ -104,7 +106,7 @@ class Refactoriser:
         for analysis, maps, own in zip(self._analyses, self._maps, factors.triangles, strict=False):
             kept = None if is_first else maps
             values.append(Values.from_triangle(analysis, kept, own, options, alone))
-        return LoadedFactors(values, factors.shift, factors.underflows)
+        return LoadedFactors(values, factors.report)
 
     def _with_known_upper(self, A: Matrix) -> "Refactoriser":
         """This one; or for SSOR from a pickle that lacks U's positions, one that takes A's."""
@@ -146,23 +148,20 @@ class Refactoriser:
     ) -> LoadedFactors:
         """Let the kernel write the plans' own arrays, which is all that exact values need."""
         (plans, packings), recipe = self._plans(factor_map), self.recipe
+        source = factor_map.scaled(source)
         task = Task(source, source.data, factor_map, packings, recipe, checks)
-        try:
-            out = METHODS[recipe.method].run(task)
-        except BreakdownError as error:
-            raise explained(error, source, factor_map, recipe, options.scale) from None
+        out = METHODS[recipe.method].run(task)
         assert out.upper is not None
         upload, dtype = self._analyses[0].for_solves, source.data.dtype
         lower, upper = {plans[0]: upload(out.lower)}, {plans[1]: upload(out.upper)}
         arrays = [lower, upper] if factor_map.flip is None else [lower | upper]  # Both are L's.
         each = zip(self._analyses, self._maps, arrays, strict=True)
-        return LoadedFactors(
-            [Values(own, maps, dtype, options, a) for own, maps, a in each], out.shift
-        )
+        values = [Values(own, maps, dtype, options, a) for own, maps, a in each]
+        return LoadedFactors(values, Report(out.shift, replaced=out.replaced))
 
     def _factorise(
         self, listing: Listing, known: _Known, is_known: Answer, dtype: DType, options: Options
-    ) -> LoadedFactors:
+    ) -> "Update":
         """On a GPU, the work begins before it is certain that the listing is the known one."""
         (input_map, pattern, factor_map), recipe, data = known, self.recipe, listing.values()
         if entries := input_map.map_to(listing.ops, PATTERN_ORDER):
@@ -180,29 +179,30 @@ class Refactoriser:
 
         checks = Checks((is_known, is_outside, is_read), check)
         packs = METHODS[recipe.method].takes_packings and recipe.precision is None
-        if packs and _kept_as_written(source.data, options):
-            loaded = self._into_plans(source, factor_map, options, checks)
-        else:
-            factors = factorise(source, factor_map, recipe, options.scale, checks)
-            loaded = self.load(factors, options, is_first=False)
+        with explaining(source, recipe, self.structure.order, options.scale):
+            if packs and _kept_as_written(source.data, options):
+                loaded = self._into_plans(source, factor_map, options, checks)
+            else:
+                factors = factorise(source, factor_map, recipe, options.scale, checks)
+                loaded = self.load(factors, options, is_first=False)
         warn_if_unread(source, recipe, is_read)
-        return loaded
+        return Update(loaded, self, source)
 
-    def factorise(self, A: Matrix, options: Options) -> tuple[LoadedFactors, "Refactoriser"]:
-        """Return A's factors, and what their preconditioner shares; or raise as the builder would.
+    def factorise(self, A: Matrix, options: Options) -> "Update":
+        """Return A's factors, or raise as the builder would.
 
         Where a GPU lacks the memory for the numeric step, the host takes that over.
         """
         shared = self._with_known_upper(A)
         try:
-            return shared._for_matrix(A, options), shared
+            return shared._for_matrix(A, options)
         except MemoryError:
             if shared._ops is HOST:
                 raise
         shared = Refactoriser(self.recipe, shared.structure, shared._analyses, on_host=True)
-        return shared._for_matrix(A, options), shared
+        return shared._for_matrix(A, options)
 
-    def _for_matrix(self, A: Matrix, options: Options) -> LoadedFactors:
+    def _for_matrix(self, A: Matrix, options: Options) -> "Update":
         check_size(self.structure.lower, A.shape[0])
         listing, dtype = Listing.of(A, self._analyses[0].backend, self._ops), numeric(A.dtype, "A")
         if (last := self._last) and (is_known := last.input_map.recognises(listing)) is not False:
@@ -210,6 +210,12 @@ class Refactoriser:
                 return self._factorise(listing, last, is_known, dtype, options)
         last = self._last = self._learn(listing)
         return self._factorise(listing, last, True, dtype, options)
+
+
+class Update(NamedTuple):
+    loaded: LoadedFactors
+    shared: Refactoriser  # What their preconditioner shares.
+    source: Source  # The matrix that they are the factors of.
 
 
 def _kept_as_written(data: Array, options: Options) -> bool:

@@ -21,7 +21,7 @@ from .._data.validation import as_permutation, working_dtype
 from .._types import HostArray
 from .values import Values
 
-VERSION = 7
+VERSION = 8
 # What each format added, with the value that an older state stands for.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {"reads_lower": None},
@@ -30,6 +30,8 @@ _ADDED: dict[int, dict[str, Any]] = {
     5: {"fill": 0, "is_fill": [], "modified": 0, "factor_precision": None},
     6: {"upper_positions": None, "underflows": 0},
     7: {"equilibration": None},  # A pattern also has bytes in place of its arrays.
+    8: {"drop": None, "matching": False, "ordering": None, "pattern": None}
+    | {"replaced_pivots": 0, "instability": None},
 }
 
 

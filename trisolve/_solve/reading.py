@@ -47,11 +47,14 @@ class Source(NamedTuple):
         return sp.csr_array(self.moved(to_host)[:3], shape=(len(self.indptr) - 1,) * 2)
 
 
+def is_read_on_gpu(A: Matrix, backend: Backend) -> bool:
+    is_listed = is_sparse(A) and A.format in INDEX_ARRAYS and not has_few_entries(A)
+    return is_listed and backend.sets_up(A)
+
+
 def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceArray] | None:
     """A's sorted positions and their values, unless the host is to read it."""
-    if not (is_sparse(A) and A.format in INDEX_ARRAYS) or has_few_entries(A):
-        return None
-    if not backend.sets_up(A):
+    if not is_read_on_gpu(A, backend):
         return None
     data = as_array(A.data, f"{name}.data")
     rows, columns = positions(A, name, backend.fetched)

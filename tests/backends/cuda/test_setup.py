@@ -130,7 +130,8 @@ def test_d_goes_into_the_factors_on_the_gpu_and_gives_the_hosts_bits(emulated, D
 def test_applying_an_ordering_moves_only_copies_of_that(emulated, build):
     given = emulated.matrix(WHOLE)
     moved = moved_by(emulated, partial(build, given, ordering=ORDER))
-    assert moved < 4 * 4 * len(ORDER) + 0.05 * cases.csr_bytes(WHOLE)
+    copies = 5 if build is trisolve.ilu else 4  # One puts the pivots in order for its probe.
+    assert moved < copies * 4 * len(ORDER) + 0.05 * cases.csr_bytes(WHOLE)
 
 
 @pytest.mark.parametrize("method", ["ir", "fgmres"])
@@ -145,6 +146,7 @@ def test_refine_keeps_a_cupy_matrix_on_the_gpu(emulated, method):
     assert abs(LOWER.T @ found[0].x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
 
 
+@pytest.mark.filterwarnings("ignore:the factors .* are unstable")  # The shortcuts make them so.
 @pytest.mark.parametrize("build", [trisolve.TriangularSolver, trisolve.ic0, trisolve.ilu0])
 def test_launches_and_waits_do_not_grow_and_memory_keeps_in_proportion(emulated, build):
     machine, found = emulated.emulator, []

@@ -65,6 +65,7 @@ def factorise(
     answers: Iterable[object],
     shift: float = 0.0,
     reading: tuple[bool, float] = (False, 0.0),
+    floors: tuple[DeviceArray, DeviceArray] | None = None,
 ) -> Verdict:
     """Fill in L and U: Cholesky's if there is a ``flip``. Its one wait brings the answers too."""
     gpu, (lower, upper) = find_gpu(device_of(values)), factors
@@ -83,8 +84,9 @@ def factorise(
         *(array for triangle in triangles for array in (triangle.indptr, triangle.indices)),
         *(schedule.order, schedule.starts),
         *(array if array is None else array.astype(index, copy=False) for array in maps),
-        *(int(index.itemsize == 8), lower.result, upper.result, scratch, polled, flags.array, n),
-        *(1.0 + shift, int(reading[0]), reading[1]),
+        *(int(index.itemsize == 8), lower.result, upper.result, scratch, polled, flags.array),
+        *(floors or (None, None)),
+        *(n, 1.0 + shift, int(reading[0]), reading[1]),
     )
     broken, too_large, doubt = flags.read(answers)
     return Verdict(

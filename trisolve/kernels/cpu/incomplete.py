@@ -22,11 +22,14 @@ from .triangles import Span, find
 
 Part = tuple[Array, Array, Array, Array]
 Work = tuple[Array, Array, int]  # dense, recent and window - 1.
-# The share of the dropped fill that goes onto the diagonal; powers of two, v, for which L U v
-# is to be A v; room for a sum for each row of U; and for each column, the last row that had it.
+# The share of the dropped fill that goes onto the diagonal; v, for which L U v is to be A v; a sum
+# for each row, which starts as minus v times A's entries outside the pattern; and for each column,
+# the last row that had it.
 Modification = tuple[float, Array, Array, Array]
+# For each row the least pivot, and what replaces a smaller one. That is negated where it does.
+Floors = tuple[Array, Array]
 
-_ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
+ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
 _SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
 
 
@@ -83,7 +86,7 @@ def _compensation(
     for columns, begin, end in spans:
         for at in range(begin, end):
             marks[at_(word(columns, at))] = row
-    total, longest = 0 * dense[row], _SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
+    total, longest = sums[row], _SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
     for entry in range(left[1], left[2]):
         k = word(left[0], entry)
         first, stop = word(u_indptr, k), word(u_indptr, k + 1)
@@ -176,7 +179,7 @@ def cholesky(
         if modification is not None:
             dropped = _compensation(row, (left, right), u_indptr, work, modification, wide)
             pivot = rounded(pivot - dropped.real, digits)
-        if not _ROUNDING * abs(diagonal) < pivot < np.inf:
+        if not ROUNDING * abs(diagonal) < pivot < np.inf:
             return row, unequal
         root, start = rounded(np.sqrt(pivot), digits), (first & wrap) - first
         results[0][at_(word(slots, last))] = results[1][at_(word(u_slots, first))] = root
@@ -198,6 +201,7 @@ def lu(
     work: Work,
     modification: Modification | None,
     digits: Digits | None,
+    floors: Floors | None,
 ) -> tuple[int, bool]:
     """A unit L and U, with L U = A on the pattern. The second result is whether all is finite."""
     keep_loops_rolled()
@@ -232,6 +236,8 @@ def lu(
         if modification is not None:
             dropped = _compensation(row, (left, right), u_indptr, work, modification, wide)
             dense[row] = rounded(dense[row] - dropped, digits)
+        if floors is not None and abs(dense[row].real) + abs(dense[row].imag) < floors[0][row]:
+            dense[row], floors[1][row] = rounded(floors[1][row], digits), -floors[1][row]
         results[0][at_(word(slots, last))], start = 1, (first & wrap) - first
         for at in range(first, end):
             value = dense[at_(word(columns, at))]

@@ -45,12 +45,12 @@ def solve_reached(
             for at in range(word(starts, column), word(starts, column + 1)):
                 row = word(b_rows, at)
                 sums[row], queued[row] = b_data[at], True
-                waiting = push(heap, waiting, row ^ flip)
+                waiting = push(heap, waiting, row ^ flip, None)
         while waiting:
             if count == rows.size:
                 return done, count, waiting
             waiting -= 1
-            row = pop(heap, waiting) ^ flip
+            row = pop(heap, waiting, None) ^ flip
             begin, end = off_diagonal(indptr, row, not lower)  # A row of the transpose.
             diagonal = load(data, begin - 1 if lower else end, sums, 1)
             solved = publish(x, count, divided(load(sums, row, sums, 1), diagonal))
@@ -64,6 +64,6 @@ def solve_reached(
                     prefetch(indices, word(indptr, other))
                     prefetch(data, word(indptr, other))
                     queued[np.uint64(other)] = True
-                    waiting = push(heap, waiting, other ^ flip)
+                    waiting = push(heap, waiting, other ^ flip, None)
         ends[done], done = count, done + 1
     return done, count, waiting

@@ -73,11 +73,11 @@ def add_fill(
             if column != row:
                 columns[at_(to)], levels[at_(column)], to = column, 0, to + 1
                 if fill and column < row:
-                    waiting = push(heap, waiting, column)
+                    waiting = push(heap, waiting, column, None)
 
         while waiting:
             waiting -= 1
-            k = pop(heap, waiting)
+            k = pop(heap, waiting, None)
             lowest = word(levels, k) + 1
             for at in range(word(key_starts, k), word(key_starts, k + 1)):
                 column, level = word(keys, at) & 0xFFFFFFFF, lowest + (word(keys, at) >> 32)
@@ -88,7 +88,7 @@ def add_fill(
                     levels[at_(column)], columns[at_(to)] = level, column
                     to += old == ABSENT
                     if level < fill <= old and column < row:
-                        waiting = push(heap, waiting, column)
+                        waiting = push(heap, waiting, column, None)
 
         for at in range(word(starts, row), to):
             column = word(columns, at)
@@ -97,13 +97,13 @@ def add_fill(
             if level == 0 < fill and column > row:  # These come first as it is.
                 keys[at_(kept)], kept = column, kept + 1
             elif level < fill and column > row:
-                waiting = push(heap, waiting, level << 32 | column)
+                waiting = push(heap, waiting, level << 32 | column, None)
         # Each of these will meet each of A's entries in the column below: an arrow ends here.
         if max(to, (kept + waiting - word(key_starts, row)) * word(below, row)) > limit:
             return TOO_LARGE
         starts[row + 1], key_starts[row + 1] = to, kept + waiting
         for at in range(waiting):
-            keys[at_(kept + at)] = pop(heap, waiting - at - 1)
+            keys[at_(kept + at)] = pop(heap, waiting - at - 1, None)
     return n
 
 

@@ -8,7 +8,8 @@
 //
 // Overwrites the results, and what arrives as all ones: `verdict`, `scratch` and `l_polled`.
 // Scratch holds the ticket, and a cache line later U's entries as they get polled. Only LU polls
-// L's.
+// L's. With `floors`, a pivot of LU below its row's floor gives way to its substitute, and the one
+// thread that reads that substitute negates it.
 //
 // A ticket is a warp of entries. They come row by row in the order of L's levels, and from left to
 // right, so each needs only earlier ones. Whatever an entry comes to, it is published.
@@ -168,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
               const i64 *starts, const void *l_sources, const void *u_sources, const void *l_slots,
               const void *u_slots, const void *c_offsets, const void *flip, i64 wide,
               Stored *l_result, Stored *u_result, void *scratch, Number *l_polled, u32 *verdict,
-              i64 n, double one_plus_shift, i64 both, double tolerance) {
+              const double *floors, double *substitutes, i64 n, double one_plus_shift, i64 both,
+              double tolerance) {
     const bool cholesky = flip;
     const auto indices = [&](const void *array) { return Indices{array, !!wide}; };
     const Factors factors = {{l_indptr, l_indices, indices(l_slots), l_result},
@@ -196,7 +198,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
         if (doubt) store_relaxed(verdict + DOUBT, 0u);
         const bool is_root = cholesky && i == j, divides = is_lower || (cholesky && !is_root);
         if (is_root) total = from_real(product(real_part(total), one_plus_shift));
-        const double least_pivot = product(ROUNDING, magnitude(total));
+        const bool has_floor = floors && i == j;
+        const double least_pivot = has_floor ? floors[i] : product(ROUNDING, magnitude(total));
         Number *const own = is_lower ? rows.polled + at : u + at;
         Number *unseen_pivot = divides ? u + u_indptr[min(i, j)] : nullptr;
         Number pivot = {};
@@ -225,6 +228,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
                 if (is_root) {
                     const bool positive = lies_above(least_pivot, real_part(total));
                     total = from_real(square_root(positive ? real_part(total) : -1.0));
+                }
+                if (has_floor && bits_of(magnitude(total)) < bits_of(least_pivot)) {
+                    total = from_real(substitutes[i]);
+                    substitutes[i] = negated(real_part(total));
                 }
                 anywhere(own).post(escaped(total));
                 waiting = false;

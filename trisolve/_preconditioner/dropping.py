@@ -1,0 +1,161 @@
+"""The first factorisation that drops by size, which finds its pattern as it goes, on the host."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.arrays import grown
+from .._data.formats import FLOAT64
+from .._data.indexing import inverted, taken
+from .._data.sparsity import Sparsity
+from .._types import DType, HostArray
+from ..kernels.cpu import dropping
+from ..kernels.cpu.dropping import BREAKDOWN, DONE, END, PAUSED
+from .methods import broken_down, out_of_range, shifts_of, zero_pivot
+from .recipe import Recipe
+from .task import Result
+
+_COSTLY = 10**9  # The products after which the fill so far is taken as a forecast.
+
+
+class TooFullError(Exception):
+    """The factors would pass their budget. Users never see it."""
+
+
+class Budget(NamedTuple):
+    entries: int  # Of L and U together.
+    products: float = np.inf
+
+
+class Dropped(NamedTuple):
+    """The positions of L and U, and their values in double precision."""
+
+    lower: Sparsity
+    upper: Sparsity | None
+    result: Result
+
+
+class _Lines:
+    """The rows of U or the columns of L, in arrays that grow."""
+
+    def __init__(self, n: int, room: int, dtype: DType) -> None:
+        self.starts, self._cursors = np.zeros(n + 1, np.int64), np.empty(n, np.int64)
+        self._indices, self._values = np.empty(room, np.int32), np.empty(room, dtype)
+        self._heads, self._links = np.empty((2, n), np.int32)
+        self._dense, self._lists = np.empty((2, n), dtype), np.empty((4, n + 1), np.int32)
+
+    def clear(self) -> None:
+        self._heads[:], self._dense[0], self._lists[1] = END, 0, -1
+
+    def make_room(self, step: int) -> None:
+        used, n = self.starts[step], len(self._heads)
+        self._indices, self._values = (grown(a, used, n) for a in (self._indices, self._values))
+
+    @property
+    def arrays(self) -> dropping.Lines:
+        return self.starts, self._indices, self._values, self._cursors, self._heads, self._links
+
+    @property
+    def work(self) -> dropping.Work:
+        (dense, values), (found, marks, indices, heap) = self._dense, self._lists
+        return dense, found, marks, indices, values, heap
+
+    def as_rows(self) -> tuple[Sparsity, HostArray]:
+        """An upper triangle and its values. Nothing else can follow."""
+        for array in self._indices, self._values:
+            array.resize(self.starts[-1], refcheck=False)
+        return Sparsity(self.starts, self._indices, False), self._values
+
+    def as_columns(self) -> tuple[Sparsity, HostArray]:
+        """The same, as a lower triangle."""
+        size = self.starts[-1]
+        lower, offsets = Sparsity(self.starts, self._indices[:size], False).transposed()
+        return lower, taken(self._values, offsets)
+
+
+def _run(
+    resume: Callable[[int], tuple[int, int, int]], sides: list[_Lines], nnz: int, budget: Budget
+) -> tuple[int, int]:
+    """Resume a kernel until it ends. Returns its last step and why, or raises ``TooFullError``.
+
+    To reach the limit could take hours, so costly fill that runs well above its share of the limit
+    is refused before.
+    """
+    n, step, spent = len(sides[0].starts) - 1, 0, 0
+    for lines in sides:
+        lines.clear()
+    while True:
+        step, why, products = resume(step)
+        if why not in (DONE, PAUSED, dropping.TOO_FULL):
+            return step, why
+        entries, spent = (
+            int(sides[0].starts[step] + sides[-1].starts[step]) - step,
+            spent + products,
+        )
+        is_hopeless = spent > _COSTLY and entries > max(2 * nnz, 1.5 * budget.entries * step / n)
+        is_over = entries > budget.entries or (why == PAUSED and spent > budget.products)
+        if why == dropping.TOO_FULL or is_hopeless or is_over:
+            raise TooFullError
+        if why == DONE:
+            return step, why
+        for lines in sides:
+            lines.make_room(step)
+
+
+def _lines_of(matrix: sp.csr_array, order: HostArray, rank: HostArray) -> dropping.Matrix:
+    return matrix.indptr, matrix.indices, matrix.data, order, rank
+
+
+def _room(matrix: sp.csr_array, budget: Budget) -> int:
+    """Memory that is never written costs nothing, and to grow costs a copy."""
+    return min(3 * matrix.nnz, budget.entries // 2) + 2 * matrix.shape[0]
+
+
+def cholesky(
+    matrix: sp.csr_array, diagonal: HostArray, order: HostArray, recipe: Recipe, budget: Budget
+) -> Dropped:
+    """For a Hermitian A in double precision, with a positive diagonal."""
+    assert recipe.drop is not None
+    upper = _Lines(len(order), _room(matrix, budget), matrix.dtype)
+    rule, diagonal = (recipe.drop, recipe.modified, budget.entries), taken(diagonal, order)
+    lines, weights = _lines_of(matrix, order, inverted(order)), 1 / np.sqrt(diagonal)
+
+    def resume(pivots: HostArray, step: int) -> tuple[int, int, int]:
+        return dropping.cholesky(step, rule, lines, upper.arrays, upper.work, pivots, weights)
+
+    for shift in shifts_of(recipe):
+        step, why = _run(partial(resume, diagonal * (1 + shift)), [upper], matrix.nnz, budget)
+        if why == DONE:
+            lower, values = upper.as_columns()
+            return Dropped(lower, None, Result(values, None, shift))
+    raise broken_down(recipe, int(order[step]), shift)
+
+
+def lu(
+    matrices: tuple[sp.csr_array, sp.csr_array],
+    order: HostArray,
+    rows: HostArray,
+    ones: HostArray,
+    recipe: Recipe,
+    budget: Budget,
+) -> Dropped:
+    """For an equilibrated A and its transpose. ``rows`` names each row of the factors in errors."""
+    assert recipe.drop is not None
+    n, matrix, rank = len(order), matrices[0], inverted(order)
+    upper, lower = sides = [_Lines(n, _room(matrix, budget), matrix.dtype) for _ in "UL"]
+    rule, replaced = (recipe.drop, recipe.modified, budget.entries), np.zeros(1, np.int64)
+    lines = tuple(_lines_of(each, order, rank) for each in matrices)
+    last = (upper.work, lower.work), (ones, np.zeros(n, matrix.dtype)), (*recipe.floor, replaced)
+
+    def resume(step: int) -> tuple[int, int, int]:
+        return dropping.lu(step, rule, lines, (upper.arrays, lower.arrays), *last)
+
+    step, why = _run(resume, sides, matrix.nnz, budget)
+    if why != DONE:
+        row = int(rows[step])
+        raise zero_pivot(recipe, row) if why == BREAKDOWN else out_of_range(row, FLOAT64)
+    (left, below), (right, above) = lower.as_columns(), upper.as_rows()
+    return Dropped(left, right, Result(below, above, replaced=int(replaced[0])))

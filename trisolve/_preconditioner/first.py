@@ -1,0 +1,120 @@
+"""What is done once for a pattern: the matching, the scaling, the order and the factors' positions.
+
+With ``drop`` those positions follow from the values, so the first factors come with them.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.indexing import inverted, taken
+from .._data.sparsity import rows_of
+from .._solve.reading import Source
+from .._types import HostArray
+from . import dropping
+from .dropping import Budget, TooFullError
+from .factorise import Factors, finished, refuse_empty
+from .frame import Sides
+from .matching import match
+from .methods import METHODS, check_finite, hermitian_from, refuse_incurable
+from .orderings import order_of, pattern_of
+from .recipe import Recipe
+from .structure import Structure, fill_limit, structure_of, too_much_fill
+from .units import equilibrate, norms
+
+
+class First(NamedTuple):
+    structure: Structure
+    factors: Factors | None = None  # None if the numeric step is still to come.
+
+
+def _source_of(matrix: sp.csr_array, like: Source) -> Source:
+    return Source(matrix.data, matrix.indices, matrix.indptr, like.dtype)
+
+
+class Prepared:
+    """A matrix on the host, checked, matched and scaled as a recipe says, for any ``drop``."""
+
+    @np.errstate(all="ignore")  # What overflows is noticed in the factors.
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self._source, self._is_hermitian = source, METHODS[recipe.method].hermitian
+        self.matrix = source._replace(data=source.in_double()).to_scipy()
+        self._rows: HostArray | None = None
+        self._scales: Sides | None = None
+        self._orders: dict[str, HostArray | None] = {}
+        if self._is_hermitian:
+            self.diagonal = refuse_incurable(source, recipe)
+            self.matrix = hermitian_from(self.matrix, recipe.reads_lower)
+            return
+        check_finite(self.matrix, None)
+        diagonal, ones = abs(self.matrix.diagonal()), np.ones(self.matrix.shape[0])
+        if not (diagonal.all() or norms(source, ones, ones).all()):
+            refuse_empty(self.matrix.tocoo())
+        if matching := match(source) if recipe.matching else None:
+            self._rows = matching.rows
+            self.matrix = self.matrix[matching.rows]
+            diagonal = abs(self.matrix.diagonal())
+        r, c = equilibrate(_source_of(self.matrix, source), diagonal, matching)
+        self.diagonal = diagonal * r * c
+        self._scales = r if self._rows is None else r[inverted(self._rows)], c
+        data = taken(c, self.matrix.indices) * taken(r, rows_of(self.matrix)) * self.matrix.data
+        self.matrix = sp.csr_array((data, self.matrix.indices, self.matrix.indptr), (len(r),) * 2)
+
+    @cached_property
+    def _transpose(self) -> sp.csr_array:
+        return self.matrix.T.tocsr()
+
+    def order(self, ordering: str | HostArray | None) -> HostArray | None:
+        if not isinstance(ordering, str):
+            return ordering
+        if ordering not in self._orders:
+            pattern = pattern_of(self.matrix)
+            other = pattern if self._is_hermitian else self._transpose
+            if not np.array_equal(pattern.indices, other.indices):
+                pattern = pattern + pattern_of(other)
+            self._orders[ordering] = order_of(ordering, pattern, symmetric=True)
+        return self._orders[ordering]
+
+    def _framed(self, structure: Structure) -> Structure:
+        rows, order = self._rows, structure.order
+        rows = rows if rows is None or order is None else rows[order]
+        return structure._replace(matched=rows, scales=self._scales)
+
+    def by_level(self, recipe: Recipe, ordering: str | HostArray | None) -> First:
+        matched = _source_of(self.matrix, self._source)
+        return First(self._framed(structure_of(matched, recipe, ordering, hermitian=False)))
+
+    def by_size(self, recipe: Recipe, ordering: str | HostArray | None, budget: Budget) -> First:
+        """Raises ``TooFullError`` past the budget."""
+        source, given = self._source, self.order(ordering)
+        order = np.arange(self.matrix.shape[0], dtype=np.int32) if given is None else given
+        rows = order if self._rows is None else self._rows[order]
+        if self._scales is None:
+            found, read = (
+                dropping.cholesky(self.matrix, self.diagonal, order, recipe, budget),
+                self.matrix,
+            )
+        else:
+            matrices, ones = (self.matrix, self._transpose), 1 / self._scales[1][order]
+            found, read = dropping.lu(matrices, order, rows, ones, recipe, budget), source
+        pattern = read.indptr.copy(), read.indices.copy()
+        structure = self._framed(Structure(found.lower, found.upper, given, pattern=pattern))
+        if recipe.precision is not None:
+            return First(structure)
+        return First(structure, finished(structure.triangles, found.result, source.dtype, rows))
+
+
+def first_step(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> First:
+    """For a source on the host, if the recipe ``reads_values``."""
+    if not recipe.reads_values or len(source.indptr) == 1:
+        return First(structure_of(source, recipe, ordering, METHODS[recipe.method].hermitian))
+    prepared = Prepared(source, recipe)
+    if recipe.drop is None:
+        return prepared.by_level(recipe, ordering)
+    limit = fill_limit(len(source.indices), len(source.indptr) - 1)
+    try:
+        return prepared.by_size(recipe, ordering, Budget(limit))
+    except TooFullError:
+        raise too_much_fill(f"drop={recipe.drop!r}", limit, "a larger drop") from None

@@ -1,0 +1,80 @@
+"""The orders in which a matrix can be factorised. They are found on the host."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._data.arrays import to_host
+from .._data.validation import as_permutation
+from .._solve.reading import Source
+from .._types import ArrayLike, HostArray
+from ..kernels.cpu import minimum_degree, symbolic
+from ..kernels.cpu.jit import import_late
+from ..kernels.cpu.ordering import sorted_by
+
+_LONG_ROW = 256
+
+
+def _reverse_cuthill_mckee(graph: sp.csr_array) -> HostArray:
+    """SciPy's order. It sorts neighbours by insertion, so those of a hub are sorted beforehand."""
+    lengths = np.diff(graph.indptr)
+    if (hubs := np.flatnonzero(lengths > _LONG_ROW)).size:
+        graph, degrees = graph.copy(), lengths + graph.diagonal()  # As SciPy counts them.
+        for hub in hubs:
+            neighbours = graph.indices[graph.indptr[hub] : graph.indptr[hub + 1]]
+            neighbours[:] = neighbours[np.argsort(degrees[neighbours], kind="stable")]
+    csgraph = import_late("scipy.sparse.csgraph")
+    return csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int32)
+
+
+def _multicolor(graph: sp.csr_array) -> HostArray:
+    n = graph.shape[0]
+    colours = np.empty(n, np.int32)
+    symbolic.colour(graph.indptr, graph.indices, colours, np.full(n + 1, -1, np.int32))
+    return sorted_by(np.arange(n, dtype=np.int32), colours)
+
+
+def _minimum_degree(graph: sp.csr_array) -> HostArray:
+    """A hub would be read at nearly every step, so it is left out, and comes last."""
+    n, half = graph.shape[0], sp.tril(graph, -1, "csr")
+    graph = half + half.T
+    starts, lengths = graph.indptr.astype(np.int64), np.diff(graph.indptr)
+    is_hub = lengths > 10 * np.sqrt(n)
+    table = np.zeros((minimum_degree.FIELDS, n + 1), np.int32)
+    table[minimum_degree.PARENT :] = minimum_degree.NONE
+    table[minimum_degree.WEIGHT, :n], table[minimum_degree.LENGTH, :n] = ~is_hub, lengths
+    table[minimum_degree.DEGREE, :n] = graph @ (~is_hub).astype(np.int32)
+    lists, pool = graph.indices.astype(np.int32), np.empty(2 * graph.nnz + n, np.int32)
+    pivots = minimum_degree.eliminate(starts, lists, table, np.empty(n, np.int64), pool)
+    order = np.empty(n, np.int32)
+    count = minimum_degree.number(table, pivots, np.zeros(n + 1, np.int32), order)
+    order[count:] = np.flatnonzero(is_hub)
+    return order
+
+
+ORDERINGS = {"rcm": _reverse_cuthill_mckee, "amd": _minimum_degree, "multicolor": _multicolor}
+
+
+def as_ordering(ordering: str | ArrayLike | None, n: int) -> str | HostArray | None:
+    remedy = "pass None, 'rcm', 'amd', 'multicolor' or an array that holds each row's number once"
+    if isinstance(ordering, str) and ordering not in ORDERINGS:
+        raise ValueError(f"ordering={ordering!r} is not known; {remedy}")
+    if ordering is None or isinstance(ordering, str):
+        return ordering
+    return as_permutation(ordering, n, "ordering", remedy)
+
+
+def pattern_of(matrix: Source | sp.csr_array) -> sp.csr_array:
+    """The positions of CSR, on the host and with values that are all True."""
+    arrays = np.ones(len(matrix.indices), bool), to_host(matrix.indices), to_host(matrix.indptr)
+    return sp.csr_array(arrays, shape=(len(matrix.indptr) - 1,) * 2)
+
+
+def order_of(
+    ordering: str | HostArray | None, pattern: sp.csr_array, symmetric: bool
+) -> HostArray | None:
+    """The order that ``as_ordering`` names, for canonical CSR whose values are all True."""
+    if not isinstance(ordering, str):
+        return ordering
+    if not pattern.shape[0]:
+        return np.empty(0, np.int32)
+    return ORDERINGS[ordering](pattern if symmetric else pattern + pattern.T)

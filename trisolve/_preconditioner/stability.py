@@ -1,0 +1,117 @@
+"""How far an incomplete LU is from undoing A, from one application of it."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._backends.choose import ops_for
+from .._backends.residual import exact_residual
+from .._data.arrays import array_module, like, on_device
+from .._data.formats import FLOAT64, promote
+from .._data.indexing import inverted
+from .._data.options import Options
+from .._solve.reading import Source
+from .._solve.values import Values
+from .._types import Array
+from .recipe import Recipe
+from .structure import Structure
+from .units import units_of
+
+# Past this, rounding errors alone leave a Krylov method half its digits or fewer.
+UNSTABLE = 1e7
+_SUSPECT = 100
+
+
+def with_random_signs(units: Array) -> Array:
+    """Each times a number of either sign, from 1 to 2 in size. It is the same on either device."""
+    xp = array_module(units)
+    bits = xp.arange(1, len(units) + 1, dtype=np.uint64)
+    for _ in range(2):
+        bits *= np.uint64(0x9E3779B97F4A7C15)
+        bits ^= bits >> np.uint64(32)
+    numbers = bits.view(np.int64) * 2.0**-63
+    return units * (numbers + xp.copysign(1.0, numbers))
+
+
+def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) -> Array:
+    """A vector of random signs in the unknowns' own units, where A lies.
+
+    Without a scaling those come from the pivots, since A's own diagonal may be zero or mere noise.
+    """
+    if structure.scales:
+        return with_random_signs(like(source.data, structure.scales[1]))
+    own = like(source.data, pivots())
+    own = own if structure.order is None else own[like(own, inverted(structure.order))]
+    with np.errstate(all="ignore"):
+        return with_random_signs(units_of(source, own))
+
+
+def _times(source: Source, z: Array) -> Array:
+    """A z, in double precision."""
+    if not on_device(z):
+        return source.to_scipy() @ z
+    values, xp = source.in_double(), array_module(z)
+    minus = (-z).astype(values.dtype)
+    positions = (
+        source.indptr.astype(np.int64, copy=False),
+        source.indices.astype(np.int32, copy=False),
+    )
+    return exact_residual(*positions, values, [minus], xp.zeros_like(minus))
+
+
+def size_of(error: Array, probe: Array) -> float:
+    """The root mean square of error / probe; Inf for a NaN."""
+    squares = (error / probe).view(FLOAT64)
+    squares *= squares  # A dot product would wake BLAS's threads, which then spin beside ours.
+    found = math.sqrt(float(squares.sum()) / len(probe))
+    return math.inf if math.isnan(found) else found
+
+
+def instability(solve: Callable[[Array], Array], source: Source, probe: Array) -> float:
+    """The size of M A z - z, in the units of z. It is 0 for exact factors."""
+    ops, dtype = ops_for(probe), source.data.dtype
+    with np.errstate(all="ignore"):
+        x = solve(ops.convert(_times(source, probe), dtype))
+        return size_of(ops.packed(x, promote(dtype, FLOAT64)) - probe, probe)
+
+
+def unstable(found: float, recipe: Recipe, options: Options) -> str:
+    """The warning for an estimate past ``UNSTABLE``."""
+    suspects = {
+        "modified": recipe.modified,
+        "factor_precision": recipe.precision is not None,
+        "precision": options.precision not in (None, FLOAT64),
+    }
+    first = " and ".join(name for name, is_set in suspects.items() if is_set)
+    lead = f"Leave out {first}, or use" if first else "Use"
+    return (
+        f"the factors of {recipe.title} are unstable: M @ A is off by a factor of {found:.0e} on a "
+        f"test vector, so M is unlikely to help. {lead} preconditioner(A); or if that warns too, "
+        "from_superlu(splu(A)), which pivots"
+    )
+
+
+class Gauge:
+    """Estimates the instability of the factors on one structure."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._last: tuple[Array, float] | None = None  # A probe, and the first estimate by it.
+
+    def estimate(
+        self, solve: Callable[[Array], Array], source: Source, upper: Values, keeps: bool
+    ) -> float:
+        """It ``keeps`` its probe for new values.
+
+        A far higher estimate may only mean that the units have changed, so it is made again.
+        """
+        if last := self._last:
+            found = instability(solve, source, like(source.data, last[0]))
+            if found <= _SUSPECT * max(last[1], 1.0) or self._structure.scales:
+                return found
+        probe = probe_of(source, self._structure, upper.diagonal)
+        found = instability(solve, source, probe)
+        if keeps:
+            self._last = ops_for(probe).persistent(probe), found
+        return found
