@@ -3,9 +3,10 @@
 from functools import partial
 
 import cases
+import hard_problems
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import cg, gmres
+from scipy.sparse.linalg import SuperLU, cg, gmres
 
 import trisolve
 
@@ -18,24 +19,34 @@ def residual(A, x, b):
     return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
 
 
-def builders(folder, toy):
-    """Name -> what builds the matrix, or None for a file that does not suit."""
+def _real(path):
+    A = cases.read(path)
+    return None if A.dtype.kind == "c" else cases.tidy(A.astype(np.float64))
+
+
+def builders(folder, toy, hard=True):
+    """Name -> what builds the matrix, or None for a file that does not suit.
+
+    The ``hard`` ones are those for which a level of fill will not do.
+    """
     import finite_elements  # It needs scikit-fem, which the GPU's benchmark does without.
 
     found = finite_elements.problems(toy)
     found["Poisson 300^2"] = partial(cases.poisson, 12 if toy else 300, 2)
     found["Poisson 100^3"] = partial(cases.poisson, 6 if toy else 100, 3)
+    found |= hard_problems.problems(toy) if hard else {}
     for name, path in cases.matrix_files(folder).items():
-        found[name] = partial(cases.real_matrix, path)
+        found[name] = partial(_real if hard else cases.real_matrix, path)
     return found
 
 
 class System:
-    """A symmetric matrix with a positive diagonal gets Cholesky and cg; any other, LU and gmres."""
+    """A symmetric matrix that seems definite gets Cholesky and cg; any other, LU and gmres."""
 
     def __init__(self, A):
         self.A, self.b = A, cases.right_hand_side(A)
-        self.cholesky = bool((A != A.T).nnz == 0 and (A.diagonal() > 0).all())
+        seems_definite = (A.diagonal() > 0).all() and A.sum() > -RTOL * A.trace()
+        self.cholesky = bool((A != A.T).nnz == 0 and seems_definite)
         self.builder = trisolve.ic if self.cholesky else trisolve.ilu
 
     def reordered(self, order):
@@ -49,6 +60,8 @@ class System:
 
     def steps(self, M, permuted=None, symmetric=True, most=MOST_STEPS):
         """Those that reach the tolerance, or None. ``permuted`` is an order and A in that order."""
+        if isinstance(M, SuperLU):
+            return 1 if residual(self.A, M.solve(self.b), self.b) <= MOST_RESIDUAL else None
         order, A = permuted or (slice(None), self.A)
         b, steps = self.b[order], []
         solve = partial(cg, maxiter=most)
