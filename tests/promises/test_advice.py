@@ -115,7 +115,7 @@ def with_two_rows_at_most(call):
 
 def without_a_choice(call):
     """As for a matrix on which all that ``preconditioner`` tries breaks down."""
-    with patch("trisolve._preconditioner.advice.choose", side_effect=BreakdownError("")):
+    with patch("trisolve._preconditioner.advice.Chooser.choose", side_effect=BreakdownError("")):
         return call()
 
 

@@ -10,7 +10,7 @@ from .._backends.choose import backend_at
 from .._data.arrays import to_host
 from .._solve.reading import Source
 from .._types import HostArray
-from .choice import choose
+from .choice import Chooser
 from .factor_map import FactorMap
 from .factorise import REGULARISE, factorise, refuse_empty, source_of
 from .first import First, first_step
@@ -20,6 +20,11 @@ from .trial import Trial
 
 _PIVOTING = "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider"
 _IF_SINGULAR = f"; if A is singular, {REGULARISE}"
+
+
+def _products(source: Source) -> int:
+    """What a remedy may cost to try. An error that a program catches must not take long."""
+    return max(1000 * len(source.indices), 3 * 10**8)
 
 
 def _helps(source: Source, recipe: Recipe, first: First, scale: bool = True) -> bool:
@@ -33,7 +38,8 @@ def _helps(source: Source, recipe: Recipe, first: First, scale: bool = True) -> 
 
 def _works(source: Source, recipe: Recipe, order: HostArray | None, scale: bool = True) -> bool:
     try:
-        return _helps(source, recipe, first_step(source, recipe, recipe.ordering or order), scale)
+        first = first_step(source, recipe, recipe.ordering or order, _products(source))
+        return _helps(source, recipe, first, scale)
     except LinAlgError:  # A is structurally singular, which is the plainer fault.
         raise
     except (BreakdownError, ValueError):  # The latter is for too much fill.
@@ -53,8 +59,8 @@ def _other_call(source: Source, recipe: Recipe, order: HostArray | None) -> str:
     if _works(source, Recipe("ilu"), None):
         return "use ilu0(A)"
     with suppress(BreakdownError):
-        chosen, first = choose(source)
-        if _helps(source, chosen, first):
+        chosen, first, _ = (chooser := Chooser(source, _products(source))).choose()
+        if not chooser.ran_out and _helps(source, chosen, first):
             return f"use preconditioner(A), which here is {chosen.call()}{_IF_SINGULAR}"
     return f"use {_PIVOTING}{_IF_SINGULAR}"
 

@@ -11,14 +11,15 @@ from .._data.validation import as_matrix
 from .._solve.reading import Source, is_read_on_gpu
 from .._types import ArrayLike, HostArray, Matrix
 from .advice import explaining
-from .choice import choose
+from .choice import Chooser
 from .contents import Contents
 from .factor_map import nonzero_among
-from .factorise import factorise, source_of, warn_if_unread
+from .factorise import factorise, source_of, warn, warn_if_unread
 from .first import First, first_step
 from .operator import Preconditioner
 from .orderings import as_ordering
 from .recipe import Recipe
+from .stability import UNSTABLE
 from .update import Refactoriser
 
 
@@ -106,7 +107,7 @@ def preconditioner(
     Warns
     -----
     scipy.linalg.LinAlgWarning
-        If even the best factors that it found are unstable.
+        If it finds no stable factors within its bounds on fill and work.
 
     Examples
     --------
@@ -120,8 +121,14 @@ def preconditioner(
     backend, plain = backend_for(options, A), Recipe("ilu")
     source = source_of(A, plain, backend_at(None))
     with explaining(source, plain, None, options.scale):
-        recipe, first = choose(source)
-    return set_up(backend, partial(_built, A, source, recipe, None, first, options))
+        recipe, first, is_in_doubt = Chooser(source).choose()
+    M = set_up(backend, partial(_built, A, source, recipe, None, first, options))
+    if is_in_doubt and M.info["instability"] <= UNSTABLE:  # Past that, M has warned already.
+        warn(
+            "no stable factors of A fit the bounds on fill and work, so M may not help; use ilu with "
+            "a smaller drop and ordering='amd', or from_superlu(splu(A)), which pivots"
+        )
+    return M
 
 
 def ic(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,15 +20,16 @@ from .trial import Trial
 from .units import norms
 
 MOST_TRIES = 6
-# A try may have so many times A's entries, and take so many times as many products; or these many.
+# A try may have so many times A's entries, or these many if that is more.
 FILL_RATIO, FILL_FLOOR = 40, 10**7
-WORK_RATIO, WORK_FLOOR = 10**4, 10**10
+WORK_RATIO, WORK_FLOOR = 2 * 10**4, 10**10  # The same for the products of all tries together.
 _BANDED_SHARE = 4  # Past a quarter of those entries, minimum degree is the better order.
 
 # The first try.
+_IC, _ILU = Recipe("ic", "auto"), Recipe("ilu")
 _EASY = 0.9  # The rest of each row, or each column, over its diagonal. Below that, no fill pays.
 _SMALL, _SMALL_DROP = 10**5, 0.003  # With so few entries, a step costs more than its entries do.
-_DROPS = (60, 0.02), (250, 0.01), (1000, 0.003), (np.inf, 0.001)  # By the most bands.
+_DROPS = (60, 0.02), (150, 0.01), (500, 0.003), (np.inf, 0.001)  # By the most bands.
 _LONG_ROW = 30
 _SAMPLES = 1000
 _SHARE = 0.95
@@ -39,6 +40,7 @@ _TINY_DIAGONAL = 1e-3  # As a share of its row's largest entry.
 # The verdicts.
 _GOOD, _WEAK, _POOR, _WILD = 0.02, 0.3, 3.0, 1e3  # Errors.
 _STALLS, _GROWS = 0.95, 1.2  # An error over the one before.
+_EXACT = 1e-10
 _REPEATS, _CG_STEPS = 4, 6
 _THIN = 2  # The factors' entries over A's, below which more are cheap; for an LU, twice that.
 
@@ -46,6 +48,7 @@ _THIN = 2  # The factors' entries over A's, below which more are cheap; for an L
 class Choice(NamedTuple):
     recipe: Recipe
     first: First
+    is_in_doubt: bool = False  # Whether the bounds ended the tries, and gmres may stall.
 
 
 def _band(matrix: sp.csr_array, order: HostArray | None) -> float:
@@ -91,48 +94,48 @@ def _nearly_exact(recipe: Recipe) -> Recipe:
     return _times(recipe._replace(ordering="amd"), factor)
 
 
-def _budget(recipe: Recipe, nnz: int) -> Budget:
-    entries = max(FILL_RATIO * nnz, FILL_FLOOR)
-    entries = entries if recipe.ordering == "amd" else entries // _BANDED_SHARE
-    return Budget(entries, max(WORK_RATIO * nnz, WORK_FLOOR))
-
-
 class _Verdict(NamedTuple):
     error: float  # The instability.
-    next: Recipe | None  # None if the factors will do.
+    next: Recipe | None = None  # None if the factors will do.
 
 
 class _IndefiniteError(Exception):
     """A Hermitian A has turned out not to be positive definite."""
 
 
-def _judge_ic(source: Source, choice: Choice, is_dominant: bool) -> _Verdict:
+def _judge_ic(source: Source, recipe: Recipe, first: First, is_dominant: bool) -> _Verdict:
     """cg copes with a few large eigenvalues, so only the first error counts."""
-    recipe, (structure, factors) = choice
+    structure, factors = first
     assert factors
     is_thin = 2 * structure.lower.nnz < _THIN * len(source.indices)
     if is_dominant and not is_thin:
-        return _Verdict(0.0, None)
+        return _Verdict(0.0)
     trial = Trial(source, structure, factors)
     if not is_dominant and trial.finds_negative_curvature(_CG_STEPS):
         raise _IndefiniteError
-    error = next(trial.errors())
-    is_weak = error > 1 or (factors.report.shift or 0) > _drop(recipe)
-    following = _times(recipe._replace(modified=0.0), 0.03 if error > _POOR else 0.1)
-    return _Verdict(error, following if error > _POOR or (is_thin and is_weak) else None)
+    error, recipe = next(trial.errors()), recipe._replace(modified=0.0)
+    is_shifted = not is_dominant and (factors.report.shift or 0) > _drop(recipe) / 2
+    if error > _POOR:
+        return _Verdict(error, _times(recipe, 0.03))
+    if is_thin and (is_shifted or error > 1):
+        return _Verdict(error, _times(recipe, 0.1))
+    if is_shifted and _drop(recipe) > _EXACT:  # Only factors that are all but exact need no shift.
+        return _Verdict(error, recipe._replace(drop=_EXACT, ordering="amd"))
+    return _Verdict(error)
 
 
-def _judge_ilu(source: Source, choice: Choice) -> _Verdict:
-    recipe, (structure, factors) = choice
+def _judge_ilu(source: Source, recipe: Recipe, first: First, needs_matching: bool) -> _Verdict:
+    structure, factors = first
     assert factors and structure.upper
     errors = []
     for error in islice(Trial(source, structure, factors).errors(), _REPEATS):
         errors.append(error)
         if error < _GOOD:
-            return _Verdict(errors[0], None)
+            return _Verdict(errors[0])
         if error > _WILD:
             break
-    if errors[0] > _WILD and recipe.ordering == "amd":
+    lacks_matching = needs_matching and not recipe.matching
+    if recipe.ordering == "amd" and (error if lacks_matching else errors[0]) > _WILD:
         return _Verdict(errors[0], recipe._replace(matching=not recipe.matching))
     if error > _POOR or error > _GROWS * errors[-2]:
         return _Verdict(errors[0], _nearly_exact(recipe))
@@ -141,82 +144,97 @@ def _judge_ilu(source: Source, choice: Choice) -> _Verdict:
     return _Verdict(errors[0], _times(recipe, 0.1) if is_thin and is_weak else None)
 
 
-def _without_fill(source: Source, recipe: Recipe) -> Choice:
-    return Choice(recipe, first_step(source, recipe, None))
+class Chooser:
+    """The tries for one matrix on the host, which share a budget of products."""
 
+    def __init__(self, source: Source, products: float | None = None) -> None:
+        self._source, self._nnz = source, len(source.indices)
+        self._products = products or max(WORK_RATIO * self._nnz, WORK_FLOOR)
+        self._prepared: dict[tuple[str, bool], Prepared] = {}
+        self.ran_out = False  # Whether a try ended for lack of products.
 
-def _tried(
-    source: Source,
-    prepared: Callable[[bool], Prepared],
-    recipe: Recipe | None,
-    judge: Callable[[Choice], _Verdict],
-) -> Choice:
-    """Follow the verdicts from a first recipe. The last factors count, unless they are wilder."""
-    assert recipe
-    plain, nnz = recipe._replace(drop=None, ordering=None), len(source.indices)
-    best: Choice | None = None
-    least, tried = np.inf, list[Recipe]()
-    while recipe and recipe not in tried and len(tried) < MOST_TRIES:
-        tried.append(recipe)
+    def _matrix(self, recipe: Recipe) -> Prepared:
+        if (key := (recipe.method, recipe.matching)) not in self._prepared:
+            self._prepared[key] = Prepared(self._source, recipe)
+        return self._prepared[key]
+
+    def _without_fill(self, recipe: Recipe) -> Choice:
+        recipe = recipe._replace(drop=None, ordering=None)
+        return Choice(recipe, first_step(self._source, recipe, None))
+
+    def _try(self, recipe: Recipe) -> First:
+        """It may spend half of what is left."""
+        entries = max(FILL_RATIO * self._nnz, FILL_FLOOR)
+        entries = entries if recipe.ordering == "amd" else entries // _BANDED_SHARE
+        budget = Budget(entries, self._products / 2)
         try:
-            first = prepared(recipe.matching).by_size(recipe, recipe.ordering, _budget(recipe, nnz))
-        except TooFullError:
-            recipe = (
-                _times(recipe, 10) if recipe.ordering == "amd" else recipe._replace(ordering="amd")
-            )
-            if best and best.recipe.ordering == "amd" and _drop(recipe) >= _drop(best.recipe):
+            return self._matrix(recipe).by_size(recipe, recipe.ordering, budget)
+        finally:
+            self._products = max(self._products - budget.spent, 0)
+            self.ran_out |= budget.spent > budget.products
+
+    def _after(self, last: Recipe, recipe: Recipe) -> Recipe:
+        """A matching spoils a symmetric pattern, so minimum degree is first tried without it."""
+        is_switch = last.ordering != recipe.ordering and recipe.matching
+        is_symmetric = is_switch and self._matrix(_ILU).has_symmetric_pattern()
+        return recipe._replace(matching=False) if is_symmetric else recipe
+
+    def _follow(self, recipe: Recipe, judge: Callable[[Recipe, First], _Verdict]) -> Choice:
+        """Try what each verdict says. The last factors count, unless they are wilder than some."""
+        best: tuple[Recipe, First, _Verdict] | None = None
+        opening, tried, too_full = recipe, list[Recipe](), 0.0
+        while len(tried) < MOST_TRIES and _drop(recipe) > too_full and recipe not in tried:
+            tried.append(recipe)
+            try:
+                first = self._try(recipe)
+            except TooFullError:
+                if recipe.ordering == "amd":
+                    too_full, recipe = _drop(recipe), _times(recipe, 10)
+                following: Recipe | None = recipe._replace(ordering="amd")
+            except BreakdownError:
+                if recipe.method == "ic":
+                    raise _IndefiniteError from None
+                following = _nearly_exact(recipe)
+            else:
+                error, following = verdict = judge(recipe, first)
+                if best is None or error <= max(best[2].error, _WILD):
+                    best = recipe, first, verdict
+            if following is None:
                 break
-            continue
-        except BreakdownError:
-            if recipe.method == "ic":
-                raise _IndefiniteError from None
-            recipe = _nearly_exact(recipe)
-            continue
-        error, following = judge(choice := Choice(recipe, first))
-        if max(error, _WILD) <= least:
-            best, least = choice, max(error, _WILD)
-        recipe = following and (following if following not in tried else _nearly_exact(following))
-    return best or _without_fill(source, plain)
+            if following in tried and following.matching != recipe.matching:
+                following = _nearly_exact(following)
+            recipe = self._after(recipe, following)
+        if best is None:
+            return self._without_fill(opening)._replace(is_in_doubt=opening.method == "ilu")
+        recipe, first, (error, following) = best
+        is_in_doubt = recipe.method == "ilu" and following and (too_full or error > _POOR)
+        return Choice(recipe, first, bool(is_in_doubt))
 
+    def _definite(self, prepared: Prepared, sizes: HostArray) -> Choice:
+        """For a Hermitian A with a positive diagonal, and the 1-norms of its rows."""
+        sums, most = (prepared.matrix @ np.ones(len(sizes))).real, (2 + _SLACK) * prepared.diagonal
+        if sums.sum() < -_ROUNDING * sizes.sum():
+            raise _IndefiniteError
+        is_dominant, recipe = bool((sizes <= most).all()), _opening(prepared, _IC)
+        has_smooth_errors = _drop(recipe) < _DROPS[0][1]  # With few bands it has none to speak of.
+        if is_dominant and has_smooth_errors and (sums + sizes <= most).all():
+            recipe = recipe._replace(modified=_SHARE)
+        return self._follow(recipe, partial(_judge_ic, self._source, is_dominant=is_dominant))
 
-def _definite(source: Source, prepared: Prepared, sizes: HostArray) -> Choice:
-    """For a Hermitian A with a positive diagonal, and the 1-norms of its rows."""
-    matrix, diagonal = prepared.matrix, prepared.diagonal
-    sums = (matrix @ np.ones(len(diagonal))).real
-    if sums.sum() < -_ROUNDING * sizes.sum():
-        raise _IndefiniteError
-    is_dominant = bool((sizes <= (2 + _SLACK) * diagonal).all())
-    is_diffusion = is_dominant and (sums + sizes <= (2 + _SLACK) * diagonal).all()
-    recipe = _opening(prepared, Recipe("ic", "auto"))
-    if is_diffusion and recipe.drop != _DROPS[0][1]:  # Few bands have no smooth errors to speak of.
-        recipe = recipe._replace(modified=_SHARE)
-    judge = partial(_judge_ic, source, is_dominant=is_dominant)
-    return _tried(source, lambda _: prepared, recipe, judge)
-
-
-@np.errstate(all="ignore")
-def choose(source: Source) -> Choice:
-    """For a matrix on the host."""
-    ones, diagonal = np.ones(len(source.indptr) - 1), abs(source.to_scipy().diagonal())
-    sizes = norms(source, ones, ones, adds=True)
-    is_easy = bool((sizes < (1 + _EASY) * diagonal).all(axis=1).any())
-    hermitian, is_indefinite = None, False
-    with suppress(BreakdownError):  # It is not Hermitian, or its diagonal is not positive.
-        hermitian = Prepared(source, Recipe("ic"))
-    if is_easy:
-        return _without_fill(source, Recipe("ic", "auto") if hermitian else Recipe("ilu"))
-    try:
+    @np.errstate(all="ignore")
+    def choose(self) -> Choice:
+        source, hermitian = self._source, None
+        ones, diagonal = np.ones(len(source.indptr) - 1), abs(source.to_scipy().diagonal())
+        sizes = norms(source, ones, ones, adds=True)
+        with suppress(BreakdownError):  # It is not Hermitian, or its diagonal is not positive.
+            hermitian = self._matrix(_IC)
+        if (sizes < (1 + _EASY) * diagonal).all(axis=1).any():
+            return self._without_fill(_IC if hermitian else _ILU)
         if hermitian:
-            return _definite(source, hermitian, sizes[0])
-    except _IndefiniteError:
-        hermitian, is_indefinite = None, True
-
-    @cache
-    def prepared(matching: bool) -> Prepared:
-        return Prepared(source, Recipe("ilu", matching=matching))
-
-    matching = not diagonal.all()
-    matching = matching or bool(prepared(False).diagonal.min() < _TINY_DIAGONAL)
-    recipe = _opening(prepared(matching), Recipe("ilu", matching=matching))
-    recipe = _nearly_exact(recipe) if is_indefinite and not matching else recipe
-    return _tried(source, prepared, recipe, partial(_judge_ilu, source))
+            with suppress(_IndefiniteError):
+                return self._definite(hermitian, sizes[0])
+        matching = not diagonal.all() or self._matrix(_ILU).diagonal.min() < _TINY_DIAGONAL
+        recipe = _ILU._replace(matching=bool(matching))
+        recipe = _opening(self._matrix(recipe), recipe)
+        recipe = _nearly_exact(recipe) if hermitian and not matching else recipe
+        return self._follow(recipe, partial(_judge_ilu, source, needs_matching=bool(matching)))

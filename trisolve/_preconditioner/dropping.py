@@ -1,6 +1,7 @@
 """The first factorisation that drops by size, which finds its pattern as it goes, on the host."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -18,16 +19,24 @@ from .methods import broken_down, out_of_range, shifts_of, zero_pivot
 from .recipe import Recipe
 from .task import Result
 
-_COSTLY = 10**9  # The products after which the fill so far is taken as a forecast.
+_COSTLY = 10**9  # Products: about a second's. After so many, the fill so far is a forecast.
 
 
 class TooFullError(Exception):
     """The factors would pass their budget. Users never see it."""
 
 
-class Budget(NamedTuple):
+@dataclass
+class Budget:
+    """What a factorisation may take, with all the shifts that it tries."""
+
     entries: int  # Of L and U together.
     products: float = np.inf
+    spent: int = 0  # The products so far.
+
+    def rule(self, recipe: Recipe) -> dropping.Rule:
+        assert recipe.drop is not None
+        return recipe.drop, recipe.modified, self.entries, int(min(self.products / 4, _COSTLY))
 
 
 class Dropped(NamedTuple):
@@ -84,19 +93,18 @@ def _run(
     To reach the limit could take hours, so costly fill that runs well above its share of the limit
     is refused before.
     """
-    n, step, spent = len(sides[0].starts) - 1, 0, 0
+    n, step, before = len(sides[0].starts) - 1, 0, budget.spent
     for lines in sides:
         lines.clear()
     while True:
         step, why, products = resume(step)
+        budget.spent += products
         if why not in (DONE, PAUSED, dropping.TOO_FULL):
             return step, why
-        entries, spent = (
-            int(sides[0].starts[step] + sides[-1].starts[step]) - step,
-            spent + products,
-        )
-        is_hopeless = spent > _COSTLY and entries > max(2 * nnz, 1.5 * budget.entries * step / n)
-        is_over = entries > budget.entries or (why == PAUSED and spent > budget.products)
+        entries = int(sides[0].starts[step] + sides[-1].starts[step]) - step
+        is_early = entries > max(2 * nnz, 1.5 * budget.entries * step / n)
+        is_hopeless = is_early and budget.spent - before > _COSTLY
+        is_over = entries > budget.entries or (why == PAUSED and budget.spent > budget.products)
         if why == dropping.TOO_FULL or is_hopeless or is_over:
             raise TooFullError
         if why == DONE:
@@ -118,9 +126,8 @@ def cholesky(
     matrix: sp.csr_array, diagonal: HostArray, order: HostArray, recipe: Recipe, budget: Budget
 ) -> Dropped:
     """For a Hermitian A in double precision, with a positive diagonal."""
-    assert recipe.drop is not None
     upper = _Lines(len(order), _room(matrix, budget), matrix.dtype)
-    rule, diagonal = (recipe.drop, recipe.modified, budget.entries), taken(diagonal, order)
+    rule, diagonal = budget.rule(recipe), taken(diagonal, order)
     lines, weights = _lines_of(matrix, order, inverted(order)), 1 / np.sqrt(diagonal)
 
     def resume(pivots: HostArray, step: int) -> tuple[int, int, int]:
@@ -143,10 +150,9 @@ def lu(
     budget: Budget,
 ) -> Dropped:
     """For an equilibrated A and its transpose. ``rows`` names each row of the factors in errors."""
-    assert recipe.drop is not None
     n, matrix, rank = len(order), matrices[0], inverted(order)
     upper, lower = sides = [_Lines(n, _room(matrix, budget), matrix.dtype) for _ in "UL"]
-    rule, replaced = (recipe.drop, recipe.modified, budget.entries), np.zeros(1, np.int64)
+    rule, replaced = budget.rule(recipe), np.zeros(1, np.int64)
     lines = tuple(_lines_of(each, order, rank) for each in matrices)
     last = (upper.work, lower.work), (ones, np.zeros(n, matrix.dtype)), (*recipe.floor, replaced)
 

@@ -38,12 +38,12 @@ class Prepared:
     """A matrix on the host, checked, matched and scaled as a recipe says, for any ``drop``."""
 
     @np.errstate(all="ignore")  # What overflows is noticed in the factors.
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(self, source: Source, recipe: Recipe, rows: HostArray | None = None) -> None:
+        """``rows`` is a matching that was found before."""
         self._source, self._is_hermitian = source, METHODS[recipe.method].hermitian
         self.matrix = source._replace(data=source.in_double()).to_scipy()
-        self._rows: HostArray | None = None
-        self._scales: Sides | None = None
-        self._orders: dict[str, HostArray | None] = {}
+        self.scales: Sides | None = None
+        self._rows, self._orders = rows, dict[str, HostArray | None]()
         if self._is_hermitian:
             self.diagonal = refuse_incurable(source, recipe)
             self.matrix = hermitian_from(self.matrix, recipe.reads_lower)
@@ -52,35 +52,39 @@ class Prepared:
         diagonal, ones = abs(self.matrix.diagonal()), np.ones(self.matrix.shape[0])
         if not (diagonal.all() or norms(source, ones, ones).all()):
             refuse_empty(self.matrix.tocoo())
-        if matching := match(source) if recipe.matching else None:
+        if matching := match(source) if recipe.matching and rows is None else None:
             self._rows = matching.rows
-            self.matrix = self.matrix[matching.rows]
+        if self._rows is not None:
+            self.matrix = self.matrix[self._rows]
             diagonal = abs(self.matrix.diagonal())
-        r, c = equilibrate(_source_of(self.matrix, source), diagonal, matching)
+        matrix = self.matrix
+        r, c = equilibrate(_source_of(matrix, source), diagonal, matching)
         self.diagonal = diagonal * r * c
-        self._scales = r if self._rows is None else r[inverted(self._rows)], c
-        data = taken(c, self.matrix.indices) * taken(r, rows_of(self.matrix)) * self.matrix.data
-        self.matrix = sp.csr_array((data, self.matrix.indices, self.matrix.indptr), (len(r),) * 2)
+        self.scales = r if self._rows is None else r[inverted(self._rows)], c
+        data = taken(c, matrix.indices) * taken(r, rows_of(matrix)) * matrix.data
+        self.matrix = sp.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
 
     @cached_property
     def _transpose(self) -> sp.csr_array:
         return self.matrix.T.tocsr()
+
+    def has_symmetric_pattern(self) -> bool:
+        return self._is_hermitian or np.array_equal(self.matrix.indices, self._transpose.indices)
 
     def order(self, ordering: str | HostArray | None) -> HostArray | None:
         if not isinstance(ordering, str):
             return ordering
         if ordering not in self._orders:
             pattern = pattern_of(self.matrix)
-            other = pattern if self._is_hermitian else self._transpose
-            if not np.array_equal(pattern.indices, other.indices):
-                pattern = pattern + pattern_of(other)
+            if not self.has_symmetric_pattern():
+                pattern = pattern + pattern_of(self._transpose)
             self._orders[ordering] = order_of(ordering, pattern, symmetric=True)
         return self._orders[ordering]
 
     def _framed(self, structure: Structure) -> Structure:
         rows, order = self._rows, structure.order
         rows = rows if rows is None or order is None else rows[order]
-        return structure._replace(matched=rows, scales=self._scales)
+        return structure._replace(matched=rows, scales=self.scales)
 
     def by_level(self, recipe: Recipe, ordering: str | HostArray | None) -> First:
         matched = _source_of(self.matrix, self._source)
@@ -91,13 +95,13 @@ class Prepared:
         source, given = self._source, self.order(ordering)
         order = np.arange(self.matrix.shape[0], dtype=np.int32) if given is None else given
         rows = order if self._rows is None else self._rows[order]
-        if self._scales is None:
+        if self.scales is None:
             found, read = (
                 dropping.cholesky(self.matrix, self.diagonal, order, recipe, budget),
                 self.matrix,
             )
         else:
-            matrices, ones = (self.matrix, self._transpose), 1 / self._scales[1][order]
+            matrices, ones = (self.matrix, self._transpose), 1 / self.scales[1][order]
             found, read = dropping.lu(matrices, order, rows, ones, recipe, budget), source
         pattern = read.indptr.copy(), read.indices.copy()
         structure = self._framed(Structure(found.lower, found.upper, given, pattern=pattern))
@@ -106,7 +110,16 @@ class Prepared:
         return First(structure, finished(structure.triangles, found.result, source.dtype, rows))
 
 
-def first_step(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> First:
+def scaled_anew(source: Source, recipe: Recipe, structure: Structure) -> Structure:
+    """The structure with the scales of this matrix on the host, and the matching that it has."""
+    rows, order = structure.matched, structure.order
+    rows = rows if rows is None or order is None else rows[inverted(order)]
+    return structure._replace(scales=Prepared(source, recipe, rows).scales)
+
+
+def first_step(
+    source: Source, recipe: Recipe, ordering: str | HostArray | None, products: float = np.inf
+) -> First:
     """For a source on the host, if the recipe ``reads_values``."""
     if not recipe.reads_values or len(source.indptr) == 1:
         return First(structure_of(source, recipe, ordering, METHODS[recipe.method].hermitian))
@@ -115,6 +128,9 @@ def first_step(source: Source, recipe: Recipe, ordering: str | HostArray | None)
         return prepared.by_level(recipe, ordering)
     limit = fill_limit(len(source.indices), len(source.indptr) - 1)
     try:
-        return prepared.by_size(recipe, ordering, Budget(limit))
+        first = prepared.by_size(recipe, ordering, Budget(limit, products))
     except TooFullError:
         raise too_much_fill(f"drop={recipe.drop!r}", limit, "a larger drop") from None
+    if first.factors and first.factors.report.replaced and not recipe.matching:
+        match(source)  # It raises if the pivots were replaced because A is structurally singular.
+    return first

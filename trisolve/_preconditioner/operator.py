@@ -152,7 +152,7 @@ class Preconditioner(Inverse):
     def with_values(self, A: ArrayLike) -> "Preconditioner":
         """Factorise a matrix of the same pattern in the same way, sharing this one's analysis.
 
-        The matching, the scaling, the ordering and the factors' pattern stay as they are. Entries
+        The matching, the ordering and the factors' pattern stay as they are. Entries
         that A lacks count as stored zeros, and ``shift="auto"`` searches afresh. The call is
         fastest for sorted CSR in double precision.
 
@@ -170,8 +170,11 @@ class Preconditioner(Inverse):
         try:
             with self._backend.active():
                 loaded, shared, source = self._shared.factorise(as_matrix(A), self._values.options)
-                new = type(self).__new__(type(self))
-                new._set_up(loaded, shared, self._frame, self._around)
+                new, frame, around = type(self).__new__(type(self)), self._frame, self._around
+                if shared.structure.scales is not self._shared.structure.scales:
+                    frame = shared.structure.frame
+                    around = frame.stages(self._backend, shared.is_folded)
+                new._set_up(loaded, shared, frame, around)
                 new._estimate_stability(source, is_first=False)
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)

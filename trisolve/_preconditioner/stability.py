@@ -18,8 +18,7 @@ from .recipe import Recipe
 from .structure import Structure
 from .units import units_of
 
-# Past this, rounding errors alone leave a Krylov method half its digits or fewer.
-UNSTABLE = 1e7
+UNSTABLE = 1e5  # Past this, gmres hardly ever converges.
 _SUSPECT = 100
 
 

@@ -27,32 +27,25 @@ class Trial:
     """A matrix and its factors. Vectors are in double precision, and may overflow."""
 
     def __init__(self, source: Source, structure: Structure, factors: Factors) -> None:
-        self._source, self._factors = source._replace(data=source.in_double()), factors
-        self._matrix, self._rows, self._scales = (
-            self._source.to_scipy(),
-            structure.rows,
-            structure.scales,
-        )
+        self._matrix = source._replace(data=source.in_double()).to_scipy()
+        self._factors, self._rows, self._scales = factors, structure.rows, structure.scales
         self._rank = None if structure.order is None else inverted(structure.order)
-        lower, upper = Compressed.of(factors.lower.sparsity), factors.upper
-        second = (
-            Compressed.of(upper.sparsity) if upper else lower._replace(by_rows=False, lower=False)
+        lower, upper, dtype = (
+            Compressed.of(factors.lower.sparsity),
+            factors.upper,
+            self._matrix.dtype,
         )
-        self._plans = DirectPlan(lower, 1), DirectPlan(second, 1)
         if upper:
-            self._probe = probe_of(
-                source, structure, lambda: upper.diagonal.astype(self._matrix.dtype)
-            )
+            second = Compressed.of(upper.sparsity)
+            self._probe = probe_of(source, structure, lambda: upper.diagonal.astype(dtype))
         else:
+            second = lower._replace(by_rows=False, lower=False)
             self._probe = with_random_signs(1 / np.sqrt(self._matrix.diagonal().real))
+        self._plans = DirectPlan(lower, 1), DirectPlan(second, 1)
 
     def solve(self, b: HostArray) -> HostArray:
         (lower, upper, _), (first, second), dtype = self._factors, self._plans, self._matrix.dtype
-        x = (
-            np.array(b, dtype)
-            if self._scales is None
-            else np.multiply(b, self._scales[0], dtype=dtype)
-        )
+        x = np.multiply(b, self._scales[0] if self._scales else 1, dtype=dtype)
         x = x if self._rows is None else taken(x, self._rows)
         x = first.substitute(lower.data, x, dtype, x)
         if upper:
@@ -60,7 +53,7 @@ class Trial:
         else:
             x = second.substitute(lower.data, x.conj(), dtype, x).conj()
         x = x if self._rank is None else taken(x, self._rank)
-        return x if self._scales is None else x * self._scales[1]
+        return x * self._scales[1] if self._scales else x
 
     def helps(self) -> bool:
         """Whether SciPy's gmres converges with them. It gives up once it falls behind that pace."""

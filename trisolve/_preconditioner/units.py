@@ -26,6 +26,7 @@ _DAMPING = 0.35  # With 0.5, two rows that face each other would only swap their
 _MOMENTUM = 0.7  # It lets a few sweeps reach far.
 _RANGE = 2.0**-511, 2.0**511  # The product of two scales stays finite.
 _NOT_MUCH_LARGER = 2.0
+_DRIFT = 32.0  # How far new values may stray from the first ones before they get their own scales.
 _DOMINANT = 2.2  # The 1-norm of a row whose diagonal, 1, nearly outweighs the rest.
 _ROUGHLY_BALANCED = 8.0  # Enough for an estimate of an order of magnitude.
 
@@ -61,7 +62,7 @@ def _by_diagonal(sizes: Array) -> tuple[Array, Array]:
 def _balanced(source: Source, r: HostArray, c: HostArray, enough: float) -> Sides:
     """Change r and c, but not r c, unless no row or column adds up to more than ``enough``."""
     sums, step = norms(source, r, c, adds=True), np.zeros(len(r))
-    top = min(sums.max(), _RANGE[1])
+    top = min(_RANGE[1], sums.max())  # In this order, a NaN counts as the largest.
     for sweep in range(0 if top <= enough else min(math.ceil(1.5 * math.log(top)), _MOST_SWEEPS)):
         across, down = np.clip(norms(source, r, c, adds=True) if sweep else sums, 1, _RANGE[1])
         step = _MOMENTUM * step + _DAMPING * np.log(down / across)
@@ -76,6 +77,13 @@ def units_of(source: Source, pivots: Array) -> Array:
     if on_device(c) and float(norms(source, r, c).max()) <= _NOT_MUCH_LARGER:
         return c
     return like(c, _balanced(source.moved(to_host), to_host(r), to_host(c), _ROUGHLY_BALANCED)[1])
+
+
+def is_equilibrated(scaled: Source) -> bool:
+    """Whether each row's and each column's largest entry is still near 1."""
+    ones = array_module(scaled.data).ones(len(scaled.indptr) - 1)
+    sizes = norms(scaled, ones, ones)
+    return not ((sizes < 1 / _DRIFT) | (sizes > _DRIFT)).any()
 
 
 def _from_duals(matching: Matching, source: Source) -> Sides | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -24,11 +25,13 @@ from .._types import Array, DType, Matrix
 from .advice import explaining
 from .factor_map import FactorMap, nonzero_among
 from .factorise import Factors, Report, factorise, source_of, warn_if_unread
+from .first import scaled_anew
 from .methods import METHODS
 from .recipe import Recipe
 from .stability import Gauge
 from .structure import Structure, with_upper_of
 from .task import Checks, Packing, Task
+from .units import is_equilibrated
 
 
 class LoadedFactors(NamedTuple):
@@ -159,6 +162,14 @@ class Refactoriser:
         values = [Values(own, maps, dtype, options, a) for own, maps, a in each]
         return LoadedFactors(values, Report(out.shift, replaced=out.replaced))
 
+    def _in_units_of(self, source: Source, known: _Known) -> tuple["Refactoriser", FactorMap]:
+        """One that shares all with this but the scales, which the host finds; and its map."""
+        new = copy(self)
+        new.structure = scaled_anew(source.moved(to_host), self.recipe, self.structure)
+        new.gauge, factor_map = Gauge(new.structure), new.factor_map(known.pattern)
+        new._last = known._replace(factor_map=factor_map.persistent(self._ops))
+        return new, factor_map
+
     def _factorise(
         self, listing: Listing, known: _Known, is_known: Answer, dtype: DType, options: Options
     ) -> "Update":
@@ -177,7 +188,10 @@ class Refactoriser:
             if is_outside:
                 raise outside_pattern(factor_map.first_outside(source))
 
-        checks = Checks((is_known, is_outside, is_read), check)
+        checks, shared = Checks((is_known, is_outside, is_read), check), self
+        if factor_map.scales is not None and not is_equilibrated(factor_map.scaled(source)):
+            check()
+            shared, factor_map = self._in_units_of(source, known)
         packs = METHODS[recipe.method].takes_packings and recipe.precision is None
         with explaining(source, recipe, self.structure.order, options.scale):
             if packs and _kept_as_written(source.data, options):
@@ -186,7 +200,7 @@ class Refactoriser:
                 factors = factorise(source, factor_map, recipe, options.scale, checks)
                 loaded = self.load(factors, options, is_first=False)
         warn_if_unread(source, recipe, is_read)
-        return Update(loaded, self, source)
+        return Update(loaded, shared, source)
 
     def factorise(self, A: Matrix, options: Options) -> "Update":
         """Return A's factors, or raise as the builder would.

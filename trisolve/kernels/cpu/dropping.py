@@ -11,7 +11,7 @@ Each finished line has a cursor at its first entry that a later step needs, and 
 list for that step.
 
 Each kernel goes on from step ``first``, and returns the step at which it stopped, why, and how many
-products the steps that it took will cost. It pauses where it lacks room, and about once a second.
+products the steps that it took will cost. It also pauses where it lacks room.
 """
 
 import numpy as np
@@ -35,12 +35,12 @@ Lines = tuple[Array, Array, Array, Array, Array, Array]
 # last line that had it, which starts as -1. Then the indices and values that stay, and a heap.
 Work = tuple[Array, Array, Array, Array, Array, Array]
 
-# ``drop``; the share of what is dropped that goes onto the diagonal; and the most entries.
-Rule = tuple[float, float, int]
+# ``drop``; the share of what is dropped that goes onto the diagonal; the most entries; and the
+# products after which to pause.
+Rule = tuple[float, float, int, int]
 
 _AHEAD = 4  # The steps by which lines of A are prefetched: an order scatters them.
 _SHORT = 64  # The longest line that is sorted by counting.
-_PAUSE = 10**9  # Products.
 _SLOW = 100  # Even if they are all dropped, one step may make only so many times the most entries.
 
 
@@ -149,10 +149,10 @@ def cholesky(
     ``pivots`` starts as the shifted diagonal, and each step updates it.
     """
     keep_loops_rolled()
-    (drop, share, most), (dense, found, _, indices, values, _) = rule, work
+    (drop, share, most, pause), (dense, found, _, indices, values, _) = rule, work
     n, products = pivots.size, 0
     for k in range(first, n):
-        if word(upper[0], k) + n - k > upper[1].size or products > _PAUSE:
+        if word(upper[0], k) + n - k > upper[1].size or products > pause:
             return k, PAUSED, products
         count, pivot = _form(k, matrix, upper, upper, work, True), pivots[at_(k)]
         least = drop * drop * pivot
@@ -193,12 +193,12 @@ def lu(
     count of those.
     """
     keep_loops_rolled()
-    (drop, share, most), (upper, lower), (row, column) = rule, factors, works
+    (drop, share, most, pause), (upper, lower), (row, column) = rule, factors, works
     (v, gains), (tiny, substitute, replaced) = modification, floor
     n, products = gains.size, 0
     for k in range(first, n):
         room = min(upper[1].size - word(upper[0], k), lower[1].size - word(lower[0], k))
-        if room < n - k or products > _PAUSE:
+        if room < n - k or products > pause:
             return k, PAUSED, products
         across = _form(k, matrices[0], upper, lower, row, False)
         down = _form(k, matrices[1], lower, upper, column, False)
