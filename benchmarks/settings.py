@@ -28,7 +28,7 @@ def own(system):
 
     found, shares = {}, (0, 0.99) if system.cholesky else (0,)
     matching = {} if system.A.diagonal().all() else {"matching": True}
-    kinds = [({"drop": drop}, (None, "rcm")) for drop in (1e-2, 3e-2, 3e-3, 1e-3, 1e-4)]
+    kinds = [({"drop": drop}, (None, "rcm")) for drop in (1e-2, 3e-2, 0.1, 3e-3, 1e-3, 1e-4)]
     kinds += [({"drop": drop}, ("amd",)) for drop in (1e-2, 1e-3, 1e-4, 1e-5)]
     kinds += [({"fill": fill}, (None, "rcm")) for fill in (0, 1, 2, 4)]
     for kind, orderings in kinds:

@@ -1,6 +1,7 @@
 """``preconditioner(A)`` works on many kinds of matrix, says what it chose, and keeps its bounds."""
 
 import pickle
+from contextlib import suppress
 from functools import reduce
 
 import cases
@@ -13,6 +14,7 @@ from krylov import MOST_STEPS, in_units, steps
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 from oracle import roundoff
+from scipy.linalg import LinAlgWarning
 from scipy.sparse.csgraph import laplacian
 
 import trisolve
@@ -50,6 +52,19 @@ def magnetic(side):
     return plus(lower + lower.conj().T, 4)
 
 
+def incompressible(side, ratio):
+    """Elasticity on a staggered grid, with this ratio of Lame's parameters."""
+    gradient = sp.vstack(hard.differences(side, 2))
+    return cases.tidy(curl_curl(side, 1e-4) + ratio * gradient @ gradient.T)
+
+
+def queues(side):
+    """The generator of two queues in tandem, without one state."""
+    up, same = sp.eye_array(side, k=1), sp.eye_array(side)
+    rates = sp.kron(up, same) + sp.kron(up.T, up) + 1.02 * sp.kron(same, up.T)
+    return cases.tidy(sp.csr_array(sp.diags_array(rates.sum(axis=1)) - rates).T[1:, 1:])
+
+
 def regularised(A):
     return cases.tidy(A - 1e-12 * sp.diags_array(1.0 * (A.diagonal() == 0)))
 
@@ -62,6 +77,7 @@ DEFINITE = {
     "in mixed units": lambda: in_units(cases.poisson(60, 2), "same", True, 3),
     "a plate": lambda: cases.poisson(100, 2) @ cases.poisson(100, 2),
     "eddy currents": lambda: curl_curl(40, 1e-3),
+    "nearly incompressible": lambda: incompressible(100, 1e4),
     "magnetic": lambda: magnetic(60),
     "a short time step": lambda: plus(cases.poisson(60, 2), 1),
     "semidefinite": lambda: laplacian(abs(cases.poisson(40, 2))).tocsr(),
@@ -83,6 +99,7 @@ GENERAL = {
     "a regularised one": lambda: regularised(hard.saddle_point(40, 2)),
     "shuffled rows": lambda: cases.convection(12)[np.random.default_rng(0).permutation(12**3)],
     "unsymmetric units": lambda: in_units(cases.convection(12), True, True, 3),
+    "queues": lambda: queues(250),
     "no diagonal": lambda: grid(2000, -1.0, 0, 1, dimensions=1),
 }
 
@@ -176,6 +193,30 @@ def test_a_small_budget_bounds_the_tries_and_the_factors(name, ratio, tries, mon
     assert all(budget.entries <= ratio * A.nnz for _, budget in tries)
     assert M.L.nnz + M.U.nnz - A.shape[0] <= max(ratio, 1) * A.nnz
     assert ("drop" in M.info["recipe"]) == (ratio > 1)
+
+
+def test_factors_that_the_bounds_leave_in_doubt_warn_and_the_advice_works(monkeypatch):
+    monkeypatch.setattr(choice, "WORK_RATIO", 100)
+    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    A = hard.helmholtz(24, 10, 3)
+    with pytest.warns(LinAlgWarning, match="no stable factors.*smaller drop and ordering='amd'"):
+        M = trisolve.preconditioner(A)
+    assert steps(A, M) == np.inf
+    assert steps(A, trisolve.ilu(A, drop=1e-3, ordering="amd")) < 30
+
+
+@pytest.mark.parametrize("build", [trisolve.preconditioner, trisolve.ic0])
+def test_a_matrix_with_no_sparse_factors_takes_bounded_work(build, tries, monkeypatch, recwarn):
+    """An error, which a program may catch, takes less. A try may pass its share by a pause."""
+    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    rng = np.random.default_rng(0)
+    A = plus(
+        sp.random_array((10**4,) * 2, density=4e-4, rng=rng, data_sampler=rng.standard_normal), 1
+    )
+    with suppress(LinAlgError):
+        build(A)
+    most = 3 * 10**8 if build is trisolve.ic0 else choice.WORK_RATIO * A.nnz
+    assert most / 2 < sum(budget.spent for _, budget in tries) < 1.1 * most
 
 
 def test_the_faults_of_a_are_named():

@@ -248,6 +248,38 @@ def test_new_values_may_have_any_entry_of_the_first_and_no_other(device, name):
             M.with_values(changed(dropped, 0.5, mirrored=False))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("keywords", [{}, {"matching": True, "ordering": "rcm"}])
+def test_new_values_in_other_units_get_their_own_scales(device, keywords, dtype):
+    """With the old ones, sound pivots would seem tiny and the factors unstable."""
+    A = system("ilu").astype(dtype)[:: -1 if keywords else 1]
+    units = sp.diags_array(2.0 ** (40 * (np.arange(N) % 2) - 20), dtype=dtype)
+    first = device.build(trisolve.ilu, A, drop=0.01, **keywords)
+    M = first.with_values(device.matrix(sp.csr_array(A @ units)))
+    for own in (
+        M,
+        pickle.loads(pickle.dumps(M)),
+        M.with_values(device.matrix(sp.csr_array(A @ units))),
+    ):
+        assert own.info["replaced_pivots"] == 0
+        assert 1 / 3 < own.info["instability"] / first.info["instability"] < 3
+        assert (
+            abs(units @ (own @ b) - first @ b).max() <= N * roundoff(dtype) * abs(first @ b).max()
+        )
+    assert_same(first.with_values(device.matrix(A)), first)
+
+
+def test_no_replaced_pivot_hides_that_a_is_structurally_singular():
+    with pytest.raises(LinAlgError, match="structurally singular"):
+        trisolve.ilu([[1, 1, 1], [1, 0, 0], [1, 0, 0]], drop=1e-3)
+
+
+def test_an_entry_whose_modulus_overflows_is_out_of_range():
+    with pytest.raises(LinAlgError, match="leaves the range of float64"):
+        trisolve.ilu([[1e308 + 1.7e308j, 1], [1, 1]], matching=True)
+
+
 def test_the_first_pattern_is_a_copy():
     A = system("ilu")
     given = A.copy()

@@ -97,9 +97,7 @@ def test_an_error_never_advises_what_merely_factorises(build):
     A = hard_problems.optimal_control(30)
     with warnings.catch_warnings(action="ignore"):
         assert steps(A, trisolve.ilu0(A)) == np.inf
-    with pytest.raises(
-        LinAlgError, match=r"Instead use preconditioner\(A\), which .*matching=True"
-    ):
+    with pytest.raises(LinAlgError, match=r"Instead use preconditioner\(A\), which here is ilu"):
         build(A)
     assert steps(A, trisolve.preconditioner(A)) < 50
 

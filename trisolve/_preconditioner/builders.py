@@ -125,8 +125,8 @@ def preconditioner(
     M = set_up(backend, partial(_built, A, source, recipe, None, first, options))
     if is_in_doubt and M.info["instability"] <= UNSTABLE:  # Past that, M has warned already.
         warn(
-            "no stable factors of A fit the bounds on fill and work, so M may not help; use ilu with "
-            "a smaller drop and ordering='amd', or from_superlu(splu(A)), which pivots"
+            "no stable factors of A fit the bounds on fill and work, so M may not help; use ilu "
+            "with a smaller drop and ordering='amd', or from_superlu(splu(A)), which pivots"
         )
     return M
 

@@ -29,7 +29,7 @@ _BANDED_SHARE = 4  # Past a quarter of those entries, minimum degree is the bett
 _IC, _ILU = Recipe("ic", "auto"), Recipe("ilu")
 _EASY = 0.9  # The rest of each row, or each column, over its diagonal. Below that, no fill pays.
 _SMALL, _SMALL_DROP = 10**5, 0.003  # With so few entries, a step costs more than its entries do.
-_DROPS = (60, 0.02), (150, 0.01), (500, 0.003), (np.inf, 0.001)  # By the most bands.
+_DROPS = (60, 0.02), (150, 0.01), (500, 0.003), (np.inf, 0.001)  # By the bands.
 _LONG_ROW = 30
 _SAMPLES = 1000
 _SHARE = 0.95
@@ -207,8 +207,9 @@ class Chooser:
         if best is None:
             return self._without_fill(opening)._replace(is_in_doubt=opening.method == "ilu")
         recipe, first, (error, following) = best
-        is_in_doubt = recipe.method == "ilu" and following and (too_full or error > _POOR)
-        return Choice(recipe, first, bool(is_in_doubt))
+        is_coarse = _drop(recipe) > max(_drop(opening), _DROPS[0][1])
+        is_in_doubt = is_coarse or (following is not None and (too_full > 0 or error > _POOR))
+        return Choice(recipe, first, is_in_doubt and recipe.method == "ilu")
 
     def _definite(self, prepared: Prepared, sizes: HostArray) -> Choice:
         """For a Hermitian A with a positive diagonal, and the 1-norms of its rows."""
@@ -216,9 +217,9 @@ class Chooser:
         if sums.sum() < -_ROUNDING * sizes.sum():
             raise _IndefiniteError
         is_dominant, recipe = bool((sizes <= most).all()), _opening(prepared, _IC)
-        has_smooth_errors = _drop(recipe) < _DROPS[0][1]  # With few bands it has none to speak of.
+        has_smooth_errors = _drop(recipe) <= 0.01  # With few bands it has none to speak of.
         if is_dominant and has_smooth_errors and (sums + sizes <= most).all():
-            recipe = recipe._replace(modified=_SHARE)
+            recipe = _times(recipe._replace(modified=_SHARE), 10 / 3)
         return self._follow(recipe, partial(_judge_ic, self._source, is_dominant=is_dominant))
 
     @np.errstate(all="ignore")
