@@ -12,10 +12,10 @@ from .._solve.reading import Source
 from .._types import HostArray
 from .choice import Chooser
 from .factor_map import FactorMap
-from .factorise import REGULARISE, factorise, refuse_empty, source_of
+from .factorise import factorise, refuse_empty, source_of
 from .first import First, first_step
 from .methods import BreakdownError, check_finite, hermitian_from
-from .recipe import Recipe
+from .recipe import REGULARISE, Recipe
 from .trial import Trial
 
 _PIVOTING = "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider"

@@ -22,10 +22,8 @@ from .._types import Array, DType, HostArray, Matrix
 from .equilibration import equilibrated
 from .factor_map import FactorMap, ignored
 from .methods import METHODS, BreakdownError, out_of_range
-from .recipe import Recipe
+from .recipe import REGULARISE, Recipe
 from .task import NO_CHECKS, Checks, Packing, Result, Task
-
-REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
 
 
 class Report(NamedTuple):

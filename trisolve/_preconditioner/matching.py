@@ -9,6 +9,7 @@ from .._data.indexing import largest_of, taken
 from .._solve.reading import Source
 from .._types import HostArray
 from ..kernels.cpu.matching import FREE, Costs, Duals, Pairs, augment, match_greedily
+from .recipe import REGULARISE
 
 # Costs are multiples of this, so their sums are exact, and equal paths are seen to be equal.
 _QUANTUM = 2.0**-32
@@ -55,7 +56,7 @@ def match(source: Source) -> Matching:
     if (row := _augment(matrix, (columns, rows), (across, down))) >= 0:
         raise LinAlgError(
             f"A is structurally singular: row {row} is one of some rows whose nonzeros lie in too "
-            "few columns, so no order of the rows fills the diagonal; if that is intended, "
-            "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
+            "few columns, so no order of the rows fills the diagonal; "
+            f"if that is intended, {REGULARISE}"
         )
     return Matching(rows, across, down - largest)

@@ -11,6 +11,8 @@ from .._data.options import as_flag
 from .._types import DType
 
 TINY_PIVOT = 1e-8
+# The remedy for a singular A, whatever the recipe.
+REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
 
 
 class Recipe(NamedTuple):

@@ -149,9 +149,11 @@ class Refactoriser:
     def _into_plans(
         self, source: Source, factor_map: FactorMap, options: Options, checks: Checks
     ) -> LoadedFactors:
-        """Let the kernel write the plans' own arrays, which is all that exact values need."""
+        """Let the kernel write the plans' own arrays, which is all that exact values need.
+
+        The source has the map's scales in it already.
+        """
         (plans, packings), recipe = self._plans(factor_map), self.recipe
-        source = factor_map.scaled(source)
         task = Task(source, source.data, factor_map, packings, recipe, checks)
         out = METHODS[recipe.method].run(task)
         assert out.upper is not None
@@ -189,13 +191,15 @@ class Refactoriser:
                 raise outside_pattern(factor_map.first_outside(source))
 
         checks, shared = Checks((is_known, is_outside, is_read), check), self
-        if factor_map.scales is not None and not is_equilibrated(factor_map.scaled(source)):
+        scaled = factor_map.scaled(source)
+        if factor_map.scales is not None and not is_equilibrated(scaled):
             check()
             shared, factor_map = self._in_units_of(source, known)
+            scaled = factor_map.scaled(source)
         packs = METHODS[recipe.method].takes_packings and recipe.precision is None
         with explaining(source, recipe, self.structure.order, options.scale):
             if packs and _kept_as_written(source.data, options):
-                loaded = self._into_plans(source, factor_map, options, checks)
+                loaded = self._into_plans(scaled, factor_map, options, checks)
             else:
                 factors = factorise(source, factor_map, recipe, options.scale, checks)
                 loaded = self.load(factors, options, is_first=False)
