@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from inspect import Parameter, Signature, signature
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numba
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
 
 from .cache import KernelCache
+from .pipelines import KernelPipeline, compile_helper
 
 # Kernels allocate nothing, so they need no reference counts (_nrt); that shortens compilation.
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -43,11 +46,27 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, release the GIL, and cache on disk where a folder is writable."""
     if numba.config.DISABLE_JIT:
         return _disabled
-    dispatcher = numba.njit(**_FLAGS)(function)
+    dispatcher = numba.njit(pipeline_class=KernelPipeline, **_FLAGS)(function)
     dispatcher._cache = KernelCache(function)
     return dispatcher
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_FLAGS)(function)
+    """Compile a function that only kernels call, and inline it there.
+
+    A dispatcher would compile it once more for each constant among the arguments.
+    """
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        found = compile_helper(function, kinds)
+
+        def generate(context: Any, builder: Any, call: Any, values: Any) -> Any:
+            context.add_linking_libs([found.library])
+            return context.call_internal(builder, found.fndesc, call, values)
+
+        return found.signature, generate
+
+    context = Parameter("context", Parameter.POSITIONAL_ONLY)
+    typer.__name__ = typer.__qualname__ = function.__name__
+    typer.__signature__ = Signature([context, *signature(function).parameters.values()])  # type: ignore[attr-defined]
+    return intrinsic(typer)

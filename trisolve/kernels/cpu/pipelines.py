@@ -1,0 +1,67 @@
+"""Numba's compiler, without the work that these kernels do not need. That halves its time.
+
+Numba optimises each function three times and makes machine code of it, and does so again in every
+caller. Here a helper stays as LLVM IR until a kernel takes it in, and a kernel is optimised once.
+"""
+
+import gc
+import logging
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core.registry import cpu_target
+
+log = logging.getLogger("trisolve.compile")
+
+# They serve closures and array expressions, which no kernel has.
+_UNUSED_PASSES = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
+
+
+class _KernelLibrary(codegen.JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+
+class _HelperLibrary(_KernelLibrary):
+    def _optimize_final_module(self) -> None:
+        """The kernel's own optimisation reaches it."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Pipeline(compiler.Compiler):
+    def define_pipelines(self) -> list[Any]:
+        (passes,) = super().define_pipelines()
+        passes.passes[:] = (step for step in passes.passes if step[0] not in _UNUSED_PASSES)
+        passes.finalize()
+        return [passes]
+
+
+class KernelPipeline(_Pipeline):
+    """The ``pipeline_class`` of a kernel. It runs under the compiler's lock."""
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        name, start, collects = function.__name__, perf_counter(), gc.isenabled()
+        log.info("compiling the CPU kernel %s, for this and later processes", name)
+        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), name)
+        self.state.library.enable_object_caching()
+        gc.disable()  # Its many small objects would make Python walk the whole heap, repeatedly.
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collects:
+                gc.enable()
+            log.debug("%s%s took %.2f s", name, self.state.args, perf_counter() - start)
+
+
+def compile_helper(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
+    """Numba's result for arguments of these types. It can only be inlined into a kernel."""
+    flags, context = compiler.Flags(), cpu_target.target_context
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
+    flags.nrt, flags.error_model = False, "numpy"
+    library = _HelperLibrary(context.codegen(), function.__name__)
+    pipeline = _Pipeline(cpu_target.typing_context, context, library, kinds, None, flags, {})
+    return pipeline.compile_extra(function)
