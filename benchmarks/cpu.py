@@ -11,7 +11,7 @@ from cases import NARROW
 from scipy.sparse.linalg import splu, spsolve_triangular
 
 import trisolve
-from trisolve._backends.cpu.threads import usable_cores
+from trisolve._backends.cpu.cores import usable_cores
 
 COLUMNS, SPARSE_COLUMNS = 16, 64
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trisolve._backends.cpu.threads import usable_cores
+from trisolve._backends.cpu.cores import usable_cores
 
 RESULTS = Path(__file__).parent / "results"
 

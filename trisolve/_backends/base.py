@@ -199,6 +199,9 @@ class Backend(ArrayOps, Protocol):
 
     def synchronize(self) -> None: ...
 
+    def setup_threads(self, entries: int) -> int:
+        """How many threads may share the set-up of a triangle with so many entries."""
+
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
         """Build the plan that takes so many right-hand sides at a time."""
 

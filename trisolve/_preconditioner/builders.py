@@ -14,13 +14,28 @@ from .advice import explaining
 from .choice import Chooser
 from .contents import Contents
 from .factor_map import nonzero_among
-from .factorise import factorise, source_of, warn, warn_if_unread
+from .factorise import Factors, factorise, source_of, warn, warn_if_unread
 from .first import First, first_step
 from .operator import Preconditioner
 from .orderings import as_ordering
 from .recipe import Recipe
-from .stability import UNSTABLE
+from .stability import UNSTABLE, Probe, pivots_of, probe_of
 from .update import Refactoriser
+
+
+def _numeric_step(
+    source: Source, factors: Factors | None, shared: Refactoriser, scale: bool
+) -> tuple[Factors, Answer, Probe | None]:
+    """The factors, unless they are known; the answer for ``warn_if_unread``; and an ILU's probe."""
+    is_read: Answer = False
+    if factors is None:
+        factor_map = shared.factor_map(source)
+        factors = factorise(source, factor_map, shared.recipe, scale)
+        is_read = nonzero_among(source, factor_map.probe)
+    if shared.recipe.method != "ilu" or not factors.lower.n:
+        return factors, is_read, None
+    z = probe_of(source, shared.structure, partial(pivots_of, factors))
+    return factors, is_read, Probe.of(source, z)
 
 
 def _built(
@@ -33,7 +48,6 @@ def _built(
     backend: Backend,
 ) -> Preconditioner:
     """Call it inside ``backend.active()``. ``first`` is for a caller that has taken that step."""
-    is_read: Answer = False
     with explaining(source, recipe, ordering, options.scale):
         structure, factors = first or first_step(source, recipe, ordering)
         if not recipe.needs_host and is_read_on_gpu(A, backend):  # New values will be read there.
@@ -41,18 +55,15 @@ def _built(
         frame = structure.frame
         shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
         del structure  # Planning needs the memory.
-        if factors is None:
-            factor_map = shared.factor_map(source)
-            factors = factorise(source, factor_map, recipe, options.scale)
-            is_read = nonzero_among(source, factor_map.probe)
-            del factor_map
+        _held = shared.transposition()  # So that all the steps below share it.
+        factors, is_read, probe = shared.plan_beside(
+            partial(_numeric_step, source, factors, shared, options.scale)
+        )
     warn_if_unread(source, recipe, is_read)
-    contents = Contents(factors, recipe, frame)
-    if recipe.method != "ilu":
-        del source
-        return Preconditioner(contents, options, backend, shared)
-    M = Preconditioner(contents, options, backend, shared)
-    M._estimate_stability(source, is_first=True)
+    del source
+    M = Preconditioner(Contents(factors, recipe, frame), options, backend, shared)
+    if probe:
+        M._set_instability(probe.instability(M.solve))
     return M
 
 

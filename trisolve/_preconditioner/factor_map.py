@@ -54,8 +54,8 @@ def _sources(source: Source, parts: list[Sparsity], structure: Structure) -> lis
     graph = indptr, indices, order if structure.matched is None else structure.matched, rank
     dtype = index_dtype(len(source.indices))
     found = [np.empty(part.nnz, dtype) for part in parts]
-    each = tuple((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
-    symbolic.find_sources(graph, each, np.full(parts[0].n, ZERO, dtype))
+    each = ((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
+    symbolic.find_sources(graph, *each, np.full(parts[0].n, ZERO, dtype))
     return found
 
 
@@ -97,12 +97,15 @@ class FactorMap(NamedTuple):
     schedule: Schedule | None = None  # For a GPU's.
 
     @classmethod
-    def of(cls, source: Source, structure: Structure, recipe: Recipe) -> "FactorMap":
-        """The structure lies where A does. A's values are not read."""
+    def of(cls, source: Source, structure: Structure, recipe: Recipe, transposed: Callable[[], tuple[Sparsity, Array]] | None = None) -> "FactorMap":
+        """The structure lies where A does. A's values are not read.
+
+        ``transposed`` stands for that method of its L, for a caller that needs the result too.
+        """
         lower, upper, order, is_fill, *_ = structure
         xp, nnz, flip = array_module(source.indices), len(source.indices), None
         if upper is None:
-            upper, flip = lower.transposed()
+            upper, flip = (transposed or lower.transposed)()
         below, above = _sources(source, [lower, upper], structure)
         skipped = xp.zeros(nnz + 1, bool)  # The last is for ZERO.
         masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))

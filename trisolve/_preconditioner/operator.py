@@ -14,7 +14,6 @@ from .._data.options import Options
 from .._data.validation import as_matrix
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
-from .._solve.reading import Source
 from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray
 from .contents import Contents, dump, load
@@ -175,22 +174,19 @@ class Preconditioner(Inverse):
                     frame = shared.structure.frame
                     around = frame.stages(self._backend, shared.is_folded)
                 new._set_up(loaded, shared, frame, around)
-                new._estimate_stability(source, is_first=False)
+                if shared.recipe.method == "ilu" and self._n:
+                    new._set_instability(shared.gauge.estimate(new.solve, source, loaded.values[1]))
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)
             raise
         return new
 
-    def _estimate_stability(self, source: Source, is_first: bool) -> None:
-        """The last step in making an incomplete LU of this matrix."""
-        recipe, values = self._shared.recipe, self._loaded.values[-1]
-        if recipe.method != "ilu" or not self._n:
-            return
-        found = self._shared.gauge.estimate(self.solve, source, values, keeps=not is_first)
+    def _set_instability(self, found: float) -> None:
+        """The last step in making an incomplete LU."""
         report = self._loaded.report._replace(instability=found)
         self._loaded = self._loaded._replace(report=report)
         if found > UNSTABLE:
-            warn(unstable(found, recipe, values.options))
+            warn(unstable(found, self._shared.recipe, self._values.options))
 
     def __getstate__(self) -> dict[str, Any]:
         factors = [own.triangle for own in self._loaded.values]

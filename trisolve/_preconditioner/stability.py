@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,12 @@ from .._backends.residual import exact_residual
 from .._data.arrays import array_module, like, on_device
 from .._data.formats import FLOAT64, promote
 from .._data.indexing import inverted
+from .._data.maps import EntryMap
 from .._data.options import Options
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array
+from .factorise import Factors
 from .recipe import Recipe
 from .structure import Structure
 from .units import units_of
@@ -31,6 +34,13 @@ def with_random_signs(units: Array) -> Array:
         bits ^= bits >> np.uint64(32)
     numbers = bits.view(np.int64) * 2.0**-63
     return units * (numbers + xp.copysign(1.0, numbers))
+
+
+def pivots_of(factors: Factors) -> Array:
+    """U's diagonal, in double precision."""
+    upper = factors.triangles[-1]
+    entries = EntryMap(upper.sparsity.diagonal_offsets.astype(upper.sparsity.offset_dtype))
+    return ops_for(upper.data).gather(upper.data, entries, promote(upper.data.dtype, FLOAT64))
 
 
 def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) -> Array:
@@ -67,12 +77,22 @@ def size_of(error: Array, probe: Array) -> float:
     return math.inf if math.isnan(found) else found
 
 
-def instability(solve: Callable[[Array], Array], source: Source, probe: Array) -> float:
-    """The size of M A z - z, in the units of z. It is 0 for exact factors."""
-    ops, dtype = ops_for(probe), source.data.dtype
-    with np.errstate(all="ignore"):
-        x = solve(ops.convert(_times(source, probe), dtype))
-        return size_of(ops.packed(x, promote(dtype, FLOAT64)) - probe, probe)
+class Probe(NamedTuple):
+    """A vector z from ``probe_of``, and A z in A's dtype."""
+
+    z: Array
+    image: Array
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, source: Source, z: Array) -> "Probe":
+        return cls(z, ops_for(z).convert(_times(source, z), source.data.dtype))
+
+    @np.errstate(all="ignore")
+    def instability(self, solve: Callable[[Array], Array]) -> float:
+        """The size of M A z - z, in the units of z. It is 0 for exact factors."""
+        x = ops_for(self.z).packed(solve(self.image), promote(self.image.dtype, FLOAT64))
+        return size_of(x - self.z, self.z)
 
 
 def unstable(found: float, recipe: Recipe, options: Options) -> str:
@@ -92,25 +112,19 @@ def unstable(found: float, recipe: Recipe, options: Options) -> str:
 
 
 class Gauge:
-    """Estimates the instability of the factors on one structure."""
+    """Estimates the instability of new factors on one structure, by a probe that it keeps."""
 
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._last: tuple[Array, float] | None = None  # A probe, and the first estimate by it.
 
-    def estimate(
-        self, solve: Callable[[Array], Array], source: Source, upper: Values, keeps: bool
-    ) -> float:
-        """It ``keeps`` its probe for new values.
-
-        A far higher estimate may only mean that the units have changed, so it is made again.
-        """
+    def estimate(self, solve: Callable[[Array], Array], source: Source, upper: Values) -> float:
+        """A far higher estimate may only mean that the units have changed, so it is made again."""
         if last := self._last:
-            found = instability(solve, source, like(source.data, last[0]))
+            found = Probe.of(source, like(source.data, last[0])).instability(solve)
             if found <= _SUSPECT * max(last[1], 1.0) or self._structure.scales:
                 return found
-        probe = probe_of(source, self._structure, upper.diagonal)
-        found = instability(solve, source, probe)
-        if keeps:
-            self._last = ops_for(probe).persistent(probe), found
+        z = probe_of(source, self._structure, upper.diagonal)
+        found = Probe.of(source, z).instability(solve)
+        self._last = ops_for(z).persistent(z), found
         return found

@@ -11,7 +11,7 @@ from .._data.indexing import inverted, taken
 from .._solve.reading import Source
 from .._types import HostArray
 from .factorise import Factors
-from .stability import UNSTABLE, probe_of, size_of, with_random_signs
+from .stability import UNSTABLE, pivots_of, probe_of, size_of, with_random_signs
 from .structure import Structure
 
 _RTOL, _RESTART, _CYCLES = 1e-8, 20, 15
@@ -30,14 +30,10 @@ class Trial:
         self._matrix = source._replace(data=source.in_double()).to_scipy()
         self._factors, self._rows, self._scales = factors, structure.rows, structure.scales
         self._rank = None if structure.order is None else inverted(structure.order)
-        lower, upper, dtype = (
-            Compressed.of(factors.lower.sparsity),
-            factors.upper,
-            self._matrix.dtype,
-        )
+        lower, upper = Compressed.of(factors.lower.sparsity), factors.upper
         if upper:
             second = Compressed.of(upper.sparsity)
-            self._probe = probe_of(source, structure, lambda: upper.diagonal.astype(dtype))
+            self._probe = probe_of(source, structure, lambda: pivots_of(factors))
         else:
             second = lower._replace(by_rows=False, lower=False)
             self._probe = with_random_signs(1 / np.sqrt(self._matrix.diagonal().real))

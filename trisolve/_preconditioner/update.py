@@ -1,15 +1,17 @@
 """New values for a preconditioner: the numeric step alone, through maps that are built once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._backends.base import Answer, ArrayOps, Backend, Plan
 from .._backends.choose import backend_at
 from .._backends.cpu.ops import HOST
+from .._backends.cpu.threads import together
 from .._backends.cuda.incomplete import Schedule
 from .._backends.cuda.plan import CudaPlan
 from .._data.arrays import like, on_device, to_host
@@ -17,7 +19,7 @@ from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
 from .._data.sparsity import Permutation
 from .._data.triangle import check_size, outside_pattern
-from .._solve.analysis import PATTERN_ORDER, Analysis, Maps
+from .._solve.analysis import PATTERN_ORDER, Analysis, Maps, Transposition
 from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
 from .._solve.values import Values
@@ -32,6 +34,8 @@ from .stability import Gauge
 from .structure import Structure, with_upper_of
 from .task import Checks, Packing, Task
 from .units import is_equilibrated
+
+Made = TypeVar("Made")
 
 
 class LoadedFactors(NamedTuple):
@@ -91,10 +95,15 @@ class Refactoriser:
     def is_folded(self) -> bool:
         return self._analyses[0].sparsity.permutation is not None
 
+    def transposition(self) -> Transposition | None:
+        """That of L, for the factorisation and a plan to share. A GPU's memory is too scarce."""
+        lower = self._analyses[0]
+        return lower.transposition() if lower.backend.name == "cpu" else None
+
     def factor_map(self, source: Source) -> FactorMap:
         """The map for a matrix, in its memory."""
         structure = self.structure.moved(lambda array: like(source.indices, array))
-        found = FactorMap.of(source, structure, self.recipe)
+        found = FactorMap.of(source, structure, self.recipe, self.transposition())
         if not (on_device(source.indices) and METHODS[self.recipe.method].takes_packings):
             return found
         plan = self._analyses[0].first[0]
@@ -105,11 +114,25 @@ class Refactoriser:
 
     def load(self, factors: Factors, options: Options, is_first: bool) -> LoadedFactors:
         """Round factors for their plans, that of L^H included, so that no application waits."""
-        values, alone = [], factors.upper is None
-        for analysis, maps, own in zip(self._analyses, self._maps, factors.triangles, strict=False):
-            kept = None if is_first else maps
-            values.append(Values.from_triangle(analysis, kept, own, options, alone))
-        return LoadedFactors(values, factors.report)
+        each, alone = zip(self._analyses, self._maps, factors.triangles, strict=False), not factors.upper
+        steps = [
+            partial(Values.from_triangle, analysis, None if is_first else maps, own, options, alone)
+            for analysis, maps, own in each
+        ]
+        return LoadedFactors(together(steps, self._threads()), factors.report)
+
+    def _threads(self) -> int:
+        return self._analyses[0].backend.setup_threads(self.structure.lower.nnz)
+
+    def plan_beside(self, work: Callable[[], Made]) -> Made:
+        """Return ``work()``. Meanwhile any spare threads make the plans, which need no values."""
+        lower, *upper = self._analyses
+        steps: list[Callable[[], Any]] = [work]
+        if (threads := self._threads()) > 1:
+            steps.append(partial(lower.plan, False))
+            if self.recipe.method != "ssor":  # Its values decide whether it keeps a U.
+                steps.append(partial(upper[0].plan, False) if upper else partial(lower.plan, True))
+        return together(steps, threads)[0]
 
     def _with_known_upper(self, A: Matrix) -> "Refactoriser":
         """This one; or for SSOR from a pickle that lacks U's positions, one that takes A's."""

@@ -4,6 +4,8 @@ Threads that race to build one each build the same, and one is kept: a lock woul
 child that is forked meanwhile. Call everything inside ``backend.active()``.
 """
 
+import logging
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
@@ -21,6 +23,7 @@ from .._types import Array, DType
 from ..kernels.cpu.gather import invert
 
 Made = TypeVar("Made")
+log = logging.getLogger("trisolve.setup")
 
 
 class Target(NamedTuple):
@@ -33,7 +36,8 @@ class Target(NamedTuple):
     def slots(self, nnz: int) -> tuple[Array, int]:
         """For each of the pattern's entries, its offset among these values; and their number."""
         sources = self.sources()
-        assert sources is not None
+        if sources is None:
+            return np.arange(nnz, dtype=index_dtype(nnz)), nnz
         if on_device(sources):  # A GPU's plan has no padding.
             return inverted(sources), nnz
         invert(sources, slots := np.empty(nnz, index_dtype(len(sources))))
@@ -90,6 +94,19 @@ def where_room(make: Callable[[Sparsity], Made], sparsity: Sparsity) -> Made:
     return make(sparsity.moved(to_host))
 
 
+class Transposition:
+    """A sparsity's transpose. It is too large to keep, so it lives only as long as this object."""
+
+    def __init__(self, sparsity: Sparsity) -> None:
+        self._sparsity = sparsity
+        self._found: tuple[Sparsity, Array] | None = None
+
+    def __call__(self) -> tuple[Sparsity, Array]:
+        """What ``Sparsity.transposed`` gives, made on first need."""
+        self._found = self._found or where_room(Sparsity.transposed, self._sparsity)
+        return self._found
+
+
 class Analysis:
     """The plans of one sparsity on one back end, which every set of values shares.
 
@@ -102,6 +119,13 @@ class Analysis:
         self._plans: dict[tuple[bool, int], Plan] = {}  # By direction and columns.
         self._first: tuple[Plan, Target] | None = None
         self.diagonal = Target("diagonal", sparsity.diagonal_by_rows_of_a)
+        self._transposition: Callable[[], Transposition | None] = lambda: None
+
+    def transposition(self) -> Transposition:
+        """The same one for all callers, for as long as any of them holds it."""
+        found = self._transposition() or Transposition(self.sparsity)
+        self._transposition = weakref.ref(found)
+        return found
 
     def plan(
         self, transpose: bool, k: int = 1, items: int = 1, once: bool = False, waits: bool = False
@@ -110,21 +134,14 @@ class Analysis:
 
         Unless the caller ``waits`` for its own stream anyway, planning keeps off that.
         """
-        sparsity, found = self.sparsity, None
-
-        def triangle() -> tuple[Sparsity, Array | None]:
-            """The one that is planned, and the offsets of its entries in the sparsity.
-
-            A transpose is too large to keep, so it is made once for this call and its target.
-            """
-            nonlocal found
-            found = found or (
-                where_room(Sparsity.transposed, sparsity) if transpose else (sparsity, None)
-            )
-            return found
+        sparsity = self.sparsity
+        # The triangle that is planned, and the offsets of its entries in the sparsity.
+        triangle = self.transposition() if transpose else lambda: (sparsity, None)
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
+                what = "the transpose of a triangle" if transpose else "a triangle"
+                log.debug("planning %s with %d entries for %s", what, sparsity.nnz, self.backend.name)
                 with nullcontext() if waits else self.backend.setup_stream():
                     plan = where_room(partial(self.backend.plan, columns=columns), triangle()[0])
                 self._plans.setdefault(key, plan)

@@ -6,6 +6,7 @@ from typing import Any
 import scipy.sparse as sp
 
 from .._backends.base import UNSCALED, Call, Plan, Scaling
+from .._backends.cpu.threads import together
 from .._data.arrays import Layout, on_device, to_host
 from .._data.formats import FLOAT64, promote
 from .._data.memory import arrays_in, device_bytes, host_bytes
@@ -60,16 +61,25 @@ class Values:
         scaling = rounded.scaling.moved(analysis.backend.persistent)
         unrounded = analysis.ops.persistent(triangle.data) if rounded.is_lossy else None
         values = cls(analysis, maps, triangle.dtype, options, {}, scaling, unrounded)
-        values._add(*analysis.first, rounded)
-        if with_transpose:
-            rounded = values._round(transpose=True) if rounded.is_lossy else rounded
-            values._add(*analysis.plan(transpose=True, waits=True), rounded)
+        values._count(rounded)
+
+        def add(transpose: bool) -> None:
+            own = values._round(transpose) if transpose and rounded.is_lossy else rounded
+            values._add(*analysis.plan(True, waits=True) if transpose else analysis.first, own)
+
+        steps = [partial(add, False), partial(add, True)][: 1 + with_transpose]
+        together(steps, analysis.backend.setup_threads(analysis.sparsity.nnz))
         return values
+
+    def _count(self, rounded: Rounded) -> None:
+        self._underflows = max(self._underflows, rounded.underflows)
+        self._subnormals = max(self._subnormals, rounded.subnormals)
 
     def _round(self, transpose: bool) -> Rounded:
         """Round the unrounded data again, and keep the scaling of that direction."""
         triangle = Triangle(self.analysis.sparsity, self._unrounded, self.dtype)
         rounded = round_triangle(triangle, self.options, transpose)
+        self._count(rounded)
         if transpose not in self._scalings:
             scaling = rounded.scaling.moved(self.analysis.backend.persistent)
             self._scalings.setdefault(transpose, scaling)
@@ -79,8 +89,6 @@ class Values:
         """Give a plan values that were just rounded."""
         ops, data = self.analysis.ops, rounded.data
         array = self._maps.from_pattern.gather(ops, data, target, data.dtype, persistent=True)
-        self._underflows = max(self._underflows, rounded.underflows)
-        self._subnormals = max(self._subnormals, rounded.subnormals)
         self._arrays.setdefault(plan, self.analysis.for_solves(array))
 
     def _load(self, plan: Plan, target: Target, transpose: bool) -> None:

@@ -11,14 +11,17 @@ from ..._data.sparsity import Sparsity
 from ..._types import Array, DType, HostArray, SparseMatrix
 from ...kernels.cpu.lanes import COLUMNS, ROW_COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
+from .cores import usable_cores
 from .direct import DirectPlan
 from .ops import HostOps
 from .plan import PackedPlan
 from .products import multiply, sample
 from .tilings import choose
 
-# Each width of the packed kernel takes seconds to compile, which fewer entries do not repay.
-PACKED_BLOCK_ENTRIES = 2000
+# With fewer entries, a packed plan saves a microsecond or two on each solve. That repays neither
+# the planning nor the seconds that its kernels take to compile.
+FEWEST_PACKED = 2000
+FEWEST_SET_UP_TOGETHER = 30_000  # Below that, set-up is mostly Python, which holds the GIL.
 _NO_CONTEXT = nullcontext()
 
 
@@ -46,8 +49,11 @@ class CpuBackend(HostOps):
     def synchronize(self) -> None:
         """Work on the host is done when its call returns."""
 
+    def setup_threads(self, entries: int) -> int:
+        return 1 if entries < FEWEST_SET_UP_TOGETHER else self._threads or usable_cores()
+
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
-        if columns == 1:
+        if columns == 1 and sparsity.nnz >= FEWEST_PACKED:
             return PackedPlan.build(sparsity, choose(sparsity), self._threads)
         return DirectPlan(Compressed.of(sparsity), self._threads, sparsity.permutation)
 
@@ -56,11 +62,7 @@ class CpuBackend(HostOps):
 
         The matrix's own order streams a wide block best.
         """
-        if k <= ROW_COLUMNS and not once:
-            packed = planned(1)
-            if k == 1 or packed.entries >= PACKED_BLOCK_ENTRIES:
-                return packed
-        return planned(COLUMNS)
+        return planned(1 if k <= ROW_COLUMNS and not once else COLUMNS)
 
     def direct(self, matrix: Compressed, data: Array, b: HostArray, dtype: DType) -> HostArray:
         indptr, indices, data = (

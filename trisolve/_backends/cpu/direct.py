@@ -1,6 +1,9 @@
-"""Substitution on CSR or CSC as it is: for blocks, batches, and values that are used once."""
+"""Substitution on CSR or CSC as it is: for small triangles, blocks, batches and one-off values."""
 
 import math
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from ...kernels.cpu.lanes import COLUMNS, WIDTH
 from ..base import Call, Compressed, NeedsValidationError, Plan, PlanSolve, Scaling
 from ..passes import in_order, in_passes
 from .ops import HOST
+from .pacing import Pacers
 from .threads import in_ranges, threads_for
 
 # With fewer entries in a row, a block's time goes to streaming b and x, and threads that split its
@@ -32,6 +36,11 @@ class DirectPlan(Plan):
         self._matrix, self._threads, self._permutation = matrix, threads, permutation
         upper, unit = None if matrix.lower else True, matrix.unit or None
         self._reading = matrix.indptr, matrix.indices, upper, unit, matrix.check, matrix.regular
+        self._pacers = Pacers()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return {"tiling": "none", "tiles": 1, "parallelism": 1.0, "threads": 1}
 
     def sources(self, sparsity: Sparsity) -> None:
         return None
@@ -70,7 +79,7 @@ class DirectPlan(Plan):
 
         groups = -(-k // COLUMNS)
         work = len(values) * groups if len(values) >= THREADED_ROW * n else 0
-        return all(in_ranges(solve, groups, self._threads or threads_for(work)))
+        return self._in_ranges(solve, groups, work, (values.dtype, x.dtype, k))
 
     def _batch(self, values: HostArray, b: HostArray, x: HostArray, k: int | None) -> bool:
         """Solve each item of a batch. Only a ``Pattern`` has those, so the matrix is valid."""
@@ -91,4 +100,12 @@ class DirectPlan(Plan):
 
         work = len(which) * values.shape[1]
         work = work // ACROSS_GAIN if across else work * -(-(k or 1) // COLUMNS)
-        return all(in_ranges(solve, len(which), self._threads or threads_for(work)))
+        return self._in_ranges(solve, len(which), work, (values.dtype, x.dtype, x.shape))
+
+    def _in_ranges(
+        self, solve: Callable[[int, int], bool], count: int, work: int, kind: Hashable
+    ) -> bool:
+        """Share so many independent parts, of so many entries in all, among threads."""
+        if self._threads:
+            return all(in_ranges(solve, count, self._threads))
+        return all(self._pacers.run(kind, partial(in_ranges, solve, count), threads_for(work)))

@@ -53,9 +53,9 @@ class HostOps:
     def gather(
         self, values: HostArray, entries: EntryMap | None, dtype: DType, persistent: bool = False
     ) -> HostArray:
-        values = (packed if values.dtype == dtype else convert)(values, dtype)
-        if entries is None:
-            return values
+        own, values = values, (packed if values.dtype == dtype else convert)(values, dtype)
+        if entries is None:  # They may be the user's.
+            return values.copy() if persistent and np.may_share_memory(values, own) else values
         batch, size = values.shape[:-1], len(entries.sources)
         result, items = np.empty((*batch, size), dtype), math.prod(batch)
         given, taken = values.reshape(items, values.shape[-1]), result.reshape(items, size)

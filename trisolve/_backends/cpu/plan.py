@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,16 @@ from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
-from ...kernels.cpu.planned import solve_by_ticket, solve_tiles
+from ...kernels.cpu.planned import solve_tiles
 from ...kernels.cpu.sources import find_sources
-from ...kernels.cpu.tickets import DONE
+from ...kernels.cpu.tickets import ALONE, DONE
 from ...kernels.cpu.tiles import CODE, LINE_BITS, LINES, VALUES, list_lines
 from ..base import Call, Plan, PlanSolve, Scaling
 from ..passes import in_order, in_passes
+from .cores import usable_cores
 from .ops import HOST
-from .threads import share, threads_that_pay, usable_cores
+from .pacing import Pacers
+from .threads import share, threads_that_pay
 from .tilings import Tiling
 
 NAP = 50e-6  # Seconds that a thread sleeps when no tile has been ready for a while.
@@ -48,12 +51,13 @@ class PackedPlan(Plan):
     tiles: HostArray
     lines: HostArray
     code: HostArray
-    tickets: tuple[HostArray, HostArray]
+    tickets: HostArray
     permutation: Permutation | None
     tiling: str
     parallelism: float
     most_threads: int
     chosen: bool  # Whether the user chose the threads, so that the machine sets them no limit.
+    pacers: Pacers = field(default_factory=Pacers)
 
     @classmethod
     def build(cls, sparsity: Sparsity, tiling: Tiling, threads: int | None) -> "PackedPlan":
@@ -85,17 +89,17 @@ class PackedPlan(Plan):
         }
 
     def _threads(self) -> int:
-        """The threads for a solve that starts now, since the affinity can change."""
+        """The most threads for a solve that starts now, since the affinity can change."""
         return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
 
-    def _solve_together(self, *arguments: HostArray | Width) -> None:
-        if (threads := self._threads()) == 1:
-            solve_tiles(*arguments)
+    def _solve(self, arguments: tuple[HostArray | Width, ...], threads: int) -> None:
+        if threads == 1:
+            solve_tiles(self.tickets, ALONE, *arguments)
             return
         progress = np.zeros(DONE + len(self.tiles), np.int64)
 
         def take_tickets() -> None:
-            while not solve_by_ticket(*self.tickets, progress, *arguments):
+            while not solve_tiles(self.tickets, progress, *arguments):
                 time.sleep(NAP)
 
         share(take_tickets, threads)
@@ -108,7 +112,11 @@ class PackedPlan(Plan):
         self, values: HostArray, b: HostArray, dtype: DType, out: Out = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
-        solve = solve_tiles if self.most_threads == 1 else self._solve_together
         vectors = b.ravel(), carrier(x).ravel(), width_of(b.shape)
-        solve(self.tiles, self.lines, self.code, carrier(values), *vectors)
+        arguments = self.tiles, self.lines, self.code, carrier(values), *vectors
+        if self.chosen or self.most_threads == 1:
+            self._solve(arguments, self.most_threads)
+        else:
+            kind = values.dtype, dtype, b.shape
+            self.pacers.run(kind, partial(self._solve, arguments), self._threads())
         return x

@@ -5,11 +5,14 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from .cores import usable_cores
 from .float_mode import FloatMode
 
 Result = TypeVar("Result")
@@ -17,13 +20,6 @@ Result = TypeVar("Result")
 MAX_THREADS = 256
 WORK_PER_THREAD = 500_000  # Entries: about half a millisecond, against a tenth for waking a thread.
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
-
-
-def usable_cores() -> int:
-    """The number of cores in the calling thread's affinity, up to ``OMP_NUM_THREADS``."""
-    cores = len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(limit) or cores) if limit.isdecimal() else cores
 
 
 def threads_that_pay(entries: int, parallelism: float = MAX_THREADS) -> int:
@@ -136,21 +132,39 @@ def share(work: Callable[[], None], threads: int) -> None:
             raise raised
 
 
+def together(tasks: Sequence[Callable[[], Result]], threads: int) -> list[Result]:
+    """The results of independent tasks, which start in this order; or the first one's error."""
+    if (threads := min(threads, len(tasks))) <= 1:
+        return [task() for task in tasks]
+    # Without the GIL, a shared iterator can give one item to two threads. A deque cannot.
+    waiting, context = deque(enumerate(tasks)), copy_context()  # It holds NumPy's error state.
+    results: list[Any] = [None] * len(tasks)
+    errors: dict[int, Exception] = {}
+
+    def take_tasks() -> None:
+        try:
+            while True:
+                at, task = waiting.popleft()
+                try:
+                    results[at] = context.copy().run(task)
+                except Exception as error:
+                    errors[at] = error
+                    return
+        except IndexError:
+            return
+        finally:
+            waiting.clear()  # After an error or an interrupt, no other task starts.
+
+    share(take_tasks, threads)
+    if errors:
+        raise errors.pop(min(errors))
+    return results
+
+
 def in_ranges(work: Callable[[int, int], Result], count: int, threads: int) -> list[Result]:
     """The results of ``work(first, stop)`` on ranges that cover ``count`` items, one a thread."""
     if threads == 1:
         return [work(0, count)]
     size = -(-count // threads)
-    # Without the GIL, a shared iterator can give one item to two threads. A deque cannot.
-    firsts, results = deque(range(0, count, size)), []
-
-    def take_ranges() -> None:
-        while True:
-            try:
-                first = firsts.popleft()
-            except IndexError:
-                return
-            results.append(work(first, min(first + size, count)))
-
-    share(take_ranges, len(firsts))
-    return results
+    ranges = [partial(work, first, min(first + size, count)) for first in range(0, count, size)]
+    return together(ranges, threads)

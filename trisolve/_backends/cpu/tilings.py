@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._data.sparsity import Sparsity
 from ..._types import HostArray
-from ...kernels.cpu.ordering import dependency_order, levels_of, sorted_by
+from ...kernels.cpu.ordering import dependency_order, grouped_by, levels_of
 from ...kernels.cpu.tiles import (
     FINISH,
     MAX_TILE,
@@ -47,9 +47,8 @@ class Cells(NamedTuple):
 
 def _grouped(sparsity: Sparsity, cell: HostArray, least: int = MAX_TILE) -> Cells:
     """The rows grouped by ``cell``, a number that never falls along a dependency."""
-    sizes = np.bincount(cell)
-    order = sorted_by(dependency_order(sparsity.n, sparsity.lower), cell)
-    return Cells(order, np.cumsum(sizes[sizes > 0]), _NO_GAPS, least)
+    order, ends = grouped_by(dependency_order(sparsity.n, sparsity.lower), cell)
+    return Cells(order, ends[np.diff(ends, prepend=0) > 0], _NO_GAPS, least)
 
 
 def runs(sparsity: Sparsity, at_gaps: bool) -> Cells:
@@ -154,15 +153,15 @@ class Tiling(NamedTuple):
             return 1.0
         return int((self.tiles[:, FINISH] - self.tiles[:, START]).sum()) / self.span
 
-    def tickets(self) -> tuple[HostArray, HostArray]:
-        """Each ticket's tile, and how many tickets must be done before it may be taken.
+    def tickets(self) -> HostArray:
+        """Two rows: each ticket's tile, and how many tickets must be done before it is taken.
 
         Tickets go by the time of finishing, and a tile waits for all that finish before it could
         start. That includes each that it needs, and leaves the critical path as it is.
         """
         start, finish = self.tiles[:-1, START], self.tiles[:-1, FINISH]
         queue = finish.argsort(kind="stable")
-        return queue, finish[queue].searchsorted(start[queue], "right")
+        return np.array([queue, finish[queue].searchsorted(start[queue], "right")])
 
 
 def choose(sparsity: Sparsity) -> Tiling:

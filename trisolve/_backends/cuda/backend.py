@@ -81,6 +81,10 @@ class CudaBackend(DeviceOps):
     def plan(self, sparsity: Sparsity, columns: int) -> CudaPlan:
         return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns), self._sleeps)
 
+    def setup_threads(self, entries: int) -> int:
+        """The current GPU and stream belong to the calling thread."""
+        return 1
+
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> CudaPlan:
         return for_columns(planned, k, items)
 

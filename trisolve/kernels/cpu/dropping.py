@@ -20,7 +20,7 @@ from numpy import uint64 as at_
 from ..._types import Array
 from .heap import pop, push
 from .incomplete import ROUNDING
-from .intrinsics import keep_loops_rolled, prefetch, word
+from .intrinsics import keep_loops_scalar, prefetch, word
 from .jit import helper, kernel
 
 DONE, PAUSED, TOO_FULL, BREAKDOWN, NOT_FINITE = range(5)
@@ -148,7 +148,7 @@ def cholesky(
 
     ``pivots`` starts as the shifted diagonal, and each step updates it.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (drop, share, most, pause), (dense, found, _, indices, values, _) = rule, work
     n, products = pivots.size, 0
     for k in range(first, n):
@@ -192,7 +192,7 @@ def lu(
     for what each diagonal gains. ``floor`` is the least pivot, what replaces a smaller one, and a
     count of those.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (drop, share, most, pause), (upper, lower), (row, column) = rule, factors, works
     (v, gains), (tiny, substitute, replaced) = modification, floor
     n, products = gains.size, 0

@@ -28,7 +28,7 @@ the nearest, which is the last to be solved.
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import word
+from .intrinsics import keep_loops_scalar, prefetch, word
 from .jit import helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal
@@ -39,6 +39,7 @@ KIND_BITS = 3
 CODE_PER_ENTRY = 2  # No slice takes more words than this for each stored entry.
 LONGEST_PACKED = 32  # Longer rows gain more from runs than from being packed.
 SHORTEST_CHAIN, LONGEST_CHAIN = 8, 4096  # The header of the longest fits 16 bits.
+ROWS_AHEAD = 32
 FAR_APART = 1 << 15  # A pack's columns at such distances span more than the second-level cache.
 
 
@@ -176,10 +177,16 @@ def encode(
     code: Array,
 ) -> None:
     """Write ``code`` for rows sorted by stage and then longest first, and each tile's offsets."""
-    place = at = values = 0
+    keep_loops_scalar()
+    place = at = values = fetched = 0
     for tile in range(len(tiles) - 1):
         base, stop = tiles[tile, BASE], place + tiles[tile, ROWS]
         while place < stop:
+            while fetched < min(place + ROWS_AHEAD, order.size - ROWS_AHEAD):
+                prefetch(indptr, word(order, fetched + ROWS_AHEAD))
+                prefetch(stage, word(order, fetched + ROWS_AHEAD))
+                prefetch(indices, word(indptr, word(order, fetched)))
+                fetched += 1
             row = word(order, place)
             length = word(indptr, row + 1) - word(indptr, row) - 1
             packed = _packed_rows(indptr, order, stage, place, stop)

@@ -16,7 +16,7 @@ from numpy import uint64 as at_
 
 from ..._types import Array
 from .digits import Digits, rounded, unbounded
-from .intrinsics import I64, Builder, Value, keep_loops_rolled, operation, word
+from .intrinsics import I64, Builder, Value, keep_loops_scalar, operation, word
 from .jit import helper, kernel
 from .triangles import Span, find
 
@@ -139,7 +139,7 @@ def cholesky(
     of a[i, j]. ``reading`` says whether both are stored, and how far they may then differ; the
     second result is whether some pair does. cursors[k] is how much of U's row k has been used.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (indptr, indices, sources, slots), (u_indptr, columns, mirrors, u_slots) = lower, upper
     (dense, recent, wrap), (both, tolerance), unequal = work, reading, False
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.
@@ -204,7 +204,7 @@ def lu(
     floors: Floors | None,
 ) -> tuple[int, bool]:
     """A unit L and U, with L U = A on the pattern. The second result is whether all is finite."""
-    keep_loops_rolled()
+    keep_loops_scalar()
     (indptr, indices, sources, slots), (u_indptr, columns, u_sources, u_slots) = lower, upper
     dense, recent, wrap = work
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.

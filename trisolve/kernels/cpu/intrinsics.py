@@ -83,6 +83,6 @@ def prefetch(builder: Builder, array: Value, at: Value) -> None:
 
 
 @operation(lambda: types.none)
-def keep_loops_rolled(builder: Builder) -> None:
-    """For a kernel whose loops take a few turns each, which is less than unrolling costs."""
-    builder.function.attributes.add("optsize")
+def keep_loops_scalar(builder: Builder) -> None:
+    """For a kernel whose loops take a few turns each, which is less than vectorising them costs."""
+    builder.function.attributes.add("noimplicitfloat")

@@ -10,7 +10,7 @@ from numpy import uint64 as at_
 
 from ..._types import Array
 from .heap import pop, push
-from .intrinsics import keep_loops_rolled, word
+from .intrinsics import keep_loops_scalar, word
 from .jit import helper, kernel
 
 FREE = -1
@@ -29,7 +29,7 @@ def match_greedily(matrix: Costs, pairs: Pairs, row_duals: Array) -> None:
 
     The diagonal has the first choice, so that ties leave a good matrix as it is.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (indptr, indices, costs), (columns, rows) = matrix, pairs
     for row in range(rows.size):
         least = own = np.inf
@@ -109,7 +109,7 @@ def augment(
 
     Returns a row that no matching can add, or -1.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (columns, rows), (row_duals, column_duals) = pairs, duals
     distances, parents, _, ends, touched = work[:5]
     for first in range(0, roots.size, together):

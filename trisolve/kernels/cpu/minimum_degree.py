@@ -10,7 +10,7 @@ Vertices with the same list are merged, and the one that stays gets the weight o
 from numpy import uint64 as at_
 
 from ..._types import Array
-from .intrinsics import keep_loops_rolled, word
+from .intrinsics import keep_loops_scalar, word
 from .jit import helper, kernel
 
 NONE = -1
@@ -125,7 +125,7 @@ def eliminate(starts: Array, lists: Array, table: Array, places: Array, pool: Ar
     in ``pool`` at its place. The cliques never hold more than the graph did, so twice that and a
     place for each vertex is room enough.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     n, left, top, least, pivots = places.size, 0, 0, 0, 0
     for vertex in range(n):
         if table[WEIGHT, vertex]:
@@ -191,7 +191,7 @@ def number(table: Array, pivots: int, ends: Array, order: Array) -> int:
 
     Returns how many vertices that is. ``ends`` starts as zeros.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     counts, parents, total = table[COUNT], table[PARENT], 0
     for turn in range(pivots):  # First it is the size of each subtree.
         pivot = table[PIVOTS, turn]

@@ -3,7 +3,7 @@
 from numpy import uint64 as at_
 
 from ..._types import Array
-from .intrinsics import keep_loops_rolled, word
+from .intrinsics import keep_loops_scalar, word
 from .jit import kernel
 
 
@@ -15,7 +15,7 @@ def measure(
 
     ``norms`` has a row for either, and starts as zeros.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (indptr, indices, values), (r, c), across, down = matrix, scales, norms[0], norms[1]
     for row in range(r.size):
         own = 0.0

@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import word
+from .intrinsics import keep_loops_scalar, word
 from .jit import helper, kernel
 
 
@@ -20,20 +20,30 @@ def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:
 
 
 @kernel
-def _place(items: Array, keys: Array, starts: Array, result: Array) -> None:
+def _count_and_place(items: Array, keys: Array, starts: Array, result: Array) -> None:
+    keep_loops_scalar()
+    for item in range(keys.size):
+        starts[np.uint64(word(keys, item))] += 1
+    total = 0
+    for key in range(starts.size):
+        starts[np.uint64(key)], total = total, total + word(starts, key)
     for at in range(items.size):
         item = word(items, at)
-        key = np.uint32(word(keys, item))
-        result[np.uint64(starts[key])] = item
-        starts[key] += 1
+        own = np.uint64(word(keys, item))
+        result[np.uint64(starts[own])] = item
+        starts[own] += 1
+
+
+def grouped_by(items: Array, keys: Array) -> tuple[Array, Array]:
+    """What ``sorted_by`` gives, and where the items of each key end in it."""
+    ends, result = np.zeros(keys.max(initial=-1) + 1, np.int64), np.empty_like(items)
+    _count_and_place(items, keys, ends, result)
+    return result, ends
 
 
 def sorted_by(items: Array, keys: Array) -> Array:
     """A permutation ``items`` of range(n), stably sorted by the small integers keys[item]."""
-    counts = np.bincount(keys)
-    result = np.empty_like(items)
-    _place(items, keys, np.cumsum(counts) - counts, result)
-    return result
+    return grouped_by(items, keys)[0]
 
 
 def dependency_order(n: int, lower: bool, xp: ModuleType = np) -> Array:
@@ -43,6 +53,7 @@ def dependency_order(n: int, lower: bool, xp: ModuleType = np) -> Array:
 
 @kernel
 def _find_levels(indptr: Array, indices: Array, lower: bool, block: int, levels: Array) -> None:
+    keep_loops_scalar()
     n, top = levels.size, 0
     for first in range(0, n, block):
         floor = top
@@ -79,6 +90,7 @@ def find_paths(
     Both start as -1. A chain of rows, which starts at one of ``heads`` and follows ``successor``
     until that is -1, stays together. The heads are in dependency order.
     """
+    keep_loops_scalar()
     for chain in range(heads.size):
         row, y, z = word(heads, chain), 0, 0
         while row >= 0:

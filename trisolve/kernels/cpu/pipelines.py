@@ -1,7 +1,7 @@
 """Numba's compiler, without the work that these kernels do not need. That halves its time.
 
-Numba optimises each function three times and makes machine code of it, and does so again in every
-caller. Here a helper stays as LLVM IR until a kernel takes it in, and a kernel is optimised once.
+Numba optimises each function in full and makes machine code of it, and does so again in every
+caller. Here a helper is only simplified, and stays as LLVM IR until a kernel takes it in.
 """
 
 import gc
@@ -19,12 +19,7 @@ log = logging.getLogger("trisolve.compile")
 _UNUSED_PASSES = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
 
 
-class _KernelLibrary(codegen.JITCodeLibrary):
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
-
-class _HelperLibrary(_KernelLibrary):
+class _HelperLibrary(codegen.JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         """The kernel's own optimisation reaches it."""
 
@@ -46,8 +41,6 @@ class KernelPipeline(_Pipeline):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         name, start, collects = function.__name__, perf_counter(), gc.isenabled()
         log.info("compiling the CPU kernel %s, for this and later processes", name)
-        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), name)
-        self.state.library.enable_object_caching()
         gc.disable()  # Its many small objects would make Python walk the whole heap, repeatedly.
         try:
             return super().compile_extra(function)

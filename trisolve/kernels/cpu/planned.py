@@ -28,26 +28,16 @@ def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> in
     return line + 1
 
 
-@kernel
-def solve_tiles(
-    tiles: Array,
-    lines: Array,
-    code: Array,
-    values: Array,
-    flat_b: Array,
-    flat_x: Array,
-    width: Width,
+@helper
+def _solve_in_turn(
+    tiles: Array, first: int, stop: int, lines: Array, code: Array, values: Array, b: Array, x: Array
 ) -> None:
-    """Solve these tiles in turn. The table's last line only says where they end.
-
-    Each kind of slice has a loop of its own, in which it has the registers to itself.
-    """
-    b, x = by_rows(flat_b, width), by_rows(flat_x, width)
-    count, final = len(tiles) - 1, tiles[-1, LINES] - 1
-    ahead = LINES_AHEAD if count > 1 else LINES_AHEAD_IN_ONE
-    for line in range(tiles[0, LINES], min(tiles[0, LINES] + ahead, final)):
+    """Each kind of slice has a loop of its own, in which it has the registers to itself."""
+    start, final = tiles[first, LINES], tiles[stop, LINES] - 1
+    ahead = LINES_AHEAD if stop - first > 1 else LINES_AHEAD_IN_ONE
+    for line in range(start, min(start + ahead, final)):
         _prefetch_line(lines, line, final, b, x)
-    for nth in range(count):
+    for nth in range(first, stop):
         tile = code, values, b, x, tiles[nth, BASE]
         at, v, line = tiles[nth, CODE], tiles[nth, VALUES], tiles[nth, LINES] + ahead
         last_row, last = -1, constant(b, 0, 1)
@@ -72,27 +62,32 @@ def solve_tiles(
 
 
 @kernel
-def solve_by_ticket(
-    queue: Array,
-    needs: Array,
+def solve_tiles(
+    tickets: Array,
     progress: Array,
     tiles: Array,
     lines: Array,
     code: Array,
     values: Array,
-    b: Array,
-    x: Array,
+    flat_b: Array,
+    flat_x: Array,
     width: Width,
 ) -> bool:
-    """Solve the tile queue[t] for each ticket t that this thread gets; see ``tickets``.
+    """Solve the tile tickets[0, t] for each ticket t that this thread gets; see ``tickets``.
 
-    Returns True once no ticket is left, or False if the next has not become ready for a while.
+    Returns True once no ticket is left, or False if the next has not become ready for a while. With
+    an empty ``progress`` it solves every tile in turn. The table's last line says where they end.
     """
-    seen = 0
+    b, x = by_rows(flat_b, width), by_rows(flat_x, width)
+    first, stop, ticket, seen = 0, len(tiles) - 1, 0, 0
     while True:
-        ticket, seen = take_ticket(progress, needs, seen)
-        if ticket < 0:
-            return ticket == NONE_LEFT
-        tile = word(queue, ticket)
-        solve_tiles(tiles[tile : tile + 2], lines, code, values, b, x, width)
+        if progress.size:
+            ticket, seen = take_ticket(progress, tickets[1], seen)
+            if ticket < 0:
+                return ticket == NONE_LEFT
+            first = word(tickets, ticket)
+            stop = first + 1
+        _solve_in_turn(tiles, first, stop, lines, code, values, b, x)
+        if not progress.size:
+            return True
         mark_done(progress, ticket)

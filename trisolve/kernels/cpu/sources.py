@@ -4,7 +4,7 @@ import numpy as np
 
 from ..._types import Array
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
-from .intrinsics import word
+from .intrinsics import keep_loops_scalar, word
 from .jit import helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal
@@ -47,6 +47,7 @@ def find_sources(
     indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
 ) -> None:
     """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
+    keep_loops_scalar()
     out = 0
     for tile in range(len(tiles) - 1):
         base, at = tiles[tile, BASE], tiles[tile, CODE]

@@ -9,8 +9,8 @@ from numpy import uint64 as at_
 from ..._types import Array
 from .gather import ZERO
 from .heap import pop, push
-from .intrinsics import keep_loops_rolled, word
-from .jit import kernel
+from .intrinsics import keep_loops_scalar, word
+from .jit import helper, kernel
 
 ABSENT = np.iinfo(np.int32).max  # The level of a position that holds no entry.
 TOO_LARGE = -1
@@ -60,7 +60,7 @@ def add_fill(
 
     Returns n, or the row at which an array needs more room, or ``TOO_LARGE`` past the limit.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     (indptr, indices, order, rank), (starts, columns, is_fill) = graph, pattern
     (key_starts, keys), (levels, heap, below), n = pivots, work, order.size
     for row in range(first, n):
@@ -107,21 +107,27 @@ def add_fill(
     return n
 
 
+@helper
+def _look_up(part: tuple[Array, ...], row: int, offsets: Array, begin: int, end: int) -> None:
+    starts, columns, sources = part
+    for at in range(word(starts, row), word(starts, row + 1)):
+        offset = word(offsets, word(columns, at))
+        sources[at_(at)] = offset if at_(offset - begin) < at_(end - begin) else ZERO
+
+
 @kernel
 def find_sources(
-    graph: tuple[Array, ...], parts: tuple[tuple[Array, ...], ...], offsets: Array
+    graph: tuple[Array, ...], lower: tuple[Array, ...], upper: tuple[Array, ...], offsets: Array
 ) -> None:
-    """For each entry of some patterns, its offset in A or ``ZERO``.
+    """For each entry of two patterns, its offset in A or ``ZERO``.
 
-    A part is indptr, indices and room for the result. ``offsets`` starts as ``ZERO``.
+    A pattern is indptr, indices and room for the result. ``offsets`` starts as ``ZERO``.
     """
-    keep_loops_rolled()
+    keep_loops_scalar()
     indptr, indices, order, rank = graph
     for row in range(order.size):
         begin, end = word(indptr, word(order, row)), word(indptr, word(order, row) + 1)
         for at in range(begin, end):
             offsets[at_(word(rank, word(indices, at)))] = at
-        for starts, columns, sources in parts:
-            for at in range(word(starts, row), word(starts, row + 1)):
-                offset = word(offsets, word(columns, at))
-                sources[at_(at)] = offset if at_(offset - begin) < at_(end - begin) else ZERO
+        _look_up(lower, row, offsets, begin, end)
+        _look_up(upper, row, offsets, begin, end)

@@ -8,6 +8,7 @@ is stored with release and loaded with acquire, which orders the plain accesses 
 
 import sys
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -17,6 +18,7 @@ from .jit import helper
 
 # ``progress`` starts as int64 zeros: the next ticket, and a cache line on, the done flags.
 NEXT, DONE = 0, 8
+ALONE = np.empty(0, np.int64)  # The ``progress`` of a solve without helpers.
 PATIENCE = 256  # A thread gives way so many times, which outlasts a tile, before it gives up.
 NONE_LEFT, NOT_READY = -1, -2
 

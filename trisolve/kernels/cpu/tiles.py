@@ -7,7 +7,7 @@ A table has a line for each tile, and one more for where their parts of the plan
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import word
+from .intrinsics import keep_loops_scalar, word
 from .jit import kernel
 from .ordering import off_diagonal
 
@@ -34,6 +34,7 @@ def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
 
     Rows count in dependency order. There are gaps between the subtrees of a factor, for example.
     """
+    keep_loops_scalar()
     n = earliest = gaps.size
     for turn in range(n - 1, -1, -1):
         gaps[np.uint64(turn)] = earliest > turn
@@ -69,6 +70,7 @@ def cut_tiles(
     its tile, counted on from the tile before. ``finish`` starts as zeros, and gets the time at
     which the tile of each stage has finished.
     """
+    keep_loops_scalar()
     n = base = stage.size
     count = cell = size = work = floor = top = start = 0
     for place in range(n):
@@ -103,6 +105,7 @@ def list_lines(order: Array, tiles: Array, listed: Array, lines: Array) -> None:
 
     ``listed`` has a -1 for each line.
     """
+    keep_loops_scalar()
     place = count = 0
     for tile in range(len(tiles) - 1):
         for _ in range(tiles[tile, ROWS]):

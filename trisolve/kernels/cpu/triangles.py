@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import prefetch, word
+from .intrinsics import keep_loops_scalar, prefetch, word
 from .jit import helper, kernel
 
 Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
@@ -16,6 +16,7 @@ def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
 
     Returns the offset of the first nonzero in the other triangle, or -1.
     """
+    keep_loops_scalar()
     (indptr, indices, data), (starts, columns, values) = matrix, part
     wrong_side, to = -1, 0
     for row in range(indptr.size - 1):
@@ -26,11 +27,11 @@ def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
             if column == row:
                 diagonal = at
             elif (column < row) == lower:
-                columns[to], values[to] = column, data[at]
+                columns[np.uint64(to)], values[np.uint64(to)] = column, data[np.uint64(at)]
                 to += 1
-            elif wrong_side < 0 and data[at] != 0:
+            elif wrong_side < 0 and data[np.uint64(at)] != 0:
                 wrong_side = at
-        offset = to if lower else word(starts, row)
+        offset = np.uint64(to if lower else word(starts, row))
         columns[offset], values[offset] = row, 0 if diagonal < 0 else data[diagonal]
         to += lower
     starts[indptr.size - 1] = to
@@ -43,6 +44,7 @@ def transpose(indptr: Array, indices: Array, starts: Array, rows: Array, offsets
 
     Until the end, starts[j + 1] is where the next entry of column j goes.
     """
+    keep_loops_scalar()
     last, total = indices.size - 1, 0
     for at in range(indices.size):
         starts[np.uint64(word(indices, at) + 1)] += 1
