@@ -44,7 +44,8 @@ def arrays_of(matrix: sp.csr_array) -> tuple[HostArray, ...]:
 
 def _is_triangle(matrix: sp.csr_array, lower: bool) -> bool:
     """Whether every row ends, or begins, with its diagonal."""
-    if not np.diff(matrix.indptr).all():
+    tip = matrix.indptr[:2] if lower else matrix.indptr[-2:]  # It settles most cases at once.
+    if tip[-1] - tip[0] > 1 or not np.diff(matrix.indptr).all():
         return False
     offsets = matrix.indptr[1:] - 1 if lower else matrix.indptr[:-1]
     return np.array_equal(matrix.indices[offsets], np.arange(matrix.shape[0]))

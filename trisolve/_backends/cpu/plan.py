@@ -29,6 +29,7 @@ from .threads import share, threads_that_pay
 from .tilings import Tiling
 
 NAP = 50e-6  # Seconds that a thread sleeps when no tile has been ready for a while.
+FEWEST_PREFETCHED = 1 << 17  # With fewer rows, b and x stay in the caches.
 
 
 def _code(sparsity: Sparsity, order: HostArray, tiling: Tiling) -> HostArray:
@@ -39,6 +40,8 @@ def _code(sparsity: Sparsity, order: HostArray, tiling: Tiling) -> HostArray:
 
 
 def _lines(order: HostArray, tiles: HostArray) -> HostArray:
+    if len(order) < FEWEST_PREFETCHED:
+        return np.empty(0, order.dtype)
     lines = np.empty_like(order)
     list_lines(order, tiles, np.full((len(order) >> LINE_BITS) + 1, -1, np.int32), lines)
     return lines[: tiles[-1, LINES]].copy()

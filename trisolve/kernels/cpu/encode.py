@@ -39,7 +39,7 @@ KIND_BITS = 3
 CODE_PER_ENTRY = 2  # No slice takes more words than this for each stored entry.
 LONGEST_PACKED = 32  # Longer rows gain more from runs than from being packed.
 SHORTEST_CHAIN, LONGEST_CHAIN = 8, 4096  # The header of the longest fits 16 bits.
-ROWS_AHEAD = 32
+ROWS_AHEAD = 32  # The rows of a level lie too far apart for the processor's own prefetcher.
 FAR_APART = 1 << 15  # A pack's columns at such distances span more than the second-level cache.
 
 

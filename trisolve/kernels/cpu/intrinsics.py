@@ -86,3 +86,21 @@ def prefetch(builder: Builder, array: Value, at: Value) -> None:
 def keep_loops_scalar(builder: Builder) -> None:
     """For a kernel whose loops take a few turns each, which is less than vectorising them costs."""
     builder.function.attributes.add("noimplicitfloat")
+
+
+@operation(lambda: types.none)
+def keep_loops_rolled(builder: Builder) -> None:
+    """For a kernel whose loops have no registers to spare for unrolling."""
+    builder.function.attributes.add("optsize")
+
+
+@operation(lambda: types.none)
+def forget_loads(builder: Builder) -> None:
+    """Make the compiler load again what it has loaded before. It takes no instruction."""
+    builder.fence("acquire", "singlethread")
+
+
+@operation(lambda array: types.boolean)
+def is_wide(builder: Builder, array: Value) -> ir.Value:
+    """Whether its integers have more than 16 bits, as a constant."""
+    return ir.IntType(1)(int(array.kind.dtype.bitwidth > 16))

@@ -132,15 +132,14 @@ def words(builder: Builder, code: Value, at: Value) -> ir.Value:
 
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def paired_words(builder: Builder, code: Value, at: Value) -> ir.Value:
-    """``words``, loaded in little-endian pairs, since loads are what a gather waits for."""
+def joined_words(builder: Builder, code: Value, at: Value) -> ir.Value:
+    """``words``, loaded 64 little-endian bits at a time, since loads are what a gather waits for."""
     bits, found = code.kind.dtype.bitwidth, []
-    single, double = ir.IntType(bits), ir.IntType(2 * bits)
-    for lane in range(0, WIDTH, 2):
-        address = address_of(builder, code, builder.add(at.ir, I64(lane)), double)
-        pair = builder.load(address, align=bits // 8)
-        for word in pair, builder.lshr(pair, double(bits)):
-            found.append(builder.zext(builder.trunc(word, single), I64))
+    for lane in range(0, WIDTH, 64 // bits):
+        address = address_of(builder, code, builder.add(at.ir, I64(lane)), I64)
+        joined = builder.load(address, align=bits // 8)
+        for shift in range(0, 64, bits):
+            found.append(builder.and_(builder.lshr(joined, I64(shift)), I64((1 << bits) - 1)))
     return cgutils.pack_array(builder, found)
 
 

@@ -7,7 +7,7 @@ x may be b. Both are row-major and flattened, and have the few columns of ``widt
 from ..._types import Array
 from .elements import Width, by_rows
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
-from .intrinsics import word
+from .intrinsics import keep_loops_rolled, word
 from .jit import helper, kernel
 from .lanes import constant, prefetch_line
 from .slices import solve_chain, solve_pack, solve_row, solve_spread, solve_stencil, solve_strip
@@ -22,9 +22,9 @@ LINES_AHEAD, LINES_AHEAD_IN_ONE = 256, 128
 @helper
 def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> int:
     """Never past the ``last``: another thread may be writing to the lines of the next tile."""
-    row = word(lines, min(line, last))
-    prefetch_line(b, row)
-    prefetch_line(x, row)
+    if line <= last:
+        prefetch_line(b, word(lines, line))
+        prefetch_line(x, word(lines, line))
     return line + 1
 
 
@@ -78,6 +78,7 @@ def solve_tiles(
     Returns True once no ticket is left, or False if the next has not become ready for a while. With
     an empty ``progress`` it solves every tile in turn. The table's last line says where they end.
     """
+    keep_loops_rolled()
     b, x = by_rows(flat_b, width), by_rows(flat_x, width)
     first, stop, ticket, seen = 0, len(tiles) - 1, 0, 0
     while True:

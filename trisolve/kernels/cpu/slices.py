@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._types import Array
 from .encode import LONG, kind_at, length_at
-from .intrinsics import prefetch, word
+from .intrinsics import forget_loads, is_wide, prefetch, word
 from .jit import helper
 from .lanes import (
     WIDTH,
@@ -17,7 +17,7 @@ from .lanes import (
     gather,
     load,
     minus_product,
-    paired_words,
+    joined_words,
     plus_lanes,
     publish,
     scatter,
@@ -43,14 +43,17 @@ def _next_values(values: Array, v: int, like: Array) -> Any:
 def solve_pack(tile: Tile, at: int, v: int) -> tuple[int, int]:
     code, values, b, x, base = tile
     rows, columns = at + 1, at + 1 + WIDTH
-    totals = gather(b, base, paired_words(code, rows), b)
+    prefetch(code, at + CODE_AHEAD)
+    totals = gather(b, base, joined_words(code, rows), b)
     for _ in range(length_at(code, at)):
-        prefetch(code, columns + CODE_AHEAD)
-        found = unless_padding(gather(x, base, paired_words(code, columns), b), code, columns, rows)
+        if is_wide(code):
+            prefetch(code, columns + CODE_AHEAD)
+        found = unless_padding(gather(x, base, joined_words(code, columns), b), code, columns, rows)
         totals = minus_product(totals, _next_values(values, v, b), found)
         columns, v = columns + WIDTH, v + WIDTH
     totals = divided(totals, _next_values(values, v, b))
-    scatter(x, base, words(code, rows), totals)  # Loaded anew, since registers are short.
+    forget_loads()  # Registers are short, so the rows are better loaded anew.
+    scatter(x, base, words(code, rows), totals)
     return columns, v + WIDTH
 
 
@@ -117,7 +120,7 @@ def _sum_long(tile: Tile, at: int, v: int, left: int) -> tuple[Any, int, int, in
     at += 1
     while left > WIDTH:
         prefetch(code, at + CODE_AHEAD)
-        found = gather(x, base, paired_words(code, at), b)
+        found = gather(x, base, joined_words(code, at), b)
         totals = minus_product(totals, _next_values(values, v, b), found)
         at, v, left = at + WIDTH, v + WIDTH, left - WIDTH
     return totals, at, v, left
