@@ -1,6 +1,7 @@
 """What each format costs and gives: to factorise in, to store, to solve and to take residuals."""
 
 import argparse
+import logging
 import sys
 from contextlib import suppress
 from functools import partial
@@ -167,6 +168,8 @@ parser.add_argument("matrix", nargs="?", help="a Matrix Market file; by default 
 parser.add_argument("--device", default="auto")
 parser.add_argument("--plot", default="mixed_precision.png")
 args = parser.parse_args()
+logging.basicConfig(format="  (%(message)s)")
+logging.getLogger("trisolve").setLevel(logging.INFO)  # The first run compiles, and says so.
 
 try:
     first = Problem(scipy.io.mmread(args.matrix) if args.matrix else badly_scaled())

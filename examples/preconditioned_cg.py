@@ -1,6 +1,7 @@
 """Conjugate gradients with several preconditioners, on either device, and their convergence."""
 
 import argparse
+import logging
 from importlib.util import find_spec
 from time import perf_counter
 
@@ -15,6 +16,8 @@ parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 parser.add_argument("--side", type=int, default=200, help="of the grid")
 parser.add_argument("--plot", default="preconditioned_cg.png")
 args = parser.parse_args()
+logging.basicConfig(format="  (%(message)s)")
+logging.getLogger("trisolve").setLevel(logging.INFO)  # The first run compiles, and says so.
 
 line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(args.side, args.side))
 A = sp.kronsum(line, line, format="csr")

@@ -6,6 +6,7 @@ is the runoff. The coefficients follow from each reach's travel time, its length
 """
 
 import argparse
+import logging
 from functools import partial
 from importlib.util import find_spec
 
@@ -21,6 +22,8 @@ parser.add_argument("--reaches", type=int, default=2000)
 parser.add_argument("--steps", type=int, default=40, help="of gradient descent")
 parser.add_argument("--plot", default="river_routing.png")
 args = parser.parse_args()
+logging.basicConfig(format="  (%(message)s)")
+logging.getLogger("trisolve").setLevel(logging.INFO)  # The first run compiles, and says so.
 tensor = partial(torch.tensor, device=args.device)
 
 HOURS, WEIGHT, TRUTH, GUESS = 72, 0.1, 1.5, 0.5  # The celerities are in metres a second.

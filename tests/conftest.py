@@ -5,6 +5,7 @@ import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 
@@ -35,6 +36,12 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="emulate the large matrices too")
     parser.addoption("--no-pool", action="store_true", help="let a sanitizer see each array's ends")
     parser.addoption("--failures-at-once", action="store_true", help="print each as it happens")
+    parser.addoption(
+        "--small",
+        choices=["either", "packed", "direct"],
+        default="either",
+        help="how the CPU solves small triangles; by default each test's name decides",
+    )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -126,6 +133,14 @@ def small_heap():
     """Else each collection walks all of Numba, PyTorch and JAX, which takes a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def small_triangles(request, monkeypatch):
+    """Most tests' triangles are too small to be packed, so half of the tests pack them anyway."""
+    how = request.config.getoption("small")
+    if how == "packed" or (how == "either" and crc32(request.node.name.encode()) % 2):
+        monkeypatch.setattr("trisolve._backends.cpu.backend.FEWEST_PACKED", 0)
 
 
 @pytest.fixture

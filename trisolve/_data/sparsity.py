@@ -85,6 +85,11 @@ class Sparsity:
     def diagonal_offsets(self) -> Array:
         return self.indptr[1:] - 1 if self.lower else self.indptr[:-1]
 
+    @property
+    def diagonal_sources(self) -> Array:
+        """``diagonal_offsets`` in the dtype of a map, so that no other gather is compiled."""
+        return self.diagonal_offsets.astype(self.offset_dtype)
+
     def off_diagonal_counts(self) -> Array:
         return (self.indptr[1:] - self.indptr[:-1]).astype(np.int32) - 1
 
@@ -94,7 +99,7 @@ class Sparsity:
 
     def diagonal_by_rows_of_a(self) -> Array:
         """The offsets of the diagonal, in the order of A's rows."""
-        return self.by_rows_of_a(self.diagonal_offsets).astype(self.offset_dtype)
+        return self.by_rows_of_a(self.diagonal_sources)
 
     def entry(self, offset: int) -> tuple[int, int]:
         """The row and column in A."""

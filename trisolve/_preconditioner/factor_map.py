@@ -37,7 +37,7 @@ def nonzero_among(source: Source, offsets: Array) -> Answer:
 
 def _window(lower: Sparsity, upper: Sparsity) -> int:
     """A power of two above the entries of U that lie between a row and its oldest pivot."""
-    oldest = taken(upper.indptr, taken(lower.indices, lower.indptr[:-1]))
+    oldest = upper.indptr.take(lower.indices.take(lower.indptr[:-1]))
     return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
 
 
@@ -97,7 +97,13 @@ class FactorMap(NamedTuple):
     schedule: Schedule | None = None  # For a GPU's.
 
     @classmethod
-    def of(cls, source: Source, structure: Structure, recipe: Recipe, transposed: Callable[[], tuple[Sparsity, Array]] | None = None) -> "FactorMap":
+    def of(
+        cls,
+        source: Source,
+        structure: Structure,
+        recipe: Recipe,
+        transposed: Callable[[], tuple[Sparsity, Array]] | None = None,
+    ) -> "FactorMap":
         """The structure lies where A does. A's values are not read.
 
         ``transposed`` stands for that method of its L, for a caller that needs the result too.

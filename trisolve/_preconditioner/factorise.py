@@ -14,6 +14,7 @@ from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, ops_for
 from .._data.arrays import array_module, to_host
 from .._data.maps import EntryMap
+from .._data.progress import announce
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import Triangle
 from .._data.validation import few_entries, first_missing, working_dtype
@@ -95,7 +96,7 @@ def _unpacked(sparsity: Sparsity) -> Packing:
 
 
 def _finished(sparsity: Sparsity, data: Array, dtype: DType, rows: HostArray | None) -> Triangle:
-    ops, dtype, offsets = ops_for(data), working_dtype(dtype), sparsity.diagonal_offsets
+    ops, dtype, offsets = ops_for(data), working_dtype(dtype), sparsity.diagonal_sources
     data = ops.packed(data, dtype)
     if ops.has_nonfinite(data) or ops.has_zero(ops.gather(data, EntryMap(offsets), dtype)):
         data, offsets = to_host(data), to_host(offsets)
@@ -148,6 +149,7 @@ def factorise(
     source: Source, factor_map: FactorMap, recipe: Recipe, scale: bool, checks: Checks = NO_CHECKS
 ) -> Factors:
     """Return the factors where A lies, each in its sparsity's order; or raise a breakdown."""
+    announce(len(source.indices), "computing %s", recipe.title)
     factors = _attempt(source, factor_map, recipe, scale, checks)
     if recipe.precision is None:
         return factors

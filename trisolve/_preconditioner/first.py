@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.indexing import inverted, taken
+from .._data.progress import announce
 from .._data.sparsity import rows_of
 from .._solve.reading import Source
 from .._types import HostArray
@@ -93,6 +94,7 @@ class Prepared:
     def by_size(self, recipe: Recipe, ordering: str | HostArray | None, budget: Budget) -> First:
         """Raises ``TooFullError`` past the budget."""
         source, given = self._source, self.order(ordering)
+        announce(len(source.indices), "computing %s", recipe.title)
         order = np.arange(self.matrix.shape[0], dtype=np.int32) if given is None else given
         rows = order if self._rows is None else self._rows[order]
         if self.scales is None:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from .._data.indexing import largest_of, taken
+from .._data.progress import announce
 from .._solve.reading import Source
 from .._types import HostArray
 from ..kernels.cpu.matching import FREE, Costs, Duals, Pairs, augment, match_greedily
@@ -45,6 +46,7 @@ def _augment(matrix: Costs, pairs: Pairs, duals: Duals) -> int:
 
 def match(source: Source) -> Matching:
     """For a finite A on the host with no empty row or column. A stored zero is no entry."""
+    announce(len(source.indices), "matching rows to columns")
     n, sizes = len(source.indptr) - 1, np.abs(source.in_double())
     largest = np.log2(largest_of(sizes, source.indices, n))
     with np.errstate(divide="ignore"):

@@ -17,6 +17,7 @@ from .._data.arrays import array_module, like, on_device
 from .._data.formats import FLOAT64, limits, own_format, promote
 from .._data.indexing import taken
 from .._data.maps import EntryMap, located
+from .._data.progress import announce
 from .._data.sparsity import Sparsity, entry_at, rows_of
 from .._data.triangle import arrays_of, cut_triangle
 from .._solve.reading import Source
@@ -160,6 +161,8 @@ def _ic(task: Task) -> Result:
     both, tolerance = reading = recipe.reads_lower is None, _tolerance(task.source.dtype) / 2
     out, unseen = task.results(), _doubt_unseen(task, tolerance if both else None)
     for attempt, shift in enumerate(shifts_of(recipe)):
+        if attempt:
+            announce(len(task.source.indices), "factorising again with shift %g", shift)
         verdict = run_kernel(task, out, shift, reading, [unseen])
         if attempt == 0 and (verdict.doubt or unseen):
             refuse_incurable(task.source, recipe)

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.arrays import to_host
+from .._data.progress import announce
 from .._data.validation import as_permutation
 from .._solve.reading import Source
 from .._types import ArrayLike, HostArray
@@ -77,4 +78,5 @@ def order_of(
         return ordering
     if not pattern.shape[0]:
         return np.empty(0, np.int32)
+    announce(pattern.nnz, "finding the %s ordering", ordering)
     return ORDERINGS[ordering](pattern if symmetric else pattern + pattern.T)

@@ -39,7 +39,7 @@ def with_random_signs(units: Array) -> Array:
 def pivots_of(factors: Factors) -> Array:
     """U's diagonal, in double precision."""
     upper = factors.triangles[-1]
-    entries = EntryMap(upper.sparsity.diagonal_offsets.astype(upper.sparsity.offset_dtype))
+    entries = EntryMap(upper.sparsity.diagonal_sources)
     return ops_for(upper.data).gather(upper.data, entries, promote(upper.data.dtype, FLOAT64))
 
 

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from .._data.arrays import array_module, grown, like, on_device, packed
 from .._data.indexing import inverted
 from .._data.positions import Positions, cut_positions, sorted_positions
+from .._data.progress import announce
 from .._data.sparsity import Sparsity, rows_of
 from .._data.triangle import cut_triangle
 from .._solve.reading import Source
@@ -110,6 +111,7 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
     n, graph = transpose.shape[0], graph_of(transpose, order)
     limit, below = fill_limit(transpose.nnz, n), np.zeros(n, int)
     if fill:
+        announce(transpose.nnz, "finding the fill up to level %d", fill)
         symbolic.count_below(graph, below)
     levels, size = [min(fill, n)], -1
     while levels[0] > 2:

@@ -114,7 +114,10 @@ class Refactoriser:
 
     def load(self, factors: Factors, options: Options, is_first: bool) -> LoadedFactors:
         """Round factors for their plans, that of L^H included, so that no application waits."""
-        each, alone = zip(self._analyses, self._maps, factors.triangles, strict=False), not factors.upper
+        each, alone = (
+            zip(self._analyses, self._maps, factors.triangles, strict=False),
+            not factors.upper,
+        )
         steps = [
             partial(Values.from_triangle, analysis, None if is_first else maps, own, options, alone)
             for analysis, maps, own in each

@@ -4,7 +4,6 @@ Threads that race to build one each build the same, and one is kept: a lock woul
 child that is forked meanwhile. Call everything inside ``backend.active()``.
 """
 
-import logging
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -18,12 +17,12 @@ from .._backends.cpu.ops import HOST, HostOps
 from .._data.arrays import on_device, to_host
 from .._data.indexing import index_dtype, inverted
 from .._data.maps import EntryMap, composed, looked_up
+from .._data.progress import announce
 from .._data.sparsity import Sparsity
 from .._types import Array, DType
 from ..kernels.cpu.gather import invert
 
 Made = TypeVar("Made")
-log = logging.getLogger("trisolve.setup")
 
 
 class Target(NamedTuple):
@@ -141,7 +140,7 @@ class Analysis:
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
                 what = "the transpose of a triangle" if transpose else "a triangle"
-                log.debug("planning %s with %d entries for %s", what, sparsity.nnz, self.backend.name)
+                announce(sparsity.nnz, "planning %s for %s", what, self.backend.name)
                 with nullcontext() if waits else self.backend.setup_stream():
                     plan = where_room(partial(self.backend.plan, columns=columns), triangle()[0])
                 self._plans.setdefault(key, plan)

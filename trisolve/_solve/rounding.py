@@ -109,7 +109,7 @@ def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) 
 
 
 def _diagonal(triangle: Triangle, rounded: Rounded) -> Array:
-    entries = EntryMap(triangle.sparsity.diagonal_offsets)
+    entries = EntryMap(triangle.sparsity.diagonal_sources)
     return ops_for(rounded.data).gather(rounded.data, entries, rounded.data.dtype)
 
 

@@ -133,7 +133,7 @@ class Values:
     def diagonal(self) -> Array:
         """In double precision and before rounding, where the sparsity lies and in its order."""
         sparsity = self.analysis.sparsity
-        target = Target("pivots", lambda: sparsity.diagonal_offsets.astype(sparsity.offset_dtype))
+        target = Target("pivots", lambda: sparsity.diagonal_sources)
         return self._before_rounding(target, promote(self.dtype, FLOAT64))
 
     @property

@@ -23,7 +23,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def all_are_large(monkeypatch):
-    monkeypatch.setattr(backend, "PACKED_BLOCK_ENTRIES", 0)
+    monkeypatch.setattr(backend, "FEWEST_PACKED", 0)
 
 
 def assert_as_alone(solver, B, trans="N"):

@@ -21,7 +21,7 @@ from oracle import FORMATS, all_ones, assert_stable, dependants, widened
 from processes import python
 
 import trisolve
-from trisolve._backends.cpu import threads
+from trisolve._backends.cpu import cores, threads
 from trisolve._backends.cpu.threads import WORK_PER_THREAD, share, threads_for
 from trisolve.kernels.cpu.encode import FAR_APART
 
@@ -78,6 +78,7 @@ def test_the_columns_of_a_wide_b_are_split_without_changing_a_bit(columns, form)
 @pytest.fixture
 def many_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(cores, "quota", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
@@ -98,16 +99,16 @@ def test_the_default_follows_the_work_and_the_parallelism(build, default, of_eig
 
 
 @pytest.mark.parametrize(
-    ("setting", "cores"),
+    ("setting", "usable"),
     [("1", 1), (" 3 ", 3), ("4,2", 4), ("500", 64), ("", 64), ("0", 64), ("-2", 64), ("all", 64)],
 )
 def test_omp_num_threads_limits_the_default_alone(
-    setting, cores, many_cores, all_are_large, monkeypatch
+    setting, usable, many_cores, all_are_large, monkeypatch
 ):
     matrix = cases.red_black(800)
     default, chosen = (trisolve.TriangularSolver(matrix, threads=t) for t in (None, 5))
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert default.info["threads"] == threads_for(100) == cores
+    assert default.info["threads"] == threads_for(100) == usable
     assert chosen.info["threads"] == 5
 
 
@@ -129,13 +130,13 @@ def from_four_threads(observe):
 
 
 def test_helpers_follow_the_callers_affinity_as_it_changes():
-    cores = os.sched_getaffinity(0)
+    own = os.sched_getaffinity(0)
     try:
-        for allowed in {min(cores)}, {max(cores)}, cores:
+        for allowed in {min(own)}, {max(own)}, own:
             os.sched_setaffinity(0, allowed)
             assert from_four_threads(lambda: os.sched_getaffinity(0)) == [allowed] * 4
     finally:
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, own)
 
 
 def test_helpers_follow_the_callers_floating_point_mode_as_it_changes():

@@ -20,8 +20,8 @@ from trisolve._backends.cpu import backend, plan, threads, tilings
 from trisolve._data.sparsity import Sparsity
 from trisolve.kernels.cpu import encode
 from trisolve.kernels.cpu.ordering import levels_of
-from trisolve.kernels.cpu.planned import solve_by_ticket, solve_tiles
-from trisolve.kernels.cpu.tickets import DONE, NEXT
+from trisolve.kernels.cpu.planned import solve_tiles
+from trisolve.kernels.cpu.tickets import ALONE, DONE, NEXT
 from trisolve.kernels.cpu.tiles import CODE, TILE_COST
 
 SHAPES = {
@@ -35,6 +35,8 @@ SHAPES = {
 @pytest.fixture(autouse=True)
 def all_are_large(monkeypatch):
     monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
+    monkeypatch.setattr(backend, "FEWEST_PACKED", 0)
+    monkeypatch.setattr(plan, "FEWEST_PREFETCHED", 0)
 
 
 def mirrored(A, lower):
@@ -52,9 +54,8 @@ def tickets_of_rows(solver):
     tickets = np.full(n, -1)
     for ticket, tile in enumerate(packed.tickets[0]):
         x = all_ones("float64", (n,))
-        solve_tiles(
-            packed.tiles[tile : tile + 2], packed.lines, packed.code, values, np.ones(n), x, None
-        )
+        own = packed.tiles[tile : tile + 2], packed.lines, packed.code
+        solve_tiles(packed.tickets, ALONE, *own, values, np.ones(n), x, None)
         solved = bits(x) != bits(all_ones("float64", (1,)))
         assert (tickets[solved] == -1).all()
         tickets[solved] = ticket
@@ -111,14 +112,15 @@ class SlowThread:
     def __init__(self, waits):
         self.held, self.turns, self.waits = None, 0, waits
 
-    def __call__(self, queue, needs, progress, tiles, *arrays):
+    def __call__(self, tickets, progress, tiles, *arrays):
+        queue = tickets[0]
         if self.held is not None:
-            solve_tiles(tiles[queue[self.held] :][:2], *arrays)
+            solve_tiles(tickets, ALONE, tiles[queue[self.held] :][:2], *arrays)
             progress[DONE + self.held], self.held = 1, None
         if progress[NEXT] < len(queue):
             self.held, self.turns = progress[NEXT], self.turns + 1
             progress[NEXT] += 1
-        finished = solve_by_ticket(queue, needs * self.waits, progress, tiles, *arrays)
+        finished = solve_tiles(tickets * [[1], [self.waits]], progress, tiles, *arrays)
         return finished and self.held is None
 
 
@@ -128,12 +130,13 @@ def test_a_tile_waits_for_one_that_a_slow_thread_holds(name, waits, monkeypatch)
     """x starts as NaN, so a row that is read too soon spoils the result."""
     A, slow = SHAPES[name](), SlowThread(waits)
     b, x = A @ patterns.numbers(A.shape[0]), np.full(A.shape[0], np.nan)
-    monkeypatch.setattr(plan, "solve_by_ticket", slow)
+    expected = trisolve.TriangularSolver(A, threads=1) @ b
+    monkeypatch.setattr(plan, "solve_tiles", slow)
     monkeypatch.setattr(plan, "share", lambda work, threads: work())
     trisolve.TriangularSolver(A, threads=2).solve(b, out=x)
     if waits:
         assert slow.turns > 2
-        assert_array_equal(x, trisolve.TriangularSolver(A, threads=1) @ b)
+        assert_array_equal(x, expected)
     else:
         assert np.isnan(x).any()
 
@@ -142,8 +145,8 @@ def test_flags_are_stored_with_release_and_loaded_with_acquire():
     """x86 would hide weaker ones, so this reads the kernel's IR, compiled without the cache."""
     solver = trisolve.TriangularSolver(sp.eye_array(50_000), threads=2)
     solver @ np.ones(50_000)
-    fresh = numba.njit(solve_by_ticket.py_func)
-    fresh.compile(solve_by_ticket.signatures[0])
+    fresh = numba.njit(solve_tiles.py_func)
+    fresh.compile(solve_tiles.signatures[0])
     (code,) = fresh.inspect_llvm().values()
     orders = set(re.findall(r"(load|store) atomic i64.* (\w+), align", code))
     assert orders == {("load", "acquire"), ("store", "release")}

@@ -53,9 +53,12 @@ class CpuBackend(HostOps):
         return 1 if entries < FEWEST_SET_UP_TOGETHER else self._threads or usable_cores()
 
     def plan(self, sparsity: Sparsity, columns: int) -> Plan:
-        if columns == 1 and sparsity.nnz >= FEWEST_PACKED:
+        matrix = Compressed.of(sparsity)
+        if sparsity.nnz < FEWEST_PACKED:  # With SciPy's dtype it shares the one-shot call's kernel.
+            matrix = matrix._replace(indptr=matrix.indptr.astype(np.int32))
+        elif columns == 1:
             return PackedPlan.build(sparsity, choose(sparsity), self._threads)
-        return DirectPlan(Compressed.of(sparsity), self._threads, sparsity.permutation)
+        return DirectPlan(matrix, self._threads, sparsity.permutation)
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Choose the packed plan for few columns, unless packing would serve a single solve.

@@ -13,7 +13,9 @@ def _in_affinity() -> int:
         return len(os.sched_getaffinity(0))
     if sys.platform == "win32":
         own, every, this_process = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_void_p(-1)
-        ctypes.windll.kernel32.GetProcessAffinityMask(this_process, *map(ctypes.byref, (own, every)))
+        ctypes.windll.kernel32.GetProcessAffinityMask(
+            this_process, *map(ctypes.byref, (own, every))
+        )
         if own.value != every.value:  # A mask that excludes nothing still ends at 64 cores.
             return own.value.bit_count()
     return os.cpu_count() or 1

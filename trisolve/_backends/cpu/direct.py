@@ -33,9 +33,12 @@ class DirectPlan(Plan):
     def __init__(
         self, matrix: Compressed, threads: int | None, permutation: Permutation | None = None
     ) -> None:
-        self._matrix, self._threads, self._permutation = matrix, threads, permutation
-        upper, unit = None if matrix.lower else True, matrix.unit or None
+        self._by_rows, self._threads, self._permutation = matrix.by_rows, threads, permutation
+        upper, unit = None if matrix.lower else True, matrix.unit
         self._reading = matrix.indptr, matrix.indices, upper, unit, matrix.check, matrix.regular
+        self._kernel = partial(
+            solve_by_rows if matrix.by_rows else solve_by_columns, *self._reading
+        )
         self._pacers = Pacers()
 
     @property
@@ -51,13 +54,13 @@ class DirectPlan(Plan):
 
     def takes(self, route: Route) -> bool:
         """Whether it can solve by this route. CSC adds up in x, so x cannot be narrow."""
-        return self._matrix.by_rows or not route.rounds_x
+        return self._by_rows or not route.rounds_x
 
     def substitute(
         self, values: HostArray, b: HostArray, dtype: DType, out: Out = None
     ) -> HostArray:
         x = np.empty(b.shape, dtype) if out is None else out
-        if not self._matrix.by_rows:
+        if not self._by_rows:
             x[...] = b
         k = None if b.ndim == 1 or b.shape[-1] == 1 else b.shape[-1]
         solve = self._batch if b.ndim > 2 else self._columns
@@ -66,18 +69,16 @@ class DirectPlan(Plan):
         return x
 
     def _columns(self, values: HostArray, b: HostArray, x: HostArray, k: int | None) -> bool:
-        by_rows, n = self._matrix.by_rows, len(b)
-        kernel = solve_by_rows if by_rows else solve_by_columns
-        vectors = (b.ravel(), x.ravel()) if by_rows else (x.ravel(),)
         if k is None or k <= COLUMNS:
-            return kernel(*self._reading, values, *vectors, k, k or 1)
+            return self._kernel(values, b.ravel(), x.ravel(), k, k or 1)
+        return self._in_groups(values, b.ravel(), x.ravel(), k)
 
+    def _in_groups(self, values: HostArray, b: HostArray, x: HostArray, k: int) -> bool:
         def solve(first: int, stop: int) -> bool:
-            parts = (vector[first * COLUMNS :] for vector in vectors)
-            width = min(stop * COLUMNS, k) - first * COLUMNS
-            return kernel(*self._reading, values, *parts, k, width)
+            start, end = first * COLUMNS, min(stop * COLUMNS, k)
+            return self._kernel(values, b[start:], x[start:], k, end - start)
 
-        groups = -(-k // COLUMNS)
+        groups, n = -(-k // COLUMNS), len(b) // k
         work = len(values) * groups if len(values) >= THREADED_ROW * n else 0
         return self._in_ranges(solve, groups, work, (values.dtype, x.dtype, k))
 
@@ -87,7 +88,7 @@ class DirectPlan(Plan):
         which = np.broadcast_to(own, b.shape[:-2]).flatten()
         values = values.reshape(own.size, values.shape[-1])
         b, x = b.reshape(len(which), -1), x.reshape(len(which), -1)
-        by_rows, by_columns = (True, None) if self._matrix.by_rows else (None, True)
+        by_rows, by_columns = (True, None) if self._by_rows else (None, True)
         across = k is None and by_rows and len(which) >= FEWEST_ACROSS
 
         def solve(first: int, stop: int) -> bool:

@@ -4,6 +4,7 @@ A solve uses allocation, memset and trisolve's own kernels. Set-up also uses CuP
 integers and on double precision, since they flush float32's subnormals.
 """
 
+import logging
 import math
 import threading
 from collections import deque
@@ -32,6 +33,8 @@ _INSTALL = (
 )
 _LEGACY_STREAM = 1  # cudaStreamLegacy
 
+_log = logging.getLogger("trisolve.compile")
+
 Launch = Callable[..., None]
 
 
@@ -48,6 +51,7 @@ def _cupy() -> ModuleType:
 
 @cache
 def _module(spec: KernelSpec) -> "RawModule":
+    _log.info("compiling %s for the GPU, unless CuPy has kept it", spec.kernel)
     return _cupy().RawModule(code=spec.source(), options=COMPILE_OPTIONS)
 
 

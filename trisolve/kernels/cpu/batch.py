@@ -17,7 +17,7 @@ def solve_in_turn(
     indptr: Array,
     indices: Array,
     upper: bool | None,
-    unit: bool | None,
+    unit: bool,
     check: bool,
     regular: bool,
     data: Array,
@@ -36,7 +36,7 @@ def solve_in_turn(
             )
         if by_columns is not None:
             clean &= solve_by_columns(
-                indptr, indices, upper, unit, check, regular, values, x[i], k, width
+                indptr, indices, upper, unit, check, regular, values, b[i], x[i], k, width
             )
     return clean
 
@@ -46,7 +46,7 @@ def solve_across(
     indptr: Array,
     indices: Array,
     upper: bool | None,
-    unit: bool | None,
+    unit: bool,
     data: Array,
     which: Array,
     b: Array,
@@ -69,12 +69,12 @@ def solve_across(
             row = turn if lower else n - 1 - turn
             begin, end = word(indptr, row), word(indptr, row + 1)
             diagonal = end - 1 if lower else begin
-            stored = unit is None or (begin < end and word(indices, diagonal) == row)
+            stored = not unit or (begin < end and word(indices, diagonal) == row)
             totals = gather(b, row, vectors, b)
             for nth in range(end - begin - stored):
                 at = begin + nth if lower else end - 1 - nth
                 found = load(solved, word(indices, at) * WIDTH, b, WIDTH)
                 totals = minus_product(totals, gather(data, at, matrices, b), found)
-            if unit is None:
+            if not unit:
                 totals = divided(totals, gather(data, diagonal, matrices, b))
             scatter(x, row, vectors, publish(solved, row * WIDTH, totals))

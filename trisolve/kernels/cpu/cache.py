@@ -24,10 +24,10 @@ _VERSIONS = sys.version, np.__version__, numba.__version__, llvmlite.__version__
 _SETTINGS = "OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "LOOP_VECTORIZE", "SLP_VECTORIZE"
 
 
-def _read_sources(folder: Path) -> str | None:
+def _read_sources(package: Path) -> str | None:
     """A digest of a folder's Python files; None where they cannot be read, as in a zip file."""
     with suppress(OSError):
-        if paths := sorted(folder.glob("*.py")):
+        if paths := sorted(package.glob("*.py")):
             parts = (sha256(path.read_bytes()).digest() for path in paths)
             return sha256(b"".join(parts)).hexdigest()
     return None
@@ -36,7 +36,8 @@ def _read_sources(folder: Path) -> str | None:
 _imported_sources = cache(_read_sources)
 
 
-def _root() -> Path:
+def folder() -> Path:
+    """Where the entries are kept."""
     chosen = config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(chosen, "trisolve")
 
@@ -59,7 +60,7 @@ class KernelCache(caching.NullCache):
         settings = [getattr(config, name) for name in _SETTINGS]
         facts = self._module, self._name, signature, self._sources, _VERSIONS, processor, settings
         key = repr(facts).encode()
-        return _root() / f"{self._name}-{sha256(key).hexdigest()[:32]}", key
+        return folder() / f"{self._name}-{sha256(key).hexdigest()[:32]}", key
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()  # It defines the symbols that the code calls.

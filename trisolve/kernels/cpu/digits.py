@@ -26,19 +26,25 @@ def _rounded_part(value: float, digits: Digits) -> float:
     return value if abs(value) <= largest else value * np.inf
 
 
-def rounded(value: Any, digits: Digits | None) -> Any:
-    """To nearest even, with subnormals; each part of a complex number. For kernels only."""
+def _each_part(value: Any, digits: Digits) -> Any:
+    """``_rounded_part`` of a real number, or of both parts of a complex one."""
 
 
-@overload(rounded, jit_options={"forceinline": True, "_nrt": False}, strict=False)
-def _rounded(value: Any, digits: Any) -> Any:
-    if digits == types.none:
-        return lambda value, digits: value
+@overload(_each_part, jit_options={"forceinline": True, "_nrt": False}, strict=False)
+def _typed_each_part(value: Any, digits: Any) -> Any:
     if isinstance(value, types.Complex):
         return lambda value, digits: complex(
             _rounded_part(value.real, digits), _rounded_part(value.imag, digits)
         )
     return lambda value, digits: _rounded_part(value, digits)
+
+
+@helper
+def rounded(value: Any, digits: Digits | None) -> Any:
+    """To nearest even, with subnormals; each part of a complex number."""
+    if digits is None:
+        return value
+    return _each_part(value, digits)
 
 
 @helper

@@ -6,7 +6,7 @@ repairs the input or names the fault. b and x are row-major with ``k`` columns, 
 one, of which ``width`` are solved, with the lanes across them. x may be b.
 
 ``index ^ flip`` is an index's rank, which grows in the order of substitution, so lower and upper
-share one loop. ``upper`` and ``unit`` are None or True, so that each gets its own machine code.
+share one loop. ``upper`` is None or True, so that each side gets its own machine code.
 Along a chain, the value that the next row needs stays in a register.
 """
 
@@ -42,7 +42,7 @@ def solve_by_rows(
     indptr: Array,
     indices: Array,
     upper: bool | None,
-    unit: bool | None,
+    unit: bool,
     check: bool,
     regular: bool,
     data: Array,
@@ -80,7 +80,7 @@ def solve_by_rows(
             if other >= after or (check and is_nonzero(value)):
                 return False
             after = other
-        if unit is None and not is_nonzero(diagonal) and regular:
+        if not unit and not is_nonzero(diagonal) and regular:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column
@@ -102,7 +102,7 @@ def solve_by_rows(
                 found = load_columns(x, (other ^ flip) * stride + column, b, live)
                 totals = minus_product(totals, load(data, at, b, 1), found)
                 at, before = at + step, other
-            totals = divided(totals, diagonal) if unit is None else totals
+            totals = totals if unit else divided(totals, diagonal)
             last = publish_columns(x, row * stride + column, totals, live)
     return True
 
@@ -112,15 +112,16 @@ def solve_by_columns(
     indptr: Array,
     indices: Array,
     upper: bool | None,
-    unit: bool | None,
+    unit: bool,
     check: bool,
     regular: bool,
     data: Array,
+    _: Array,
     x: Array,
     k: int | None,
     width: int,
 ) -> bool:
-    """x[j] /= a[j, j], then x[i] -= a[i, j] x[j], for CSC. x starts as b."""
+    """x[j] /= a[j, j], then x[i] -= a[i, j] x[j], for CSC. x starts as b, which is not read."""
     n, lower = indptr.size - 1, upper is None
     flip, first, step = (0, 0, 1) if lower else (-1, -n, -1)
     stride, columns = (1, 1) if k is None else (k, width)
@@ -149,12 +150,12 @@ def solve_by_columns(
             if other <= before or (check and is_nonzero(value)):
                 return False
             before = other
-        if unit is None and not is_nonzero(diagonal) and regular:
+        if not unit and not is_nonzero(diagonal) and regular:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column
             solved = following if carried else load_columns(x, row * stride + column, x, live)
-            solved = divided(solved, diagonal) if unit is None else solved
+            solved = solved if unit else divided(solved, diagonal)
             publish_columns(x, row * stride + column, solved, live)
             at, before = start, rank
             carried = (

@@ -133,7 +133,7 @@ def words(builder: Builder, code: Value, at: Value) -> ir.Value:
 
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
 def joined_words(builder: Builder, code: Value, at: Value) -> ir.Value:
-    """``words``, loaded 64 little-endian bits at a time, since loads are what a gather waits for."""
+    """``words``, loaded 64 little-endian bits at a time, since a gather waits for its loads."""
     bits, found = code.kind.dtype.bitwidth, []
     for lane in range(0, WIDTH, 64 // bits):
         address = address_of(builder, code, builder.add(at.ir, I64(lane)), I64)

@@ -17,6 +17,23 @@ log = logging.getLogger("trisolve.compile")
 
 # They serve closures and array expressions, which no kernel has.
 _UNUSED_PASSES = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
+_WRAPPER = "wrapper"  # Numba's name for its module.
+
+
+class _KernelLibrary(codegen.JITCodeLibrary):
+    """The wrapper that Python calls only unpacks the arguments, so it is left unoptimised."""
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if module.name == _WRAPPER and not function.is_declaration:
+                function.attributes.add("noinline")
+                function.attributes.add("optnone")
+        super().add_ir_module(module)
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+        if module.name != _WRAPPER:
+            super()._optimize_functions(module)
 
 
 class _HelperLibrary(codegen.JITCodeLibrary):
@@ -40,7 +57,9 @@ class KernelPipeline(_Pipeline):
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         name, start, collects = function.__name__, perf_counter(), gc.isenabled()
-        log.info("compiling the CPU kernel %s, for this and later processes", name)
+        log.info("compiling %s for the CPU", name)
+        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), name)
+        self.state.library.enable_object_caching()
         gc.disable()  # Its many small objects would make Python walk the whole heap, repeatedly.
         try:
             return super().compile_extra(function)

@@ -30,7 +30,14 @@ def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> in
 
 @helper
 def _solve_in_turn(
-    tiles: Array, first: int, stop: int, lines: Array, code: Array, values: Array, b: Array, x: Array
+    tiles: Array,
+    first: int,
+    stop: int,
+    lines: Array,
+    code: Array,
+    values: Array,
+    b: Array,
+    x: Array,
 ) -> None:
     """Each kind of slice has a loop of its own, in which it has the registers to itself."""
     start, final = tiles[first, LINES], tiles[stop, LINES] - 1

@@ -1,0 +1,91 @@
+"""Threads share a preconditioner's set-up, and change neither its bits nor its errors."""
+
+import threading
+from functools import partial
+
+import cases
+import numpy as np
+import patterns
+import pytest
+from numpy.linalg import LinAlgError
+from numpy.testing import assert_array_equal
+
+import trisolve
+from trisolve._backends.cpu import backend, threads
+from trisolve._data.sparsity import Sparsity
+
+A = cases.poisson(30, 2)
+BUILDERS = {
+    "ic0": trisolve.ic0,
+    "ilu0": trisolve.ilu0,
+    "ssor": trisolve.ssor,
+    "chosen": trisolve.preconditioner,
+    "rounded": partial(trisolve.ic, fill=1, ordering="rcm", storage="float16"),
+    "given": lambda A, **options: trisolve.from_factors(trisolve.ic0(A).L, **options),
+}
+
+
+@pytest.fixture(autouse=True)
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(backend, "FEWEST_SET_UP_TOGETHER", 0)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_the_bits_do_not_depend_on_the_threads(name):
+    b = patterns.numbers(A.shape[0])
+    alone, *others = (BUILDERS[name](A, threads=count) for count in (1, 2, 3, 8))
+    for M in others:
+        assert_array_equal([M @ b, M.T @ b], [alone @ b, alone.T @ b])
+        assert M.info["instability"] == alone.info["instability"]
+
+
+def test_the_plans_are_made_while_the_factorisation_runs(monkeypatch):
+    """They have to meet."""
+    meeting, plan = threading.Barrier(3, timeout=60), backend.CpuBackend.plan
+    factorise = trisolve._preconditioner.builders.factorise
+
+    def after_meeting(function):
+        return lambda *arguments, **named: (meeting.wait(), function(*arguments, **named))[1]
+
+    monkeypatch.setattr(backend.CpuBackend, "plan", after_meeting(plan))
+    monkeypatch.setattr("trisolve._preconditioner.builders.factorise", after_meeting(factorise))
+    assert trisolve.ilu0(A, threads=3).info["instability"] < 1
+
+
+def test_one_thread_starts_no_helper_and_transposes_once(monkeypatch):
+    calls, transposed = [], Sparsity.transposed
+    monkeypatch.setattr(threads, "share", lambda *_: calls.append("shared"))
+    monkeypatch.setattr(Sparsity, "transposed", lambda own: (calls.append("T"), transposed(own))[1])
+    trisolve.ic0(A, threads=1) @ np.ones(A.shape[0])
+    assert calls == ["T"]
+
+
+def test_a_breakdown_has_the_same_words():
+    messages = set()
+    for count in 1, 3:
+        with pytest.raises(LinAlgError) as caught:
+            trisolve.ic0(-A, threads=count)
+        messages.add(str(caught.value))
+    assert len(messages) == 1
+
+
+def test_of_two_errors_that_of_the_first_task_is_raised_though_it_comes_last():
+    failed = threading.Event()
+
+    def first():
+        assert failed.wait(60)
+        raise IndexError
+
+    def second():
+        failed.set()
+        raise KeyError
+
+    with pytest.raises(IndexError):
+        threads.together([first, second], 2)
+
+
+def test_a_helper_has_the_callers_error_state():
+    meeting = threading.Barrier(2, timeout=60)
+    with np.errstate(over="ignore"):
+        found = threads.together([lambda: (meeting.wait(), np.geterr()["over"])[1]] * 2, 2)
+    assert found == ["ignore"] * 2
