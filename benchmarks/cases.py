@@ -121,6 +121,22 @@ def generated(toy=False):
     }
 
 
+def mid_size(toy=False):
+    """Name -> builder, for triangles of 10^4 to 400,000 rows. Most of them fit a cache."""
+    shapes = {
+        "2-D 5-point {}^2": (partial(grid, dimensions=2), 100, 316, 600),
+        "3-D 7-point {}^3": (partial(grid, dimensions=3), 22, 46, 71),
+        "3-D 27-point {}^3": (box_stencil, 30, 60),
+        "red-black {}^2": (red_black, 316),
+        "random {:,}": (random_triangle, 10**5),
+    }
+    return {
+        name.format(size): partial(build, 6 if toy else size)
+        for name, (build, *sizes) in shapes.items()
+        for size in sizes
+    }
+
+
 def convection(side):
     """Diffusion and an upwind flow along the diagonal of a cube, at a cell Peclet number of 1/2."""
     line = sp.diags_array([-1.5, 2.5, -1.0], offsets=[-1, 0, 1], shape=(side, side))

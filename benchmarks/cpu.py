@@ -1,6 +1,7 @@
 """The CPU back end, through the public interface, against MKL and SciPy in the same run."""
 
 from functools import partial
+from itertools import chain
 
 import cases
 import mkl_peer
@@ -14,6 +15,7 @@ import trisolve
 from trisolve._backends.cpu.cores import usable_cores
 
 COLUMNS, SPARSE_COLUMNS = 16, 64
+MID_SIZE = 400_000  # Rows.
 
 
 def compare(matrix, b, calls, yardsticks, seconds, rounds=5):
@@ -144,14 +146,21 @@ def main(arguments=None):
     parser.add_argument("--seconds", type=float, default=2.0, help="for each comparison")
     args = parser.parse_args(arguments)
     rows = []
-    for name, matrix in cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]):
+    mid_size = []
+    for name, matrix in chain(
+        cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]),
+        ((name, build()) for name, build in cases.mid_size(args.toy).items()),
+    ):
         rows.append({"case": name, **measure(matrix, args.seconds)})
+        mid_size += [rows[-1]["MKL"]] * (matrix.shape[0] <= MID_SIZE)
         print(report.table(rows[-1:]).splitlines()[-1], flush=True)
     machine, ratios = report.machine(), [c for c in list(rows[0])[2:] if c != "threads"]
     text = (
         f"`python benchmarks/cpu.py{report.option(args)}` on {machine}. "
         "docs/performance.md explains the columns.\n\n"
         f"{report.table(report.with_means(rows, ratios))}\n"
+        f"Up to {MID_SIZE:,} rows, the column MKL has a mean of "
+        f"{report.geometric_mean(mid_size):.2f}, and at least {min(mid_size):.2f}.\n\n"
         f"A 10 x 10 `solve` takes {tiny_overhead(args.seconds):.2f} of the time of `L @ b`.\n\n"
         f"`solve_sparse` for {SPARSE_COLUMNS} columns of an inverse:\n\n"
         f"{report.table([*sparse_columns(args.toy, args.seconds)])}"

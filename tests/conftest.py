@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from zlib import crc32
@@ -19,6 +20,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_ENABLE_X64", "1")
 
 HAS_CUDA_TOOLS = bool(find_spec("cupy") and shutil.which("g++"))
+SAMPLED_CASES = 3
 OPT_IN = {
     "gpu",
     "matrices",
@@ -28,6 +30,8 @@ OPT_IN = {
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every test, not a sample")
+    parser.addoption("--sample", action="store_true", help="sample even tests that were named")
     parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the emulator")
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to test on")
     parser.addoption("--campaign", type=int, default=40, help="the number of seeded random cases")
@@ -74,7 +78,8 @@ def pytest_configure(config):
 
 
 def pytest_report_header(config):
-    return f"devices: cpu, {'a real GPU' if config.getoption('gpu') else 'an emulated GPU'}"
+    lines = [f"devices: cpu, {'a real GPU' if config.getoption('gpu') else 'an emulated GPU'}"]
+    return lines + ["a sample of the tests; --all runs every one"] * is_sampled(config)
 
 
 def pytest_generate_tests(metafunc):
@@ -93,6 +98,22 @@ def pytest_itemcollected(item):
         item.add_marker("cuda_tools")
 
 
+def is_sampled(config):
+    """Whoever chooses tests, by a path or an option, gets all that they chose."""
+    option, has_paths = config.option, config.args_source == config.ArgsSource.ARGS
+    chosen = option.keyword or option.markexpr or any(getattr(option, name) for name in OPT_IN)
+    return option.sample or not (option.all or has_paths or chosen)
+
+
+def sample_of(items):
+    """A few cases of each test on each device. A checksum spreads them over its parameters."""
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: (crc32(item.name[::-1].encode()), item.nodeid)):
+        if not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0], bool(item.get_closest_marker("cuda"))].append(item)
+    return {item for own in cases.values() for item in own[:SAMPLED_CASES]}
+
+
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         marks = {mark.name for mark in item.iter_markers()}
@@ -103,8 +124,10 @@ def pytest_collection_modifyitems(config, items):
         too_slow = {"large", "cuda_tools"} <= marks and not config.getoption("large")
         return not too_slow and all(config.getoption(mark) for mark in marks & OPT_IN)
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    kept = set(filter(applies, items))
+    kept = sample_of(kept) if is_sampled(config) else kept
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = (item for item in items if item in kept)
 
 
 def pytest_runtest_setup(item):
@@ -138,7 +161,7 @@ def small_heap():
 @pytest.fixture(autouse=True)
 def small_triangles(request, monkeypatch):
     """Most tests' triangles are too small to be packed, so half of the tests pack them anyway."""
-    how = request.config.getoption("small")
+    how = "direct" if request.node.get_closest_marker("as_shipped") else request.config.option.small
     if how == "packed" or (how == "either" and crc32(request.node.name.encode()) % 2):
         monkeypatch.setattr("trisolve._backends.cpu.backend.FEWEST_PACKED", 0)
 

@@ -20,7 +20,6 @@ from scipy.sparse.linalg import cg
 import trisolve
 
 from ._backends.cpu.cores import usable_cores
-from ._backends.cuda.runtime import NoGpuError, find_gpu
 from ._data.arrays import to_host
 from ._types import HostArray, Matrix
 from .kernels.cpu.cache import folder
@@ -78,15 +77,15 @@ def _checks(device: str) -> Iterator[tuple[str, Callable[[], bool]]]:
 def _devices() -> Iterator[tuple[str, str]]:
     yield "cpu", f"{platform.machine()}, usable cores: {usable_cores()}; kernels in {folder()}"
     try:
-        cupy = find_gpu(None).cupy
-    except NoGpuError as error:
-        print(f"no GPU: {error}")
-        return
-    runtime = cupy.cuda.runtime
-    for ordinal in range(runtime.getDeviceCount()):
-        name = runtime.getDeviceProperties(ordinal)["name"].decode()
+        cupy = import_module("cupy")
+        runtime = cupy.cuda.runtime
         versions = f"CuPy {cupy.__version__}, driver {runtime.driverGetVersion()}"
-        yield f"cuda:{ordinal}", f"{name}, {versions}"
+        names = [runtime.getDeviceProperties(n)["name"] for n in range(runtime.getDeviceCount())]
+    except (ImportError, RuntimeError) as error:
+        print(f"no GPU ({error}); one needs a driver, and the extra [cuda12] or [cuda13]")
+        return
+    for ordinal, name in enumerate(names):  # One that cannot be used fails its checks.
+        yield f"cuda:{ordinal}", f"{name.decode()}, {versions}"
 
 
 class _Dots(logging.Handler):

@@ -79,6 +79,7 @@ def all_of(M):
     return [M, M.T, M.H, M.T.H, *M.split(), M.split()[1].T]
 
 
+@pytest.mark.as_shipped
 @pytest.mark.parametrize("name", BUILDS)
 def test_solve_sparse_gives_the_dense_solve_on_the_rows_that_are_reached(device, name):
     """The CPU adds up a small block in the same order, so even the bits agree."""
@@ -92,6 +93,7 @@ def test_solve_sparse_gives_the_dense_solve_on_the_rows_that_are_reached(device,
             assert X.nnz == np.count_nonzero(dense)
 
 
+@pytest.mark.as_shipped
 @pytest.mark.parametrize("b", ["float64", "complex64", "float16", "int8"])
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
 def test_solve_sparse_rounds_as_solve_does(precision, b):

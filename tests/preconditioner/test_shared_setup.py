@@ -1,6 +1,9 @@
 """Threads share a preconditioner's set-up, and change neither its bits nor its errors."""
 
+import gc
 import threading
+import weakref
+from contextlib import suppress
 from functools import partial
 
 import cases
@@ -13,6 +16,7 @@ from numpy.testing import assert_array_equal
 import trisolve
 from trisolve._backends.cpu import backend, threads
 from trisolve._data.sparsity import Sparsity
+from trisolve.kernels.cpu.jit import COMPILER_LOCKS
 
 A = cases.poisson(30, 2)
 BUILDERS = {
@@ -89,3 +93,44 @@ def test_a_helper_has_the_callers_error_state():
     with np.errstate(over="ignore"):
         found = threads.together([lambda: (meeting.wait(), np.geterr()["over"])[1]] * 2, 2)
     assert found == ["ignore"] * 2
+
+
+@pytest.mark.parametrize("lock", COMPILER_LOCKS, ids=["LLVM's", "Numba's"])
+def test_an_interrupt_that_leaves_a_compilers_lock_held_strands_no_helper(lock):
+    caller, meeting, had_it = threading.get_ident(), threading.Barrier(2, timeout=60), []
+
+    def work():
+        if threading.get_ident() == caller:
+            lock.acquire()
+            meeting.wait()
+            raise KeyboardInterrupt
+        meeting.wait()
+        had_it.append(lock.acquire(timeout=60) and lock.release() is None)
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.share(work, 2)
+    assert had_it == [True]
+
+
+@pytest.mark.parametrize("lock", COMPILER_LOCKS, ids=["LLVM's", "Numba's"])
+def test_a_caller_that_holds_a_compilers_lock_works_alone_and_keeps_it(lock, monkeypatch):
+    monkeypatch.setattr(threads, "_pool", None)
+    with lock:
+        assert threads.together([threading.get_ident] * 2, 2) == [threading.get_ident()] * 2
+
+
+def test_two_errors_leave_no_cycle_that_holds_the_tasks_arrays():
+    meeting, arrays = threading.Barrier(2, timeout=60), []
+
+    def fail():
+        arrays.append(weakref.ref(own := np.ones(9)))
+        meeting.wait()
+        raise OverflowError(len(own))
+
+    gc.disable()
+    try:
+        with suppress(OverflowError):
+            threads.together([fail, fail], 2)
+        assert [array() for array in arrays] == [None, None]
+    finally:
+        gc.enable()

@@ -21,6 +21,8 @@ import precision
 import pytest
 import scaling
 import scipy.io
+import startup
+import threads
 import updates
 from isolation import isolated, watched
 
@@ -210,6 +212,8 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
         (scaling, 4),
         (updates, 13),
         (precision, 8),
+        (threads, 5),
+        (startup, 1),
         pytest.param(gpu_setup, 12, marks=pytest.mark.cuda_tools),
         pytest.param(launch, 4, marks=pytest.mark.cuda_tools),
     ],

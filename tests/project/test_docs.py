@@ -78,6 +78,33 @@ def test_a_pages_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_name_headings_that_exist(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)", page.read_text()):
+        titles = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readme_quotes_the_real_wait_and_publish():
+    def lines(text):
+        return "\n".join(map(str.strip, text.splitlines()))
+
+    wait, publish = re.findall(r"^```cpp\n(.*?)^```", PAGES[0].read_text(), re.S | re.M)
+    source = lines((ROOT / "trisolve/kernels/cuda/sentinel.cuh").read_text())
+    assert lines(wait) in source
+    assert lines(publish) in source
+
+
+def test_the_api_page_is_up_to_date_and_has_every_name():
+    """If this fails, run ``python docs/make_api.py``."""
+    pytest.importorskip("torch")
+    pytest.importorskip("jax")
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert page == (ROOT / "docs/api.md").read_text("utf-8")
+    bound = [f"{own}.{name}" for own in ("torch", "jax") for name in getattr(trisolve, own).__all__]
+    assert sorted(re.findall(r"^### (.*)", page, re.M)) == sorted(trisolve.__all__ + bound)
+
+
 @pytest.fixture
 def example(monkeypatch, tmp_path, capsys):
     def run(name, *arguments):
@@ -94,7 +121,7 @@ def test_the_quickstart_solves_a_million_rows(example, monkeypatch):
     monkeypatch.setattr("trisolve._backends.cuda.backend.find_gpu", no_gpu)
     output = example("quickstart.py")
     assert "1,000,000 rows" in output
-    errors = [float(error) for error in re.findall(r"backward error (\S+)", output)]
+    errors = [float(error) for error in re.findall(r"backward error (\d\S+)", output)]
     assert len(errors) == 3
     assert max(errors) <= 7 * np.finfo(float).eps
 

@@ -1,4 +1,4 @@
-"""The options with which ``.ci/gpu`` runs pytest, so that a short time on a GPU is not wasted."""
+"""The options of pytest that make a short run count: the README's, and those of ``.ci/gpu``."""
 
 import shutil
 from pathlib import Path
@@ -15,6 +15,17 @@ def test_first():
 
 def test_second():
     os._exit(1)
+"""
+MANY = """
+import pytest
+
+@pytest.mark.parametrize("case", range(50))
+def test_often(case): pass
+
+def test_once(): pass
+
+@pytest.mark.slow
+def test_slow(): pass
 """
 
 
@@ -36,3 +47,15 @@ def test_no_stream_is_held_up_without_the_pool(cuda):
     collect = "-m", "pytest", "--gpu", "--collect-only", "-q", "solve/test_pattern.py"
     for options in [], ["--no-pool"]:
         assert ("is_held_up" in python(*collect, *options, cwd=TESTS)) == (not options)
+
+
+def test_the_sample_has_a_few_cases_of_each_test_and_a_choice_gets_all(tmp_path):
+    shutil.copy(TESTS / "conftest.py", tmp_path)
+    (tmp_path / "test_many.py").write_text(MANY)
+
+    def collected(*options):
+        output = python("-m", "pytest", "--collect-only", "-q", *options, cwd=tmp_path)
+        return [output.count(f"test_many.py::test_{name}") for name in ("often", "once", "slow")]
+
+    assert collected() == collected("--sample", ".") == [3, 1, 0]
+    assert collected("--all") == collected(".") == collected("-k", "many") == [50, 1, 1]

@@ -3,6 +3,7 @@
 import gc
 import logging
 import re
+import sys
 import tomllib
 from pathlib import Path
 
@@ -65,10 +66,7 @@ def test_compiling_leaves_the_collector_as_it_was_even_if_it_fails(collects):
 
 @pytest.fixture
 def without_gpu(monkeypatch):
-    def refuse(_):
-        raise NoGpuError("there is none here")
-
-    monkeypatch.setattr(command, "find_gpu", refuse)
+    monkeypatch.setitem(sys.modules, "cupy", None)
 
 
 def test_the_command_names_the_versions_and_passes_its_checks(without_gpu, capsys):
@@ -76,7 +74,7 @@ def test_the_command_names_the_versions_and_passes_its_checks(without_gpu, capsy
     output = capsys.readouterr().out
     assert f"trisolve {trisolve.__version__}," in output
     assert f"numpy {np.__version__}," in output
-    assert "no GPU: there is none here" in output
+    assert "no GPU (" in output
     assert len(re.findall(r"cpu: solves in b?float\d+ \.* ok", output)) == 4
 
 
@@ -88,6 +86,15 @@ def test_the_command_checks_each_format_on_each_gpu(cuda, capsys, monkeypatch):
     assert command.main([]) == 0
     passed = re.findall(r"(cuda:\d+): solves in (\w+) \.* ok", capsys.readouterr().out)
     assert len({*passed}) == 4 * cupy.cuda.runtime.getDeviceCount()
+
+
+def test_a_gpu_that_cannot_compile_fails_its_checks(cuda, capsys, monkeypatch):
+    def refuse(_):
+        raise NoGpuError("kernels cannot be compiled")
+
+    monkeypatch.setattr("trisolve._backends.cuda.backend.find_gpu", refuse)
+    assert command.main([]) == 1
+    assert "kernels cannot be compiled" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("verdict", ["WRONG", "FAILED"])

@@ -133,7 +133,9 @@ def test_the_cpu_reaches_rows_times_columns_past_2_31(form):
     vectors = [np.empty(3 * k, np.float32) for _ in range(2 if form == "csr" else 1)]
     vectors[0].reshape(3, k)[:, :16] = 1
     solve = cpu_direct.solve_by_rows if form == "csr" else cpu_direct.solve_by_columns
-    assert solve(A.indptr, A.indices, None, None, True, True, A.data, *vectors, k, 16)
+    assert solve(
+        A.indptr, A.indices, None, False, True, True, A.data, vectors[0], vectors[-1], k, 16
+    )
     assert_array_equal(vectors[-1].reshape(3, k)[:, 15], [1, 2, 3])
 
 

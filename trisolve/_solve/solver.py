@@ -54,8 +54,8 @@ class TriangularSolver(Inverse):
     device : {"cpu", "cuda", "cuda:N", "auto"}, optional
         By default, where A lives. Only "auto" falls back to the CPU.
     threads : int, optional
-        The most CPU threads to use. By default as many as pay, within the caller's affinity and
-        ``OMP_NUM_THREADS``. The result does not depend on it.
+        The most CPU threads to use. By default as many as prove to pay, within the affinity, a
+        container's quota and ``OMP_NUM_THREADS``. The result does not depend on it.
 
     Raises
     ------

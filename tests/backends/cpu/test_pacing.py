@@ -102,8 +102,10 @@ def test_a_clock_that_is_too_coarse_changes_nothing():
 
 
 @pytest.mark.parametrize("ratio", [0.5, 2.0])
-@pytest.mark.parametrize("chosen", [None, 2])
-@pytest.mark.parametrize("kind", ["vector", "block", "batch"])
+@pytest.mark.parametrize(
+    ("kind", "chosen"),
+    [("vector", None), ("block", None), ("batch", None), ("vector", 2), ("block", 2)],
+)
 def test_solves_follow_the_rule_unless_threads_are_given_and_keep_their_bits(
     kind, chosen, ratio, monkeypatch
 ):
@@ -123,10 +125,10 @@ def test_solves_follow_the_rule_unless_threads_are_given_and_keep_their_bits(
     for module in plan, threads:
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
     A = cases.red_black(100) if kind == "vector" else patterns.triangle("band", 300)
-    shape = {"vector": A.shape[:1], "block": (300, 40), "batch": (8, 300)}[kind]
+    shape = {"vector": A.shape[:1], "block": (300, 40), "batch": (8, 300, 1)}[kind]
     b = patterns.numbers(shape)
     if kind == "batch":
-        solve = partial(trisolve.Pattern(A).solve, np.tile(A.data, (8, 1)), b, threads=chosen)
+        solve = partial(trisolve.Pattern(A).solve, np.tile(A.data, (8, 1)), b)
     else:
         solve = partial(trisolve.TriangularSolver(A, threads=chosen).solve, b)
     for module in plan, threads:

@@ -8,13 +8,9 @@ from numpy.testing import assert_array_equal
 from oracle import assert_stable
 
 import trisolve
-from trisolve._backends.cpu import backend
 from trisolve._backends.cpu.backend import FEWEST_PACKED
 
-
-@pytest.fixture(autouse=True)
-def as_shipped(monkeypatch):
-    monkeypatch.setattr(backend, "FEWEST_PACKED", FEWEST_PACKED)
+pytestmark = pytest.mark.as_shipped
 
 
 @pytest.mark.parametrize(

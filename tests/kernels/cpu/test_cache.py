@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import install, python
 
+pytestmark = pytest.mark.slow  # Each test starts processes that compile.
+
 PRELUDE = """
 import numpy as np, trisolve
 from numba.core import event

@@ -121,6 +121,7 @@ def check_machine_code(spec, architecture, ptx, sass):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("third", range(3))
+@pytest.mark.slow
 def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     third, architecture, subtests
 ):

@@ -26,7 +26,7 @@ def _quota_of(group: Path) -> float:
     for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
         with suppress(OSError, ValueError):  # "max" and -1 stand for no quota.
             allowed, period = map(int, " ".join((group / n).read_text() for n in names).split())
-            if allowed > 0:
+            if allowed > 0 < period:
                 return allowed / period
     return sys.maxsize
 

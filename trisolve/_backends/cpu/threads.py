@@ -12,6 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from ...kernels.cpu.jit import COMPILER_LOCKS
 from .cores import usable_cores
 from .float_mode import FloatMode
 
@@ -107,13 +108,21 @@ if hasattr(os, "register_at_fork"):  # A forked child inherits the pool but not 
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
+def _release_compiler() -> None:
+    """An interrupt can leave this thread with the compiler's locks, for which a helper may wait."""
+    for lock in COMPILER_LOCKS:
+        while lock._is_owned():
+            lock.release()
+
+
 def share(work: Callable[[], None], threads: int) -> None:
     """Call ``work`` here and on up to ``threads - 1`` helpers, and wait for those that started.
 
     ``work`` takes tickets until none is left, so the caller alone is enough to finish it. Once this
     has returned or raised, no helper is at work: an interrupt waits for them too.
     """
-    if sys.is_finalizing():  # No helper runs any more.
+    # Either no helper runs any more, or one that needs a kernel would wait for this thread.
+    if sys.is_finalizing() or any(lock._is_owned() for lock in COMPILER_LOCKS):
         work()
         return
     job, interrupt = _Job(work, min(threads, MAX_THREADS) - 1), None
@@ -123,6 +132,7 @@ def share(work: Callable[[], None], threads: int) -> None:
     finally:
         while True:  # Not inside ``close``: an interrupt can also arrive as a function is entered.
             try:
+                _release_compiler()
                 job.close()
                 break
             except BaseException as error:
@@ -155,9 +165,12 @@ def together(tasks: Sequence[Callable[[], Result]], threads: int) -> list[Result
         finally:
             waiting.clear()  # After an error or an interrupt, no other task starts.
 
-    share(take_tasks, threads)
-    if errors:
-        raise errors.pop(min(errors))
+    try:
+        share(take_tasks, threads)
+        if errors:
+            raise errors[min(errors)]
+    finally:
+        errors.clear()  # Their tracebacks lead back here, and to the tasks' arrays.
     return results
 
 

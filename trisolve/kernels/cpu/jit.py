@@ -19,10 +19,12 @@ from .pipelines import KernelPipeline, compile_helper
 # Kernels allocate nothing, so they need no reference counts (_nrt); that shortens compilation.
 _FLAGS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
+COMPILER_LOCKS = ffi.lib._lock._lock, global_compiler_lock._lock
+
 # A fork waits for the compiler's locks, since the child lacks the thread that would release them.
 # They are taken in the reverse of this order, which is Numba's own.
 if hasattr(os, "register_at_fork"):
-    for _lock in ffi.lib._lock._lock, global_compiler_lock._lock:
+    for _lock in COMPILER_LOCKS:
         os.register_at_fork(
             before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
         )

@@ -60,8 +60,8 @@ class KernelPipeline(_Pipeline):
         log.info("compiling %s for the CPU", name)
         self.state.library = _KernelLibrary(self.state.targetctx.codegen(), name)
         self.state.library.enable_object_caching()
-        gc.disable()  # Its many small objects would make Python walk the whole heap, repeatedly.
         try:
+            gc.disable()  # Numba's many objects would make Python walk the whole heap repeatedly.
             return super().compile_extra(function)
         finally:
             if collects:
