@@ -23,7 +23,7 @@ def busy_core():
 
 
 def in_a_loop(A, M, b, steps):
-    time.sleep(0.2)  # BLAS's threads fall asleep.
+    time.sleep(0.15)  # BLAS's threads fall asleep.
     return sum(report.timed(lambda: M @ b)[0] for _ in range(steps))
 
 
@@ -49,17 +49,18 @@ SETTINGS = {
 
 
 def measure(A, steps, rounds):
-    """Each setting has a new M, which has to find out what its helpers are worth."""
+    """Each run has a new M, which has to find out what its helpers are worth."""
     b, row = cases.right_hand_side(A), {}
     if not np.array_equal(trisolve.ic0(A) @ b, trisolve.ic0(A, threads=1) @ b):
         raise RuntimeError("the threads change the result")
     for name, (run, load) in SETTINGS.items():
-        alone, default = (trisolve.ic0(A, threads=count) for count in (1, None))
-        with load():
-            times = np.array(
-                [[run(A, M, b, steps) for M in (alone, default)] for _ in range(rounds)]
-            )
-        row[name] = float(times[:, 0].sum() / times[:, 1].sum())
+        times = {1: 0.0, None: 0.0}
+        for turn in range(rounds):
+            built = [(count, trisolve.ic0(A, threads=count)) for count in times]
+            with load():
+                for count, M in built[:: -1 if turn % 2 else 1]:
+                    times[count] += run(A, M, b, steps)
+        row[name] = times[1] / times[None]
     builds = {count: lambda count=count: trisolve.ic0(A, threads=count) for count in (1, None)}
     times = report.interleaved(builds, 0, rounds)
     return row | {"set-up": times[1] / times[None], "set-up, ms": 1e3 * times[None]}
@@ -76,10 +77,10 @@ def main(arguments=None):
     rows = []
     for name, (side, dimensions) in grids.items():
         A = cases.poisson(8 if args.toy else side, dimensions)
-        rows.append({"case": name, **measure(A, *(3, 1) if args.toy else (40, 8))})
+        rows.append({"case": name, **measure(A, *(3, 1) if args.toy else (100, 6))})
     text = (
         f"`python benchmarks/threads.py` on {report.machine()}. Each ratio is the speed of `ic0` "
-        "with the default threads over that with `threads=1`.\n\n"
+        "with the default threads over that with `threads=1`, in a new M's first 100 steps.\n\n"
         f"{report.table(report.with_means(rows, [*SETTINGS, 'set-up']))}"
     )
     report.save(args.out, "threads.md", text)

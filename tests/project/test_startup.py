@@ -27,7 +27,7 @@ REPORTING = "import logging; logging.basicConfig(level='INFO', format='%(name)s 
 def test_the_readmes_example_plans_nothing_and_reports_only_if_asked(tmp_path):
     (example,) = startup.programs(ROOT, toy=True).values()
     program = f"{startup.WITHOUT_CUPY}{example}\nprint(x.tobytes().hex())"
-    *lines, cold = python("-c", REPORTING + program, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
+    cold, *lines = python("-c", REPORTING + program, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
     names = [re.fullmatch(r"trisolve.compile compiling (\w+) for the CPU", n)[1] for n in lines]
     assert len(names) == len([*(tmp_path / "trisolve").iterdir()])
     assert "solve_by_rows" in names

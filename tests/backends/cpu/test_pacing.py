@@ -13,6 +13,11 @@ from trisolve._backends.cpu import pacing, plan, threads
 from trisolve._backends.cpu.pacing import ALLOWANCE, MOST_OWED, MOST_SAVED, ROUND, STAKE, Pacer
 
 
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(pacing, "usable_cores", lambda: 2)
+
+
 class Machine:
     """A call takes ``alone`` seconds on one thread, and ``ratio`` times that on several."""
 
@@ -97,6 +102,14 @@ def test_the_first_call_which_compiles_does_not_count():
     assert machine.run(ROUND) == 1 - 2 / ROUND
 
 
+def test_no_call_has_more_threads_than_there_are_cores(monkeypatch):
+    pacer, counts = Pacer(lambda: 0.0), []
+    for cores in 3, 3, 3, 9, 1:
+        monkeypatch.setattr(pacing, "usable_cores", lambda cores=cores: cores)
+        pacer.run(counts.append, 4)
+    assert counts == [3, 1, 1, 4, 1]
+
+
 def test_a_clock_that_is_too_coarse_changes_nothing():
     assert Machine(2.0, alone=0.0).run(ROUND) == 1 - 2 / ROUND
 
@@ -122,8 +135,6 @@ def test_solves_follow_the_rule_unless_threads_are_given_and_keep_their_bits(
 
     monkeypatch.setattr(pacing, "Pacer", partial(Pacer, clock))
     monkeypatch.setattr(threads, "WORK_PER_THREAD", 1)
-    for module in plan, threads:
-        monkeypatch.setattr(module, "usable_cores", lambda: 2)
     A = cases.red_black(100) if kind == "vector" else patterns.triangle("band", 300)
     shape = {"vector": A.shape[:1], "block": (300, 40), "batch": (8, 300, 1)}[kind]
     b = patterns.numbers(shape)

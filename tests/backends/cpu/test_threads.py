@@ -22,7 +22,7 @@ from processes import python
 
 import trisolve
 from trisolve._backends.cpu import cores, threads
-from trisolve._backends.cpu.threads import WORK_PER_THREAD, share, threads_for
+from trisolve._backends.cpu.threads import share, threads_for
 from trisolve.kernels.cpu.encode import FAR_APART
 
 N = 60_000
@@ -273,7 +273,7 @@ def test_children_that_are_forked_during_solves_finish_on_one_core(monkeypatch):
 
     def child():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        assert threads_for(100 * WORK_PER_THREAD) == 1
+        assert cores.usable_cores() == 1
         assert len(set(from_four_threads(threading.get_ident))) == 4
         for _ in range(20):
             assert_array_equal(solver @ rhs, expected)

@@ -18,7 +18,7 @@ from ..base import Call, Compressed, NeedsValidationError, Plan, PlanSolve, Scal
 from ..passes import in_order, in_passes
 from .ops import HOST
 from .pacing import Pacers
-from .threads import in_ranges, threads_for
+from .threads import in_ranges, threads_that_pay
 
 # With fewer entries in a row, a block's time goes to streaming b and x, and threads that split its
 # columns only take cache lines from each other.
@@ -109,4 +109,4 @@ class DirectPlan(Plan):
         """Share so many independent parts, of so many entries in all, among threads."""
         if self._threads:
             return all(in_ranges(solve, count, self._threads))
-        return all(self._pacers.run(kind, partial(in_ranges, solve, count), threads_for(work)))
+        return all(self._pacers.run(kind, partial(in_ranges, solve, count), threads_that_pay(work)))

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import TypeVar
 
+from .cores import usable_cores
+
 Result = TypeVar("Result")
 log = logging.getLogger("trisolve.threads")
 
@@ -31,18 +33,19 @@ class Pacer:
         self._clock, self._calls, self._credit, self._shares = clock, 0, STAKE, True
         self._alone = 0.0, 0.0  # The seconds of the last two calls without helpers.
 
-    def run(self, work: Callable[[int], Result], threads: int) -> Result:
-        """Return ``work(threads)`` or ``work(1)``."""
-        is_shared = self._shares and self._calls % ROUND not in TIMED_ALONE
-        start = self._clock()
-        result = work(threads if is_shared else 1)
-        self._book(self._clock() - start, is_shared)
+    def run(self, work: Callable[[int], Result], most: int) -> Result:
+        """Return ``work(threads)``, for one thread or the usable cores up to the ``most``."""
+        may_share = self._shares and self._calls % ROUND not in TIMED_ALONE
+        threads, start = min(most, usable_cores()) if may_share else 1, self._clock()
+        result = work(threads)
+        self._book(self._clock() - start, threads > 1)
         return result
 
     def _book(self, seconds: float, was_shared: bool) -> None:
         self._calls += 1
         if not was_shared:
-            self._alone, self._credit = (self._alone[1], seconds), self._credit + ALLOWANCE
+            self._alone = self._alone[1], seconds
+            self._credit = min(self._credit + ALLOWANCE, MOST_SAVED)
             self._shares |= self._credit >= STAKE
         elif (alone := min(self._alone)) > 0:
             credit = self._credit + 1 - MARGIN - seconds / alone
@@ -57,12 +60,12 @@ class Pacers:
     def __init__(self) -> None:
         self._by_kind: dict[Hashable, Pacer] = {}
 
-    def run(self, kind: Hashable, work: Callable[[int], Result], threads: int) -> Result:
+    def run(self, kind: Hashable, work: Callable[[int], Result], most: int) -> Result:
         """``Pacer.run``. Calls of one ``kind`` do the same work."""
-        if threads == 1:
+        if most == 1:
             return work(1)
         if (pacer := self._by_kind.get(kind)) is None:
             if len(self._by_kind) >= MOST_KINDS:
                 self._by_kind.clear()
             pacer = self._by_kind[kind] = Pacer()
-        return pacer.run(work, threads)
+        return pacer.run(work, most)

@@ -88,12 +88,8 @@ class PackedPlan(Plan):
             "tiling": self.tiling,
             "tiles": len(self.tiles) - 1,
             "parallelism": self.parallelism,
-            "threads": self._threads(),
+            "threads": self.most_threads if self.chosen else min(self.most_threads, usable_cores()),
         }
-
-    def _threads(self) -> int:
-        """The most threads for a solve that starts now, since the affinity can change."""
-        return self.most_threads if self.chosen else min(self.most_threads, usable_cores())
 
     def _solve(self, arguments: tuple[HostArray | Width, ...], threads: int) -> None:
         if threads == 1:
@@ -121,5 +117,5 @@ class PackedPlan(Plan):
             self._solve(arguments, self.most_threads)
         else:
             kind = values.dtype, dtype, b.shape
-            self.pacers.run(kind, partial(self._solve, arguments), self._threads())
+            self.pacers.run(kind, partial(self._solve, arguments), self.most_threads)
         return x

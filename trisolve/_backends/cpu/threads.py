@@ -30,7 +30,7 @@ def threads_that_pay(entries: int, parallelism: float = MAX_THREADS) -> int:
 
 
 def threads_for(entries: int) -> int:
-    """The threads that pay, here and now, for so much independent work."""
+    """The threads that pay, here and now, for so much independent work that no plan paces."""
     wanted = threads_that_pay(entries)
     return min(wanted, usable_cores()) if wanted > 1 else 1
 
