@@ -26,6 +26,8 @@ import threads
 import updates
 from isolation import isolated, watched
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.cuda_tools
 def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_path):

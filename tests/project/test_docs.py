@@ -158,6 +158,7 @@ def test_the_routing_example_recovers_the_celerity_and_draws_it(example, tmp_pat
     assert (tmp_path / "river_routing.png").stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_file", [False, True])
 def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, with_file):
     pytest.importorskip("matplotlib")
@@ -171,6 +172,7 @@ def test_the_mixed_precision_example_converges_in_every_pair(example, tmp_path, 
     assert (tmp_path / "mixed_precision.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_mixed_precision_example_falls_back_to_splu_and_says_so(example, tmp_path):
     scipy.io.mmwrite(tmp_path / "A.mtx", patterns.system(hermitian=False)[::-1])
     output = example("mixed_precision.py", "--device=cpu", "A.mtx")
@@ -188,6 +190,7 @@ def test_the_mixed_precision_example_ends_in_one_line_on_a_useless_file(example,
         example("mixed_precision.py", "A.mtx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixed_precision.py", "preconditioned_cg.py"])
 def test_an_example_runs_without_matplotlib_and_names_the_extra(example, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -52,9 +52,10 @@ def test_no_stream_is_held_up_without_the_pool(cuda):
 def test_the_sample_has_a_few_cases_of_each_test_and_a_choice_gets_all(tmp_path):
     shutil.copy(TESTS / "conftest.py", tmp_path)
     (tmp_path / "test_many.py").write_text(MANY)
+    here = {"cwd": tmp_path, "PYTHONPATH": str(TESTS)}
 
     def collected(*options):
-        output = python("-m", "pytest", "--collect-only", "-q", *options, cwd=tmp_path)
+        output = python("-m", "pytest", "--collect-only", "-q", *options, **here)
         return [output.count(f"test_many.py::test_{name}") for name in ("often", "once", "slow")]
 
     assert collected() == collected("--sample", ".") == [3, 1, 0]

@@ -19,23 +19,19 @@ from .first import First, first_step
 from .operator import Preconditioner
 from .orderings import as_ordering
 from .recipe import Recipe
-from .stability import UNSTABLE, Probe, pivots_of, probe_of
+from .stability import UNSTABLE
 from .update import Refactoriser
 
 
 def _numeric_step(
     source: Source, factors: Factors | None, shared: Refactoriser, scale: bool
-) -> tuple[Factors, Answer, Probe | None]:
-    """The factors, unless they are known; the answer for ``warn_if_unread``; and an ILU's probe."""
-    is_read: Answer = False
-    if factors is None:
-        factor_map = shared.factor_map(source)
-        factors = factorise(source, factor_map, shared.recipe, scale)
-        is_read = nonzero_among(source, factor_map.probe)
-    if shared.recipe.method != "ilu" or not factors.lower.n:
-        return factors, is_read, None
-    z = probe_of(source, shared.structure, partial(pivots_of, factors))
-    return factors, is_read, Probe.of(source, z)
+) -> tuple[Factors, Answer]:
+    """The factors, unless they are known; and the answer for ``warn_if_unread``."""
+    if factors:
+        return factors, False
+    factor_map = shared.factor_map(source)
+    factors = factorise(source, factor_map, shared.recipe, scale)
+    return factors, nonzero_among(source, factor_map.probe)
 
 
 def _built(
@@ -56,15 +52,13 @@ def _built(
         shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
         del structure  # Planning needs the memory.
         _held = shared.transposition()  # So that all the steps below share it.
-        factors, is_read, probe = shared.plan_beside(
+        factors, is_read = shared.plan_beside(
             partial(_numeric_step, source, factors, shared, options.scale)
         )
     warn_if_unread(source, recipe, is_read)
+    probed = source if recipe.method == "ilu" and factors.lower.n else None
     del source
-    M = Preconditioner(Contents(factors, recipe, frame), options, backend, shared)
-    if probe:
-        M._set_instability(probe.instability(M.solve))
-    return M
+    return Preconditioner(Contents(factors, recipe, frame), options, backend, shared, probed)
 
 
 def _from_matrix(

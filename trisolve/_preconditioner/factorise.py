@@ -3,6 +3,7 @@
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +96,10 @@ def _unpacked(sparsity: Sparsity) -> Packing:
     return Packing(slots, np.empty(0, int), persistent=False)
 
 
+def _report(result: Result) -> Report:
+    return Report(result.shift, replaced=result.replaced)
+
+
 def _finished(sparsity: Sparsity, data: Array, dtype: DType, rows: HostArray | None) -> Triangle:
     ops, dtype, offsets = ops_for(data), working_dtype(dtype), sparsity.diagonal_sources
     data = ops.packed(data, dtype)
@@ -115,7 +120,7 @@ def finished(
         lower, upper = _finished(sparsities[0], result.lower, dtype, rows), None
         if sparsities[1:] and result.upper is not None:
             upper = _finished(sparsities[1], result.upper, dtype, rows)
-    return Factors(lower, upper, Report(result.shift, replaced=result.replaced))
+    return Factors(lower, upper, _report(result))
 
 
 def _attempt(
@@ -129,9 +134,12 @@ def _attempt(
             result = equilibrated(method.run, task, method.hermitian)
         else:
             result = method.run(task)
-    return finished(
-        sparsities[: 1 if method.hermitian else 2], result, source.dtype, factor_map.rows
-    )
+    sparsities = sparsities[: 1 if method.hermitian else 2]
+    is_final = recipe.precision is None and result.lower.dtype == working_dtype(source.dtype)
+    if method.takes_packings and is_final:  # The kernel has checked what it wrote.
+        lower, *upper = map(partial(Triangle, dtype=result.lower.dtype), sparsities, result[:2])
+        return Factors(lower, upper[0] if upper else None, _report(result))
+    return finished(sparsities, result, source.dtype, factor_map.rows)
 
 
 def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe: Recipe) -> int:

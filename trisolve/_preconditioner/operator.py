@@ -14,6 +14,7 @@ from .._data.options import Options
 from .._data.validation import as_matrix
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
+from .._solve.reading import Source
 from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray
 from .contents import Contents, dump, load
@@ -59,15 +60,22 @@ class Preconditioner(Inverse):
         options: Options,
         backend: Backend,
         shared: Refactoriser | None = None,
+        source: Source | None = None,
     ) -> None:
-        """Call it inside ``backend.active()``. ``shared`` is for a builder that has made it."""
+        """Call it inside ``backend.active()``. ``shared`` is for a builder that has made it.
+
+        With the ``source`` of an incomplete LU, it estimates the instability.
+        """
         factors, recipe, frame, structure = contents
         if shared is None:
             upper = factors.upper.sparsity if factors.upper else None
             structure = structure or Structure(factors.lower.sparsity, upper, None)
             shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
         around = frame.stages(backend, shared.is_folded)
-        self._set_up(shared.load(factors, options, is_first=True), shared, frame, around)
+        loaded, probe = shared.load(factors, options, is_first=True, probed=source)
+        self._set_up(loaded, shared, frame, around)
+        if probe:
+            self._set_instability(probe.instability(self.solve))
 
     def _set_up(
         self, loaded: LoadedFactors, shared: Refactoriser, frame: Frame, around: Around

@@ -95,6 +95,10 @@ class Probe(NamedTuple):
         return size_of(x - self.z, self.z)
 
 
+def first_probe(source: Source, structure: Structure, factors: Factors) -> Probe:
+    return Probe.of(source, probe_of(source, structure, lambda: pivots_of(factors)))
+
+
 def unstable(found: float, recipe: Recipe, options: Options) -> str:
     """The warning for an estimate past ``UNSTABLE``."""
     suspects = {

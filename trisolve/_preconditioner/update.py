@@ -30,7 +30,7 @@ from .factorise import Factors, Report, factorise, source_of, warn_if_unread
 from .first import scaled_anew
 from .methods import METHODS
 from .recipe import Recipe
-from .stability import Gauge
+from .stability import Gauge, Probe, first_probe
 from .structure import Structure, with_upper_of
 from .task import Checks, Packing, Task
 from .units import is_equilibrated
@@ -112,17 +112,22 @@ class Refactoriser:
             schedule=Schedule.of(found.lower, found.upper, found.flip, plan.levels)
         )
 
-    def load(self, factors: Factors, options: Options, is_first: bool) -> LoadedFactors:
-        """Round factors for their plans, that of L^H included, so that no application waits."""
-        each, alone = (
-            zip(self._analyses, self._maps, factors.triangles, strict=False),
-            not factors.upper,
-        )
-        steps = [
-            partial(Values.from_triangle, analysis, None if is_first else maps, own, options, alone)
-            for analysis, maps, own in each
-        ]
-        return LoadedFactors(together(steps, self._threads()), factors.report)
+    def load(
+        self, factors: Factors, options: Options, is_first: bool, probed: Source | None = None
+    ) -> tuple[LoadedFactors, Probe | None]:
+        """Round factors for their plans, that of L^H included, so that no application waits.
+
+        Meanwhile another thread can make the probe for the matrix that they are the factors of.
+        """
+        alone, steps = factors.upper is None, list[Callable[[], Any]]()
+        if probed:
+            steps.append(partial(first_probe, probed, self.structure, factors))
+        for analysis, maps, own in zip(self._analyses, self._maps, factors.triangles, strict=False):
+            kept = None if is_first else maps
+            steps.append(partial(Values.from_triangle, analysis, kept, own, options, alone))
+        values = together(steps, self._threads())
+        probe = values.pop(0) if probed else None
+        return LoadedFactors(values, factors.report), probe
 
     def _threads(self) -> int:
         return self._analyses[0].backend.setup_threads(self.structure.lower.nnz)
@@ -228,7 +233,7 @@ class Refactoriser:
                 loaded = self._into_plans(scaled, factor_map, options, checks)
             else:
                 factors = factorise(source, factor_map, recipe, options.scale, checks)
-                loaded = self.load(factors, options, is_first=False)
+                loaded, _ = self.load(factors, options, is_first=False)
         warn_if_unread(source, recipe, is_read)
         return Update(loaded, shared, source)
 
