@@ -10,7 +10,17 @@ import patterns
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
-from oracle import FORMATS, HALVES, all_ones, assert_stable, bits, dependants, flipped, widened
+from oracle import (
+    FORMATS,
+    HALVES,
+    all_ones,
+    assert_stable,
+    bits,
+    dependants,
+    flipped,
+    roundoff,
+    widened,
+)
 
 import trisolve
 
@@ -122,8 +132,9 @@ def test_complex_solves_are_backward_stable(solve, precision, storage, columns, 
 
 @pytest.mark.parametrize("size", [1e-310, 1e-200, 1e200, 1e308])
 def test_a_complex_diagonal_may_have_any_size(solve, size):
-    A = sp.csr_array([[size * (1 + 1j)]])
-    assert_stable(A, solve(A, np.array([size + 0j])), np.array([size + 0j]))
+    """A complex quotient is within 6 roundoffs. On Windows no long double holds the residual."""
+    (x,) = solve(sp.csr_array([[size * (1 + 1j)]]), np.array([size + 0j]))
+    assert abs(x - (0.5 - 0.5j)) <= 6 * roundoff("float64") * abs(0.5 - 0.5j)
 
 
 @pytest.mark.parametrize("precision", FORMATS)

@@ -90,6 +90,9 @@ def test_a_stored_fixture_opens_whole(version):
             expected[5]["instability"] = None
             if name == "coloured":
                 expected[5]["recipe"] = "trisolve.ssor(A, omega=1.0, ordering=M.perm_c.argsort())"
+        elif estimate := (expected[5] or {}).get("instability"):
+            # Its probe comes from a root, whose last bit differs among C libraries.
+            expected[5]["instability"] = pytest.approx(estimate, abs=4 * np.finfo(float).eps)
         assert found == expected
 
 
