@@ -11,6 +11,9 @@ import report
 from scipy.sparse.linalg import LinearOperator, cg
 
 import trisolve
+from trisolve._backends.cpu.cores import usable_cores
+
+TURNS = 10
 
 
 @contextmanager
@@ -23,7 +26,6 @@ def busy_core():
 
 
 def in_a_loop(A, M, b, steps):
-    time.sleep(0.15)  # BLAS's threads fall asleep.
     return sum(report.timed(lambda: M @ b)[0] for _ in range(steps))
 
 
@@ -44,23 +46,24 @@ SETTINGS = {
     "tight loop": (in_a_loop, nullcontext),
     "in cg": (in_cg, nullcontext),
     "in cg, a core busy": (in_cg, busy_core),
-    "tight loop, a core busy": (in_a_loop, busy_core),
 }
 
 
 def measure(A, steps, rounds):
-    """Each run has a new M, which has to find out what its helpers are worth."""
-    b, row = cases.right_hand_side(A), {}
+    """Each round has a new M, which has to find out what its helpers are worth."""
+    b, row, counts = cases.right_hand_side(A), {}, [1, None, usable_cores()]
     if not np.array_equal(trisolve.ic0(A) @ b, trisolve.ic0(A, threads=1) @ b):
         raise RuntimeError("the threads change the result")
     for name, (run, load) in SETTINGS.items():
-        times = {1: 0.0, None: 0.0}
-        for turn in range(rounds):
-            built = [(count, trisolve.ic0(A, threads=count)) for count in times]
+        times = np.zeros((rounds, len(counts)))
+        for own in times:
+            built = [trisolve.ic0(A, threads=count) for count in counts]
+            time.sleep(0.2)  # BLAS's threads fall asleep.
             with load():
-                for count, M in built[:: -1 if turn % 2 else 1]:
-                    times[count] += run(A, M, b, steps)
-        row[name] = times[1] / times[None]
+                for _ in range(TURNS):
+                    own += [run(A, M, b, steps // TURNS) for M in built]
+        ratios = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
+        row[name], row[f"{name}: fixed"] = ratios
     builds = {count: lambda count=count: trisolve.ic0(A, threads=count) for count in (1, None)}
     times = report.interleaved(builds, 0, rounds)
     return row | {"set-up": times[1] / times[None], "set-up, ms": 1e3 * times[None]}
@@ -70,18 +73,18 @@ def main(arguments=None):
     args = report.parser(__doc__, matrices=False).parse_args(arguments)
     grids = {
         "2-D 700^2": (700, 2),
-        "2-D 1000^2": (1000, 2),
         "3-D 71^3": (71, 3),
         "3-D 100^3": (100, 3),
     }
     rows = []
     for name, (side, dimensions) in grids.items():
         A = cases.poisson(8 if args.toy else side, dimensions)
-        rows.append({"case": name, **measure(A, *(3, 1) if args.toy else (100, 6))})
+        rows.append({"case": name, **measure(A, *(TURNS, 1) if args.toy else (100, 5))})
     text = (
         f"`python benchmarks/threads.py` on {report.machine()}. Each ratio is the speed of `ic0` "
-        "with the default threads over that with `threads=1`, in a new M's first 100 steps.\n\n"
-        f"{report.table(report.with_means(rows, [*SETTINGS, 'set-up']))}"
+        "with the default threads over that with `threads=1`, in a new M's first 100 steps. "
+        "`fixed` has `threads` set to the number of cores instead.\n\n"
+        f"{report.table(report.with_means(rows, list(rows[0])[1:-1]))}"
     )
     report.save(args.out, "threads.md", text)
     print(text)

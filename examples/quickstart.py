@@ -26,14 +26,14 @@ print(f"Solving L x = b, with {L.shape[0]:,} rows and {L.nnz:,} nonzeros.", flus
 solver = trisolve.TriangularSolver(L, device=args.device)
 device, results = solver.info["device"], {}
 for name, solve, runs in [
-    ("SciPy's spsolve_triangular", lambda: scipy.sparse.linalg.spsolve_triangular(L, b), 2),
+    ("SciPy's spsolve_triangular", lambda: scipy.sparse.linalg.spsolve_triangular(L, b), 1),
     ("trisolve's, with no analysis", lambda: trisolve.spsolve_triangular(L, b, device=device), 10),
     ("a solver, analysed once", lambda: solver.solve(b), 10),
 ]:
     error = trisolve.backward_error(L, solve(), b)
     results[name] = min(repeat(solve, number=1, repeat=runs)), error
 
-print(f"\nThe best time of a few solves on {device}:")
+print(f"\nThe time of a repeated solve, with trisolve on {device}:")
 scipys, _ = next(iter(results.values()))
 for name, (seconds, error) in results.items():
     speed = f"{scipys / seconds:5.1f}x SciPy's speed"

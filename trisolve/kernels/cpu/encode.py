@@ -28,7 +28,7 @@ the nearest, which is the last to be solved.
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import keep_loops_scalar, prefetch, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, prefetch, word
 from .jit import helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal
@@ -178,6 +178,7 @@ def encode(
 ) -> None:
     """Write ``code`` for rows sorted by stage and then longest first, and each tile's offsets."""
     keep_loops_scalar()
+    keep_loops_rolled()
     place = at = values = fetched = 0
     for tile in range(len(tiles) - 1):
         base, stop = tiles[tile, BASE], place + tiles[tile, ROWS]

@@ -10,7 +10,7 @@ from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
 from .intrinsics import keep_loops_rolled, word
 from .jit import helper, kernel
 from .lanes import constant, prefetch_line
-from .slices import solve_chain, solve_pack, solve_row, solve_spread, solve_stencil, solve_strip
+from .slices import prefetch_columns, solve_chain, solve_pack, solve_row, solve_stencil, solve_strip
 from .tickets import NONE_LEFT, mark_done, take_ticket
 from .tiles import BASE, CODE, LINES, VALUES
 
@@ -52,15 +52,14 @@ def _solve_in_turn(
             while kind_at(code, at) == STENCIL:
                 line = _prefetch_line(lines, line, final, b, x)
                 at, v = solve_stencil(tile, at, v)
-            while kind_at(code, at) == PACK:
+            while kind_at(code, at) == PACK or kind_at(code, at) == SPREAD:
                 line = _prefetch_line(lines, line, final, b, x)
+                if kind_at(code, at) == SPREAD:
+                    prefetch_columns(tile, at)
                 at, v = solve_pack(tile, at, v)
             while kind_at(code, at) <= LONG:
                 at, v, last_row, last = solve_row(tile, at, v, last_row, last)
             if kind_at(code, at) > STENCIL:
-                while kind_at(code, at) == SPREAD:
-                    line = _prefetch_line(lines, line, final, b, x)
-                    at, v = solve_spread(tile, at, v)
                 while kind_at(code, at) == STRIP:
                     line = _prefetch_line(lines, line, final, b, x)
                     at, v = solve_strip(tile, at, v)

@@ -58,13 +58,12 @@ def solve_pack(tile: Tile, at: int, v: int) -> tuple[int, int]:
 
 
 @helper
-def solve_spread(tile: Tile, at: int, v: int) -> tuple[int, int]:
-    """Most of the words some way on are columns, and the others do no harm."""
+def prefetch_columns(tile: Tile, at: int) -> None:
+    """For a spread pack. Most of the words some way on are columns, and the others do no harm."""
     code, _, _, x, base = tile
     first = at + 1 + WIDTH + COLUMNS_AHEAD
     for later in range(first, min(first + length_at(code, at) * WIDTH, code.size)):
         prefetch(x, base + word(code, later))
-    return solve_pack(tile, at, v)
 
 
 @helper

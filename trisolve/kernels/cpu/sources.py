@@ -4,7 +4,7 @@ import numpy as np
 
 from ..._types import Array
 from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
-from .intrinsics import keep_loops_scalar, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import helper, kernel
 from .lanes import WIDTH
 from .ordering import off_diagonal
@@ -48,20 +48,18 @@ def find_sources(
 ) -> None:
     """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
     keep_loops_scalar()
+    keep_loops_rolled()
     out = 0
     for tile in range(len(tiles) - 1):
         base, at = tiles[tile, BASE], tiles[tile, CODE]
         while kind_at(code, at) != END:
             kind, length, first = kind_at(code, at), length_at(code, at), base + word(code, at + 1)
-            if kind == CHAIN:
-                for nth in range(length):
-                    row = first + nth if lower else first - nth
-                    out = _row_sources(indptr, indices, lower, row, 0, sources, out)
-                at += 3
-            elif kind <= LONG:
+            if kind <= LONG or kind == CHAIN:
                 runs = word(code, at + 2) if kind == LONG else 0
-                out = _row_sources(indptr, indices, lower, first, runs, sources, out)
-                at += 2 + (kind == LONG) + runs + length
+                for nth in range(length if kind == CHAIN else 1):
+                    row = first + nth if lower else first - nth
+                    out = _row_sources(indptr, indices, lower, row, runs, sources, out)
+                at += 3 if kind == CHAIN else 2 + (kind == LONG) + runs + length
             else:
                 for lane in range(WIDTH):
                     row = first + lane if kind == STRIP else base + word(code, at + 1 + lane)
