@@ -34,7 +34,10 @@ class Device:
             return cupy.empty(array.shape, array.dtype)
         low, high = np.lib.array_utils.byte_bounds(array)
         memory = cupy.empty(high - low, np.uint8)
-        memory.data.copy_from_host(low, high - low)
+        # A plain copy may return before its last bytes arrive, and only blocking streams wait.
+        stream = cupy.cuda.get_current_stream()
+        memory.data.copy_from_host_async(low, high - low, stream)
+        stream.synchronize()
         start = memory.data + (array.ctypes.data - low)
         return cupy.ndarray(array.shape, array.dtype, start, array.strides)
 
