@@ -25,6 +25,7 @@ FIRST = (
     "G3_circuit",
     f"{cases.JOB}G3_circuit",
 )
+LAST = "bidiagonal 10^6"  # Each call of cuSPARSE takes seconds.
 
 
 def work(emit, args, name, details=False):
@@ -63,7 +64,7 @@ def agenda(args):
         *(cases.JOB + f for f in files),
     ]
     names = [n for n in names if args.only in n and (n == cases.LARGEST) == args.largest]
-    names.sort(key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST))
+    names.sort(key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST) + (name == LAST))
     details = [(name, True) for name in names if not name.startswith(cases.JOB)]
     return [(name, False) for name in names] + details
 

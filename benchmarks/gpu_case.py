@@ -14,8 +14,6 @@ from gpu_machine import MOST_HOPS, back_to_back_ms, hop, median_ms, overwrite, t
 from isolation import watched
 
 import trisolve
-from trisolve._backends.base import Compressed
-from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS
 
 MAX_BLOCK = 2**27  # Entries of b; a wider block would spend the case's time on the host.
@@ -110,13 +108,6 @@ class Case:
             call = partial(solve, self.device_matrix, rhs := cupy.asarray(self.b), self.lower)
             self.measure(key, call, self.b, rhs, own=own)
 
-    def direct_kernel(self, key, sleeps):
-        backend, A = CudaBackend(None, sleeps=sleeps), self.device_matrix
-        matrix = Compressed(A.indptr, A.indices, True, self.lower, check=True)
-        with self.attempt(key), backend.active():
-            call = partial(backend.direct, matrix, A.data, rhs := cupy.asarray(self.b), A.dtype)
-            self.measure(key, call, self.b, rhs)
-
     def new_values(self):
         """A solve that brings its values, on an analysis that was made with others."""
         values, n = self.device_matrix.data, len(self.b) // self.items
@@ -164,35 +155,30 @@ class Case:
                 self.peer(f"cusparse_{k}{order}", B, order)
 
     def headline(self):
-        """Both sides' analyses start from the CuPy matrix."""
-        tiny = cases.grid(9, 3)  # Loads the planner and cuSPARSE outside the timed analyses.
-        for matrix in tiny, cases.bidiagonal(9):
-            trisolve.TriangularSolver(device_csr(matrix))
+        """Both sides' analyses start from the CuPy matrix, with their kernels compiled."""
         with self.attempt("cusparse"):
             for b in cupy.ones(9**3), cupy.ones((9**3, 8)):
-                cusparse_peer.Solver(device_csr(tiny), True, b)().get()
-        analysis, solver = timed(partial(trisolve.TriangularSolver, self.device_matrix, self.lower))
+                cusparse_peer.Solver(device_csr(cases.grid(9, 3)), True, b)().get()
+        build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
+        build()
+        analysis, solver = timed(build)
         self.emit({"rows": len(self.b), "nonzeros": self.matrix.nnz, "analysis_ms": analysis})
         self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
         self.own("trisolve", lambda: solver, self.b)
         self.peer("cusparse", self.b)
-        chosen = plans.planner(self.matrix)(1)
-        self.own("sleeping", partial(plans.solver_with, self.matrix, chosen, sleeps=True), self.b)
+        self.one_shot("direct", trisolve.spsolve_triangular, own=True)
+        for dtype in cases.NARROW:
+            self.own(dtype, partial(build, precision=dtype), self.b, dtype)
         self.block(solver, BLOCK_COLUMNS)
         self.new_values()
+        self.one_shot("cupyx", cupyx_solve, own=False)
 
     def details(self):
-        build = partial(trisolve.TriangularSolver, self.matrix, device="cuda")
+        build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
         self.candidates(self.b)
-        self.one_shot("direct", trisolve.spsolve_triangular, own=True)
-        self.one_shot("cupyx", cupyx_solve, own=False)
-        self.direct_kernel("direct_spinning", sleeps=False)
-        self.direct_kernel("direct_sleeping", sleeps=True)
         solver = build()
         for k in (k for k in cases.GPU_COLUMNS if k != BLOCK_COLUMNS):
             self.block(solver, k)
-        for dtype in cases.NARROW:
-            self.own(dtype, partial(build, precision=dtype), self.b, dtype)
         self.own("storage_float16", partial(build, storage="float16"), self.b, "float16")
         self.candidates(cases.right_hand_side(self.matrix, BLOCK_COLUMNS))
 

@@ -65,7 +65,7 @@ class Job:
     def measure(self, key, build, matrix, expected):
         """``build(matrix)`` gives an M that turns b into ``expected``."""
         first, quadrupled = device_csr(matrix), device_csr(4 * matrix)
-        (M := build(first)).matvec(self.b)  # Kernels are compiled and loaded.
+        (M := build(first).with_values(first)).matvec(self.b)  # Kernels are compiled and loaded.
         self.check(M, expected)
         set_up, M = timed(partial(build, first))
         solving, (x, steps) = timed(partial(self.solve, M))

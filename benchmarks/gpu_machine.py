@@ -56,13 +56,13 @@ def back_to_back_ms(call, most, single_ms):
 
 
 @cache
-def _relay(sleeps):
+def _relay():
     hops = Path(__file__).with_name("hops.cu").read_text()
-    code = f"{prelude(sleeps)}\nconstexpr int MOST_HOPS = {MOST_HOPS};\n{hops}"
+    code = f"{prelude()}\nconstexpr int MOST_HOPS = {MOST_HOPS};\n{hops}"
     return cupy.RawModule(code=code, options=COMPILE_OPTIONS).get_function("relay").kernel
 
 
-def hop(count, through_global=True, crowded=False, sleeps=False):
+def hop(count, through_global=True, crowded=False):
     """Queue so many hops, up to MOST_HOPS. They keep a GPU busy and leave its caches as they are.
 
     Two warps take turns, unless it is ``crowded`` with waiting warps, as in a solve: a block on
@@ -75,7 +75,7 @@ def hop(count, through_global=True, crowded=False, sleeps=False):
         blocks, threads = (processors, THREADS) if crowded else (2, WARP)
     else:
         blocks, threads = (2 * processors, THREADS) if crowded else (1, 2 * WARP)
-    _relay(sleeps)((blocks,), (threads,), (far, count))
+    _relay()((blocks,), (threads,), (far, count))
 
 
 def _hop_ns(hops, repeats, *how):
@@ -99,8 +99,4 @@ def describe(toy):
         "copy_gb_s": 2 * size / median_ms(copy, repeats) / 1e6,
         "shared_hop_ns": {"crowded": hop_ns(False, True), "quiet": hop_ns(False, False)},
         "global_hop_ns": {"crowded": hop_ns(True, True), "quiet": hop_ns(True, False)},
-        "sleeping_hop_ns": {
-            "crowded": hop_ns(True, True, True),
-            "quiet": hop_ns(True, False, True),
-        },
     }

@@ -27,8 +27,6 @@ def ratios(case, machine):
         "SpSV, new values": over("pattern", "cusparse_update"),
         "one-shot / cupyx": over("direct", "cupyx"),
         "analysis": over("analysis", "cusparse_analysis"),
-        "spin / sleep": over("trisolve", "sleeping"),
-        "direct, spin / sleep": over("direct_spinning", "direct_sleeping"),
         **{name: over(name, "trisolve") for name in cases.NARROW},
     }
 

@@ -45,10 +45,10 @@ def planned(matrix, candidate=None):
     return candidate, arrays, triangle.data[sources]
 
 
-def solver_with(matrix, candidate, precision=None, storage=None, scale=True, sleeps=False):
+def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
     """A solver on the current GPU that uses this candidate for any b, and has no transpose."""
     options = Options.checked(precision, storage, scale, "cuda", None)
-    backend = CudaBackend(None, lambda *_: candidate, sleeps)
+    backend = CudaBackend(None, lambda *_: candidate)
     solver = TriangularSolver.__new__(TriangularSolver)
     with backend.active():
         solver._analyse(_triangle(matrix), options, False, True, backend)

@@ -51,11 +51,6 @@ inline void atomicMax(int *address, int value) {
     *address = max(*address, value);
 }
 
-// Each reading is far later than the last, so a pause is one vote; and the count often wraps.
-inline u32 clock_cycles() {
-    static u32 cycles;
-    return cycles += 0x01234567;
-}
 inline void __nanosleep(u32) { machine::pause(); }
 inline void __syncthreads() { machine::sync_block(); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }

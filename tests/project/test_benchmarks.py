@@ -36,7 +36,7 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
     results = json.loads((tmp_path / "toy.json").read_text())
     (case,) = results["cases"]
     assert results["device"] == "emulated device"
-    for hop in "shared", "global", "sleeping":
+    for hop in "shared", "global":
         assert set(results[f"{hop}_hop_ns"]) == {"crowded", "quiet"}
     assert [key for key in case if key.endswith("error")] == ["cupyx_error"]
     assert [kind for kind, _ in gpu_tables.mishaps(case)] == [gpu_tables.PEER_FAULT]

@@ -112,6 +112,20 @@ def test_a_chain_of_any_depth_counts(device, solve, n):
     assert_array_equal(solve(patterns.counting(n), np.ones(n)), np.arange(1, n + 1))
 
 
+# A chain fills a GPU with waiting warps, which must leave room for the one that has work.
+def test_a_chain_with_many_columns_counts(device):
+    n, k = (50_000, 300) if device.kind == "gpu" else (600, 9)
+    x = device.planned(patterns.counting(n), np.ones((n, k)))
+    assert (x == np.arange(1, n + 1)[:, None]).all()
+
+
+@pytest.mark.parametrize("builder", [trisolve.ic0, trisolve.ilu0])
+def test_a_long_chain_is_factorised_exactly(device, builder):
+    chain = patterns.counting(1000 if device.kind == "emulated" else 400_000)
+    M = device.build(builder, (chain @ chain.T).tocsr().sorted_indices())
+    assert (chain != M.L).nnz == 0
+
+
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("is_sentinel", [False, True])
 @pytest.mark.parametrize("n", [3, 64, 2500])

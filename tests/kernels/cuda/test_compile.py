@@ -19,13 +19,12 @@ COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
 SPECS = [KernelSpec(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
 SPECS += [KernelSpec("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
-# The other widths, and the other back-off, differ in a constant. They take the formats in turn.
+# The other widths differ in a constant. They take the formats in turn.
 SPECS += [
     KernelSpec("planned", *pair, columns)
     for turn, columns in enumerate({*GROUP_COLUMNS} - {1, BLOCK_COLUMNS})
     for pair in (PAIRS[0], *PAIRS[5 + turn :: 6])
 ]
-SPECS += [KernelSpec(file, sleeps=True) for file in ("planned", "direct")]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
 SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths"), KernelSpec("residual")]
 SPECS += [
@@ -42,7 +41,6 @@ PRIMITIVES = {
     "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
     "double a, u64 r: r = bits_of(a)": "mov.b64 r, a",
     "double a, double r: r = square_root(a)": "sqrt.rn.f64 r, a",
-    "int a, u32 r: r = clock_cycles()": "mov.u32 r, %clock",
     "char *a, int r: prefetch(a)": "prefetch.global.L2 [a]",
 }
 for real, kind in ("float", "f32"), ("double", "f64"):
@@ -110,7 +108,7 @@ def check_machine_code(spec, architecture, ptx, sass):
         width = {2: r"\.U16", 4: "", 8: r"\.64"}[word]
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
-        assert ("NANOSLEEP" in sass, "SR_CLOCKLO" in sass) == (spec.sleeps, not spec.sleeps)
+        assert "NANOSLEEP" in sass
         # Before sm_90 the compiler cannot tell that lanes stay together in a chain, or a search.
         may_part = spec.file == "incomplete" or (spec.file == "planned" and spec.columns == 1)
         assert "BRA.DIV" not in sass or (may_part and architecture < 90)

@@ -93,11 +93,3 @@ def test_the_quotient_by_an_extreme_diagonal_is_ieees(solve, dtype):
     assert_array_equal(x[~subnormal], expected[~subnormal])
     assert (abs(x[subnormal] - expected[subnormal]) <= limits.smallest_subnormal).all()
     assert_array_equal(np.signbit(x[subnormal]), np.signbit(expected[subnormal]))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_back_off_does_not_change_a_result(cuda, kind):
-    A, b = patterns.triangle("nodes", 2500), patterns.numbers(2500)
-    spinning, sleeping = (cuda.apply(solver_of(kind, A, sleeps=s), b) for s in (False, True))
-    assert_stable(A, sleeping, b)
-    assert_array_equal(spinning, sleeping)

@@ -40,21 +40,17 @@ def _upload_pays(major: Array, minor: Array, is_compressed: bool) -> bool:
 class CudaBackend(DeviceOps):
     """The ``Backend`` of the GPU with this number, or of the current one.
 
-    Benchmarks and tests pass a ``planner`` that picks another candidate, or ``sleeps`` for the
-    other back-off of ``KernelSpec``. Without ``sets_up``, all set-up runs on the host.
+    Benchmarks and tests pass a ``planner`` that picks another candidate. Without ``sets_up``, all
+    set-up runs on the host.
     """
 
     folds_order = True
 
     def __init__(
-        self,
-        ordinal: int | None,
-        planner: Planner | None = None,
-        sleeps: bool = False,
-        sets_up: bool = True,
+        self, ordinal: int | None, planner: Planner | None = None, sets_up: bool = True
     ) -> None:
         super().__init__(gpu := find_gpu(ordinal))
-        self.name, self._sleeps, self._sets_up = f"cuda:{gpu.ordinal}", sleeps, sets_up
+        self.name, self._sets_up = f"cuda:{gpu.ordinal}", sets_up
         self._planner = planner or partial(choose, space_finder=partial(find_space, gpu))
         self.active, self.setup_stream = gpu.active, gpu.setup_stream
         self.synchronize = gpu.synchronize
@@ -79,7 +75,7 @@ class CudaBackend(DeviceOps):
         return array
 
     def plan(self, sparsity: Sparsity, columns: int) -> CudaPlan:
-        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns), self._sleeps)
+        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns))
 
     def setup_threads(self, entries: int) -> int:
         """The current GPU and stream belong to the calling thread."""
@@ -94,7 +90,7 @@ class CudaBackend(DeviceOps):
             raise NeedsValidationError
         indptr, indices, data = map(self.to_device, arrays)
         n, k = len(b), b.size // len(b)
-        kernel = self.gpu.kernel(KernelSpec("direct", data.dtype, dtype, sleeps=self._sleeps))
+        kernel = self.gpu.kernel(KernelSpec("direct", data.dtype, dtype))
         team = Team.of(n, data.size, k, kernel.resident_blocks)
         x = self.gpu.cupy.ndarray(b.shape, dtype)
         self.gpu.fill_with_sentinel(x.data, x.nbytes)

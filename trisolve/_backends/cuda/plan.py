@@ -18,8 +18,8 @@ from .source import KernelSpec
 class CudaPlan(Plan):
     """A plan whose kernel does all of a solve, on b and ``out`` as they lie."""
 
-    def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate, sleeps: bool) -> None:
-        self._gpu, self.estimate, self._sleeps = gpu, candidate.estimate, sleeps
+    def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate) -> None:
+        self._gpu, self.estimate = gpu, candidate.estimate
         arrays, sources = lay_out(candidate.graph, candidate.cut)
         if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
             order = like(arrays.rows, sparsity.permutation.order)
@@ -49,7 +49,7 @@ class CudaPlan(Plan):
         n, batch, columns = extent(call.b)[0], shape[:-2], self.estimate.columns
         groups = self.estimate.groups(call.k, call.items)
         value_items, b_items = Items.of(values, batch, 1), Items.of(call.b, batch, 2)
-        spec = KernelSpec("planned", values.dtype, route.x, columns, self._sleeps)
+        spec = KernelSpec("planned", values.dtype, route.x, columns)
         launch = gpu.kernel(spec).bind(
             min(self.estimate.blocks, self._tiles) * groups,
             **self._arrays._asdict(),

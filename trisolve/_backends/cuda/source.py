@@ -38,11 +38,11 @@ def read(name: str) -> str:
     return files("trisolve.kernels").joinpath("cuda", name).read_text("ascii")
 
 
-def prelude(sleeps: bool) -> str:
+def prelude() -> str:
     """What every kernel starts from: constants that the host shares with it, and the protocol."""
     constants = {name: getattr(layout, name) for name in _CONSTANTS}
     constants |= {"PEAK_EXPONENT": PEAK_EXPONENT, "WEIGHTLESS": WEIGHTLESS}
-    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM, "SLEEPS": int(sleeps)}
+    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM}
     lines = [
         f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in constants.items()
     ]
@@ -61,7 +61,6 @@ class KernelSpec(NamedTuple):
     stored: DType = FLOAT64
     solved: DType = FLOAT64
     columns: int = 1  # That a block of the planned kernel takes at a time.
-    sleeps: bool = False  # Whether a wait backs off by __nanosleep, not by watching the clock.
 
     @property
     def kernel(self) -> str:
@@ -88,4 +87,4 @@ class KernelSpec(NamedTuple):
             #define PARTS {1 + is_complex}
         """
         own = *_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
-        return "\n".join([prelude(self.sleeps), instance, *map(read, own)])
+        return "\n".join([prelude(), instance, *map(read, own)])

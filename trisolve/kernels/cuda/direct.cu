@@ -135,8 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? PROCESSOR_THR
                 if (ready && lane == 0) outlet.publish(unit ? whole : divisor.divide(whole));
                 if (ready) share.left = DONE;
                 backoff = Backoff();
-            } else if (__any_sync(WHOLE_WARP, share.left > 0 && !is_near(need))) {
-                backoff.pause();
+            } else {
+                backoff.pause(LONG_PAUSE);
             }
         }
         finish_tile();

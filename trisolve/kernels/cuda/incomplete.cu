@@ -236,7 +236,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
                 anywhere(own).post(escaped(total));
                 waiting = false;
             }
-            if (!__any_sync(WHOLE_WARP, moved || ready)) backoff.pause();
+            if (!__any_sync(WHOLE_WARP, moved || ready)) backoff.pause(LONG_PAUSE);
             else backoff = Backoff();
             if (moved && term.first) later = terms.next(rows, columns);
         }

@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROCESSOR_THREADS / THREAD
             const bool moved = passed || left == 0;
             if (left == 0) space.publish(row, point), left = -1;
             if (__any_sync(WHOLE_WARP, moved)) backoff = Backoff();
-            else if (__any_sync(WHOLE_WARP, left > 0 && !space.is_near(need))) backoff.pause();
+            else backoff.pause(LONG_PAUSE);
         }
         finish_tile();
     }

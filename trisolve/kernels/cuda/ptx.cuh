@@ -105,13 +105,6 @@ template <class T> INLINE const T *pinned_global(const T *pointer) {
     return pointer;
 }
 
-// The processor's count of cycles, which wraps round.
-INLINE u32 clock_cycles() {
-    u32 cycles;
-    asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles) : : "memory");
-    return cycles;
-}
-
 // A hint that the cache line at this global address will soon be read.
 INLINE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));

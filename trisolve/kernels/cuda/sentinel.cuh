@@ -61,21 +61,19 @@ template <class X> struct Outlet {
     }
 };
 
-// Spinning on global memory slows the producer down, so each look waits longer, up to a cap. The
-// whole warp pauses. It watches the clock unless it SLEEPS: __nanosleep frees the warp's issue
-// slots, but is reported to last about a microsecond on some GPUs, however little is asked.
+// A warp that finds nothing to do sleeps, a little longer after each look, up to a cap. It must not
+// spin instead: a processor does not share its issue slots fairly, and when it is full of spinning
+// warps, the one with work can starve.
 struct Backoff {
-    u32 cycles = 32;  // About two to a nanosecond.
+    u32 nanoseconds = 0;
 
-    INLINE void pause() {
-        if (SLEEPS) __nanosleep(cycles / 2);
-        else
-            for (const u32 start = clock_cycles();
-                 __any_sync(WHOLE_WARP, clock_cycles() - start < cycles);) {
-            }
-        cycles = min(2 * cycles, 256u);
+    INLINE void pause(u32 longest) {
+        __nanosleep(nanoseconds);
+        nanoseconds = min(nanoseconds + 4, longest);
     }
 };
+[[maybe_unused]] constexpr u32 BRIEF_PAUSE = 128;  // For a wait, whose loop is short.
+[[maybe_unused]] constexpr u32 LONG_PAUSE = 2048;  // For kernels that fill the GPU with long loops.
 
 // The two waits fill found[i] wherever wanted[i], and the rest of `found` must hold no sentinel.
 // The whole warp goes round each loop together, so none of its lanes may be needed to end it.
@@ -102,7 +100,7 @@ INLINE void wait(const Anywhere<X> (&cells)[N], const bool (&wanted)[N], X (&fou
     for (int i = 0; i < N; ++i)
         if (wanted[i]) found[i] = cells[i].peek();
     for (Backoff backoff; any_unsolved(found);) {
-        backoff.pause();
+        backoff.pause(BRIEF_PAUSE);
 #pragma unroll
         for (int i = 0; i < N; ++i)
             if (is_nan_exact(found[i])) found[i] = cells[i].peek();

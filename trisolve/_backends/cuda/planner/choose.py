@@ -85,7 +85,7 @@ def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
 
 
 def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
-    """The candidate that the model finds fastest; of equals, the first.
+    """The candidate that the model finds fastest; of equals, the first tiling, with whole cells.
 
     To save time, only the tiling that is best with chains is tried again without them.
     """
@@ -94,7 +94,7 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
         for tiling in tilings:
             if best and best.is_good_enough(graph.stages):
                 break
-            for candidate in _tiled(graph, tiling, graphs[-1].space, columns):
+            for candidate in reversed([*_tiled(graph, tiling, graphs[-1].space, columns)]):
                 if best is None or candidate.time < best.time:
                     best, winner = candidate, tiling
         tilings = [winner]

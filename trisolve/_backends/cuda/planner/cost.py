@@ -3,8 +3,8 @@
 It sees only the runs. So it takes a step to need all of the layer before its own, and the one run
 of another cell that each of its runs names. ``benchmarks/plan_model.py`` follows every entry.
 
-Its constants are estimates for a large data-centre GPU, and none has been measured.
-``benchmarks/gpu.py`` lists each candidate's time beside its prediction, to correct them by.
+Its constants are estimates for a large data-centre GPU. They serve to rank candidates: on an H100
+a solve mostly takes one to two times as long as predicted. ``benchmarks/gpu.py`` lists both.
 """
 
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
-LOOKAHEAD = 3  # Blocks for each tile that is at work: the others load their entries meanwhile.
+LOOKAHEAD = 1.5  # Blocks for each tile that is at work: the others load their entries meanwhile.
 
 
 class Estimate(NamedTuple):
@@ -146,6 +146,6 @@ def estimate(runs: Runs, cut: Cut, entries: int, columns: int) -> Estimate:
         4 * (entries + n) / COSTS.bytes_per_ns,
         8 * entries / COSTS.bytes_per_ns,
         2 * 8 * n / COSTS.bytes_per_ns,
-        LOOKAHEAD * int(at_work.max(initial=0)),
+        int(np.ceil(LOOKAHEAD * at_work.max(initial=0))),
         columns * int(lanes.sum()) / max(len(lanes), 1),
     )
