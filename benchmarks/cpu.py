@@ -97,9 +97,10 @@ def against_scipy(matrix, lower, solver, seconds):
 
 def measure(matrix, seconds):
     lower, solver, row = cases.is_lower(matrix), trisolve.TriangularSolver(matrix), {}
+    share = solver.info["bytes"] / cases.csr_bytes(matrix)  # Before a wide block adds its plan.
     for part in planned, block, against_scipy:
         row |= part(matrix, lower, solver, seconds)
-    return row | {"bytes / CSR": solver.info["bytes"] / cases.csr_bytes(matrix)}
+    return row | {"bytes / CSR": share}
 
 
 def tiny_overhead(seconds):

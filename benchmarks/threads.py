@@ -51,7 +51,7 @@ SETTINGS = {
 
 def measure(A, steps, rounds):
     """Each round has a new M, which has to find out what its helpers are worth."""
-    b, row, counts = cases.right_hand_side(A), {}, [1, None, usable_cores()]
+    b, row, counts = cases.right_hand_side(A), {}, [1, None, usable_cores(), 1]
     if not np.array_equal(trisolve.ic0(A) @ b, trisolve.ic0(A, threads=1) @ b):
         raise RuntimeError("the threads change the result")
     for name, (run, load) in SETTINGS.items():
@@ -63,7 +63,7 @@ def measure(A, steps, rounds):
                 for _ in range(TURNS):
                     own += [run(A, M, b, steps // TURNS) for M in built]
         ratios = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
-        row[name], row[f"{name}: fixed"] = ratios
+        row[name], row[f"{name}: fixed"], row[f"{name}: noise"] = ratios
     builds = {count: lambda count=count: trisolve.ic0(A, threads=count) for count in (1, None)}
     times = report.interleaved(builds, 0, rounds)
     return row | {"set-up": times[1] / times[None], "set-up, ms": 1e3 * times[None]}
@@ -79,11 +79,11 @@ def main(arguments=None):
     rows = []
     for name, (side, dimensions) in grids.items():
         A = cases.poisson(8 if args.toy else side, dimensions)
-        rows.append({"case": name, **measure(A, *(TURNS, 1) if args.toy else (100, 5))})
+        rows.append({"case": name, **measure(A, *(TURNS, 1) if args.toy else (100, 7))})
     text = (
         f"`python benchmarks/threads.py` on {report.machine()}. Each ratio is the speed of `ic0` "
         "with the default threads over that with `threads=1`, in a new M's first 100 steps. "
-        "`fixed` has `threads` set to the number of cores instead.\n\n"
+        "`fixed` has `threads` set to the number of cores instead, and `noise` has `threads=1` too.\n\n"
         f"{report.table(report.with_means(rows, list(rows[0])[1:-1]))}"
     )
     report.save(args.out, "threads.md", text)

@@ -27,10 +27,14 @@ MOST_KINDS = 32
 
 
 class Pacer:
-    """Decides for one kind of call. Callers that race may blur its figures, and nothing else."""
+    """Decides for one kind of call. Callers that race may blur its figures, and nothing else.
 
-    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
-        self._clock, self._calls, self._credit, self._shares = clock, 0, STAKE, True
+    The first call may be the only one, so it takes helpers on trust, unless ``many`` will follow.
+    """
+
+    def __init__(self, clock: Callable[[], float] = perf_counter, many: bool = False) -> None:
+        self._clock, self._credit, self._shares = clock, STAKE, True
+        self._calls = TIMED_ALONE[0] if many else 0
         self._alone = 0.0, 0.0  # The seconds of the last two calls without helpers.
 
     def run(self, work: Callable[[int], Result], most: int) -> Result:
@@ -57,7 +61,8 @@ class Pacer:
 class Pacers:
     """A plan's pacers, which all its sets of values share."""
 
-    def __init__(self) -> None:
+    def __init__(self, many: bool = False) -> None:
+        self._many = many
         self._by_kind: dict[Hashable, Pacer] = {}
 
     def run(self, kind: Hashable, work: Callable[[int], Result], most: int) -> Result:
@@ -67,5 +72,5 @@ class Pacers:
         if (pacer := self._by_kind.get(kind)) is None:
             if len(self._by_kind) >= MOST_KINDS:
                 self._by_kind.clear()
-            pacer = self._by_kind[kind] = Pacer()
+            pacer = self._by_kind[kind] = Pacer(many=self._many)
         return pacer.run(work, most)
