@@ -83,7 +83,8 @@ def main(arguments=None):
     text = (
         f"`python benchmarks/threads.py` on {report.machine()}. Each ratio is the speed of `ic0` "
         "with the default threads over that with `threads=1`, in a new M's first 100 steps. "
-        "`fixed` has `threads` set to the number of cores instead, and `noise` has `threads=1` too.\n\n"
+        "`fixed` has `threads` set to the number of cores instead, and `noise` has "
+        "`threads=1` too.\n\n"
         f"{report.table(report.with_means(rows, list(rows[0])[1:-1]))}"
     )
     report.save(args.out, "threads.md", text)
