@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import weakref
 from contextlib import suppress
 from functools import partial
 
@@ -120,17 +119,21 @@ def test_a_caller_that_holds_a_compilers_lock_works_alone_and_keeps_it(lock, mon
 
 
 def test_two_errors_leave_no_cycle_that_holds_the_tasks_arrays():
-    meeting, arrays = threading.Barrier(2, timeout=60), []
+    meeting = threading.Barrier(2, timeout=60)
 
     def fail():
-        arrays.append(weakref.ref(own := np.ones(9)))
         meeting.wait()
-        raise OverflowError(len(own))
+        raise OverflowError
 
+    gc.collect()
     gc.disable()
     try:
         with suppress(OverflowError):
             threads.together([fail, fail], 2)
-        assert [array() for array in arrays] == [None, None]
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        assert not any(isinstance(found, OverflowError) for found in gc.garbage)
     finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
         gc.enable()

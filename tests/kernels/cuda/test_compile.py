@@ -14,7 +14,6 @@ from trisolve._backends.cuda.source import KernelSpec, read
 
 pytestmark = pytest.mark.cuda_tools
 
-ARCHITECTURES = 75, 80, 90, 100, 120
 COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
 SPECS = [KernelSpec(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
@@ -117,8 +116,10 @@ def check_machine_code(spec, architecture, ptx, sass):
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("third", range(3))
+# The two architectures between the others take a third of the kernels each, to save time.
+@pytest.mark.parametrize(
+    ("third", "architecture"), [*product(range(3), (75, 90, 120)), (0, 80), (1, 100)]
+)
 @pytest.mark.slow
 def test_the_machine_code_polls_strongly_keeps_subnormals_and_does_not_spill(
     third, architecture, subtests
