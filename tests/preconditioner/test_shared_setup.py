@@ -1,7 +1,9 @@
 """Threads share a preconditioner's set-up, and change neither its bits nor its errors."""
 
 import gc
+import sysconfig
 import threading
+import weakref
 from contextlib import suppress
 from functools import partial
 
@@ -118,22 +120,22 @@ def test_a_caller_that_holds_a_compilers_lock_works_alone_and_keeps_it(lock, mon
         assert threads.together([threading.get_ident] * 2, 2) == [threading.get_ident()] * 2
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="what a sleeping helper made is freed only when it wakes",
+)
 def test_two_errors_leave_no_cycle_that_holds_the_tasks_arrays():
-    meeting = threading.Barrier(2, timeout=60)
+    meeting, arrays = threading.Barrier(2, timeout=60), []
 
     def fail():
+        arrays.append(weakref.ref(own := np.ones(9)))
         meeting.wait()
-        raise OverflowError
+        raise OverflowError(len(own))
 
-    gc.collect()
     gc.disable()
     try:
         with suppress(OverflowError):
             threads.together([fail, fail], 2)
-        gc.set_debug(gc.DEBUG_SAVEALL)
-        gc.collect()
-        assert not any(isinstance(found, OverflowError) for found in gc.garbage)
+        assert [array() is None for array in arrays] == [True, True]
     finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
         gc.enable()
