@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import cases
 import numpy as np
@@ -50,18 +51,23 @@ SETTINGS = {
 
 
 def measure(A, steps, rounds):
-    """Each round has a new M, which has to find out what its helpers are worth."""
+    """Each round has a new M, which has to find out what its helpers are worth.
+
+    The order is shuffled, since an M's place in memory and in the turns moves its time by 4%.
+    """
+    shuffled = partial(np.random.default_rng(0).permutation, 4)
     b, row, counts = cases.right_hand_side(A), {}, [1, None, usable_cores(), 1]
     if not np.array_equal(trisolve.ic0(A) @ b, trisolve.ic0(A, threads=1) @ b):
         raise RuntimeError("the threads change the result")
     for name, (run, load) in SETTINGS.items():
         times = np.zeros((rounds, len(counts)))
         for own in times:
-            built = [trisolve.ic0(A, threads=count) for count in counts]
+            built = {at: trisolve.ic0(A, threads=counts[at]) for at in shuffled()}
             time.sleep(0.2)  # BLAS's threads fall asleep.
             with load():
                 for _ in range(TURNS):
-                    own += [run(A, M, b, steps // TURNS) for M in built]
+                    for at in shuffled():
+                        own[at] += run(A, built[at], b, steps // TURNS)
         ratios = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
         row[name], row[f"{name}: fixed"], row[f"{name}: noise"] = ratios
     builds = {count: lambda count=count: trisolve.ic0(A, threads=count) for count in (1, None)}

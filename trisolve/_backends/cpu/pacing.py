@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 log = logging.getLogger("trisolve.threads")
 
 ALLOWANCE = 0.005
-STAKE = 0.5  # What a try may lose. The first shared calls meet cold caches.
+STAKE = 1.0  # What a try may lose. The first shared calls meet cold caches.
 MOST_SAVED, MOST_OWED = 3.0, 8.0  # Past gains excuse a hiccup, and a long pause is forgotten.
 MARGIN = 0.02  # Helpers must gain this much: they leave part of x in other cores' caches.
 # Of each so many calls, the second and third work alone, to see how long that takes by now. The
