@@ -21,9 +21,9 @@ def two_cores(monkeypatch):
 class Machine:
     """A call takes ``alone`` seconds on one thread, and ``ratio`` times that on several."""
 
-    def __init__(self, ratio, alone=1.0, many=False):
+    def __init__(self, ratio, alone=1.0):
         self.now, self.ratio, self.alone, self.shared = 0.0, ratio, alone, []
-        self.pacer = Pacer(lambda: self.now, many)
+        self.pacer = Pacer(lambda: self.now)
 
     def work(self, threads):
         self.shared.append(threads > 1)
@@ -43,11 +43,10 @@ def test_helpers_that_gain_serve_all_but_the_calls_that_time_one_thread(ratio):
 
 @pytest.mark.parametrize("calls", [10, 100, 1000, 20_000])
 @pytest.mark.parametrize("ratio", [1.0, 1.1, 1.7, 4.0, 9.0])
-@pytest.mark.parametrize("many", [False, True])
-def test_helpers_that_lose_cost_the_allowance_and_a_call_or_two(many, ratio, calls):
-    """The last call may have overdrawn the account, and the first may have been on trust."""
-    (machine := Machine(ratio, many=many)).run(calls)
-    assert machine.now - calls <= ALLOWANCE * calls + STAKE + (2 - many) * (ratio - 1)
+def test_helpers_that_lose_cost_the_allowance_and_two_calls(ratio, calls):
+    """The first call knows nothing yet, and the last may have overdrawn the account."""
+    (machine := Machine(ratio)).run(calls)
+    assert machine.now - calls <= ALLOWANCE * calls + STAKE + 2 * (ratio - 1)
 
 
 def test_helpers_that_lose_now_and_then_cost_no_more(seed):
@@ -96,15 +95,11 @@ def test_the_time_of_one_thread_is_measured_anew():
     assert machine.run(40) == 0
 
 
-@pytest.mark.parametrize("many", [False, True])
-def test_the_first_call_which_compiles_does_not_count(many):
-    machine = Machine(0.6, alone=1e6, many=many)
+def test_the_first_call_which_compiles_does_not_count():
+    machine = Machine(1e6)
     machine.run(1)
-    machine.alone = 1.0
+    machine.ratio = 0.6
     assert machine.run(ROUND) == 1 - 2 / ROUND
-    machine.ratio = 1.5
-    machine.run(10)
-    assert machine.run(40) == 0
 
 
 def test_no_call_has_more_threads_than_there_are_cores(monkeypatch):
@@ -152,5 +147,4 @@ def test_solves_follow_the_rule_unless_threads_are_given_and_keep_their_bits(
     first = solve()
     for _ in range(19):
         assert_array_equal(solve(), first)
-    tries = 1 if kind == "vector" else 2
-    assert len(machine.shared) == (20 if chosen else 18 if ratio < 1 else tries)
+    assert len(machine.shared) == (20 if chosen else 18 if ratio < 1 else 2)

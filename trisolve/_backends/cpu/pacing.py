@@ -29,12 +29,11 @@ MOST_KINDS = 32
 class Pacer:
     """Decides for one kind of call. Callers that race may blur its figures, and nothing else.
 
-    The first call may be the only one, so it takes helpers on trust, unless ``many`` will follow.
+    The first call has helpers and is not booked, since it may also start them, or compile.
     """
 
-    def __init__(self, clock: Callable[[], float] = perf_counter, many: bool = False) -> None:
-        self._clock, self._credit, self._shares = clock, STAKE, True
-        self._calls = TIMED_ALONE[0] if many else 0
+    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
+        self._clock, self._calls, self._credit, self._shares = clock, 0, STAKE, True
         self._alone = 0.0, 0.0  # The seconds of the last two calls without helpers.
 
     def run(self, work: Callable[[int], Result], most: int) -> Result:
@@ -61,8 +60,7 @@ class Pacer:
 class Pacers:
     """A plan's pacers, which all its sets of values share."""
 
-    def __init__(self, many: bool = False) -> None:
-        self._many = many
+    def __init__(self) -> None:
         self._by_kind: dict[Hashable, Pacer] = {}
 
     def run(self, kind: Hashable, work: Callable[[int], Result], most: int) -> Result:
@@ -72,5 +70,5 @@ class Pacers:
         if (pacer := self._by_kind.get(kind)) is None:
             if len(self._by_kind) >= MOST_KINDS:
                 self._by_kind.clear()
-            pacer = self._by_kind[kind] = Pacer(many=self._many)
+            pacer = self._by_kind[kind] = Pacer()
         return pacer.run(work, most)

@@ -60,7 +60,7 @@ class PackedPlan(Plan):
     parallelism: float
     most_threads: int
     chosen: bool  # Whether the user chose the threads, so that the machine sets them no limit.
-    pacers: Pacers = field(default_factory=partial(Pacers, many=True))
+    pacers: Pacers = field(default_factory=Pacers)
 
     @classmethod
     def build(cls, sparsity: Sparsity, tiling: Tiling, threads: int | None) -> "PackedPlan":
