@@ -51,6 +51,7 @@ class Case:
         self.repeats, self.races, self.delay = (2, 1, 2) if toy else (50, 10, MOST_HOPS)
         self.b = cases.right_hand_side(matrix)
         self.device_matrix = device_csr(matrix)
+        self.build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
 
     def check(self, x, b, dtype="float64"):
         # A random sum of the columns shows a fault in any of them.
@@ -159,27 +160,25 @@ class Case:
         with self.attempt("cusparse"):
             for b in cupy.ones(9**3), cupy.ones((9**3, 8)):
                 cusparse_peer.Solver(device_csr(cases.grid(9, 3)), True, b)().get()
-        build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
-        build()
-        analysis, solver = timed(build)
+        self.build()
+        analysis, solver = timed(self.build)
         self.emit({"rows": len(self.b), "nonzeros": self.matrix.nnz, "analysis_ms": analysis})
         self.emit({key: solver.info[key] for key in ("levels", "tiling", "bytes")})
         self.own("trisolve", lambda: solver, self.b)
         self.peer("cusparse", self.b)
         self.one_shot("direct", trisolve.spsolve_triangular, own=True)
         for dtype in cases.NARROW:
-            self.own(dtype, partial(build, precision=dtype), self.b, dtype)
+            self.own(dtype, partial(self.build, precision=dtype), self.b, dtype)
         self.block(solver, BLOCK_COLUMNS)
         self.new_values()
         self.one_shot("cupyx", cupyx_solve, own=False)
 
     def details(self):
-        build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
         self.candidates(self.b)
-        solver = build()
+        solver = self.build()
         for k in (k for k in cases.GPU_COLUMNS if k != BLOCK_COLUMNS):
             self.block(solver, k)
-        self.own("storage_float16", partial(build, storage="float16"), self.b, "float16")
+        self.own("storage_float16", partial(self.build, storage="float16"), self.b, "float16")
         self.candidates(cases.right_hand_side(self.matrix, BLOCK_COLUMNS))
 
 

@@ -55,8 +55,8 @@ def measure(A, steps, rounds):
 
     The order is shuffled, since an M's place in memory and in the turns moves its time by 4%.
     """
-    shuffled = partial(np.random.default_rng(0).permutation, 4)
     b, row, counts = cases.right_hand_side(A), {}, [1, None, usable_cores(), 1]
+    shuffled = partial(np.random.default_rng(0).permutation, len(counts))
     if not np.array_equal(trisolve.ic0(A) @ b, trisolve.ic0(A, threads=1) @ b):
         raise RuntimeError("the threads change the result")
     for name, (run, load) in SETTINGS.items():
