@@ -7,15 +7,18 @@ import ml_dtypes
 import numpy as np
 import scipy.io
 import scipy.sparse as sp
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
-from scipy.spatial import KDTree
+from scipy.spatial import Delaunay, KDTree
 
 LARGEST = "3-D 7-point 256^3"
 NARROW = "float32", "float16", "bfloat16"
 BATCH = "a batch of 4,096 trees"
 JOB = "job, "  # Begins the name of a whole system.
+FEWEST_ROWS = 10_000  # With fewer, a GPU's time is mostly that of a launch.
 GPU_COLUMNS = 3, 8, 64
-GPU_ORDERINGS = {"natural": None, "multicolour": "multicolor"}
+GPU_ORDERINGS = NATURAL, COLOURED = "natural", "multicolour"
+CHAIN, CHAIN_BEHIND = "bidiagonal 10^6", "bidiagonal behind 300,000 rows"
 
 
 def tidy(matrix):
@@ -75,6 +78,11 @@ def bidiagonal(n):
     return tidy(sp.diags_array([-1.0, 2.0], offsets=[-1, 0], shape=(n, n)))
 
 
+def chain_behind(n, free):
+    """A bidiagonal chain after rows that need nothing, for whose sake every block is launched."""
+    return tidy(sp.block_diag([2 * sp.eye_array(free), bidiagonal(n)]))
+
+
 def river(n):
     """A drainage network, upstream first: each reach flows into one of the next few."""
     rng, reaches = np.random.default_rng(0), np.arange(n - 1)
@@ -116,8 +124,32 @@ def generated(toy=False):
         "random 10^6": partial(random_triangle, rows),
         "L of splu 300^2": partial(lu_factor, lu, "L"),
         "U of splu 300^2": partial(lu_factor, lu, "U"),
-        "bidiagonal 10^6": partial(bidiagonal, rows),
+        CHAIN: partial(bidiagonal, rows),
         LARGEST: partial(grid, big, 3),
+    }
+
+
+def mesh(points, dimensions, ordered=True):
+    """A graph Laplacian, shifted a little, on the Delaunay mesh of random points in a box.
+
+    It is in reverse Cuthill-McKee order, or else in that of the points, which has no locality.
+    """
+    cells = Delaunay(np.random.default_rng(0).random((points, dimensions))).simplices
+    pairs = np.repeat(cells, dimensions + 1, axis=1).ravel(), np.tile(cells, dimensions + 1).ravel()
+    edges = sp.coo_array((np.ones(len(pairs[0])), pairs)).tocsr()
+    edges.data[:] = 1  # The diagonal too.
+    matrix = tidy(sp.diags_array(edges.sum(axis=1) + 1e-3) - edges)
+    order = reverse_cuthill_mckee(matrix, symmetric_mode=True) if ordered else slice(None)
+    return tidy(matrix[order][:, order])
+
+
+def meshes(toy=False):
+    """Name -> builder of a whole matrix."""
+    plane, space = (300, 100) if toy else (500_000, 200_000)
+    return {
+        "2-D mesh": partial(mesh, plane, 2),
+        "3-D mesh": partial(mesh, space, 3),
+        "3-D mesh, unordered": partial(mesh, space, 3, ordered=False),
     }
 
 
@@ -184,18 +216,24 @@ def real_matrix(path, min_rows=0):
 
 
 def triangle(name, folder, toy=False, min_rows=0):
-    """A generated case, the batch as one matrix, or the lower triangle of a ``real_matrix``."""
+    """A generated case, the batch as one matrix, or the lower triangle of a mesh or a file."""
     if name == BATCH:
         tree, scales = river(256), np.linspace(1, 2, batch_items(toy))
         return tidy(sp.kron(sp.diags_array(scales), tree, "csr"))
     if name in generated():
         return generated(toy)[name]()
+    if name == CHAIN_BEHIND:
+        return chain_behind(600, 2000) if toy else chain_behind(10**6, 300_000)
+    if name in meshes():
+        return tidy(sp.tril(meshes(toy)[name]()))
     matrix = real_matrix(matrix_files(folder)[name], min_rows)
     return None if matrix is None else tidy(sp.tril(matrix))
 
 
 def whole(name, folder, toy=False):
-    """One of the ``jobs``, or a ``real_matrix``."""
+    """One of the ``jobs`` or the ``meshes``, or a ``real_matrix``."""
+    if name.removeprefix(JOB) in meshes():
+        return meshes(toy)[name.removeprefix(JOB)]()
     if name in jobs():
         return jobs(toy)[name]()
     return real_matrix(matrix_files(folder)[name.removeprefix(JOB)])
@@ -205,11 +243,20 @@ def names(folder):
     return [*generated(), *matrix_files(folder)]
 
 
-def triangles(folder, toy=False, min_rows=0, without=()):
-    """(name, triangle) for every case."""
-    for name in names(folder):
+def triangles(folder, toy=False, min_rows=0, without=(), more=()):
+    """(name, triangle) for every case, and for ``more``."""
+    for name in *names(folder), *more:
         if name not in without and (found := triangle(name, folder, toy, min_rows)) is not None:
             yield name, found
+
+
+def tamed(triangle):
+    """The same pattern with a dominant diagonal, in values that every format holds unscaled."""
+    lengths = np.diff(triangle.indptr)
+    result = triangle.copy()
+    result.data = np.repeat(-(2.0 ** -np.ceil(np.log2(lengths))), lengths)
+    result.setdiag(1.0)
+    return result
 
 
 def error_bound(triangle, dtype="float64"):

@@ -1,15 +1,17 @@
 """Timing with CUDA events, and what a GPU can do at best: its bandwidth and its sentinel hops."""
 
+import gc
 from functools import cache, partial
 from pathlib import Path
 
 import cupy
 import numpy as np
 
-from trisolve._backends.cuda.planner.layout import THREADS, WARP
+from trisolve._backends.cuda.planner.layout import THREADS, WARPS
 from trisolve._backends.cuda.source import COMPILE_OPTIONS, prelude
 
-LONG_CALL_MS = 250  # Beyond this, one call is measurement enough.
+FEWEST = 5  # Times in any median.
+LONG_CALL_MS = 250  # Calls are repeated for about so long, if that is more often.
 MOST_HOPS = 4096
 
 
@@ -18,18 +20,22 @@ def overwrite(target, array):
 
 
 def timed(call, before=None):
-    """Milliseconds between two events around a call, and its result.
+    """Milliseconds between two events around a call, and its result. The collector is off.
 
     ``before`` queues other work, during which the host gets ahead, so that its time is left out.
     """
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     cupy.cuda.get_current_stream().synchronize()
-    if before:
-        before()
-    start.record()
-    result = call()
-    end.record()
-    end.synchronize()
+    gc.disable()
+    try:
+        if before:
+            before()
+        start.record()
+        result = call()
+        end.record()
+        end.synchronize()
+    finally:
+        gc.enable()
     return cupy.cuda.get_elapsed_time(start, end), result
 
 
@@ -37,22 +43,22 @@ def _repeats(first_ms, most):
     return int(min(most, LONG_CALL_MS // max(first_ms, 1e-3)))
 
 
-def median_ms(call, most, before=None):
-    """Of up to ``most`` calls, one at a time, after at least one that was not timed."""
-    first, _ = timed(call, before)
-    return float(np.median([timed(call, before)[0] for _ in range(_repeats(first, most))] or first))
+def median_ms(call, most=FEWEST, before=None):
+    """Of FEWEST to ``most`` calls, one at a time, after at least one that was not timed."""
+    repeats = max(_repeats(timed(call, before)[0], most), FEWEST)
+    return float(np.median([timed(call, before)[0] for _ in range(repeats)]))
 
 
 def back_to_back_ms(call, most, single_ms):
     """For each of up to ``most`` calls that do not wait for each other, as in an iteration."""
-    if (repeats := _repeats(single_ms, most)) < 2:
+    if (repeats := _repeats(single_ms * FEWEST, most)) < 2:
         return single_ms
 
     def run():
         for _ in range(repeats):
             call()
 
-    return timed(run)[0] / repeats
+    return median_ms(run) / repeats
 
 
 @cache
@@ -72,10 +78,10 @@ def hop(count, through_global=True, crowded=False):
     if through_global:
         far = cupy.empty(MOST_HOPS, np.float64)
         far.data.memset_async(0xFF, far.nbytes)
-        blocks, threads = (processors, THREADS) if crowded else (2, WARP)
+        blocks, warps = (processors, WARPS) if crowded else (2, 1)
     else:
-        blocks, threads = (2 * processors, THREADS) if crowded else (1, 2 * WARP)
-    _relay()((blocks,), (threads,), (far, count))
+        blocks, warps = (2 * processors, WARPS) if crowded else (1, 2)
+    _relay()((blocks,), (THREADS,), (far, count, warps))
 
 
 def _hop_ns(hops, repeats, *how):

@@ -1,15 +1,21 @@
 """A kernel's machine code, from NVRTC and nvdisasm, and what can be counted in it without a GPU."""
 
+import heapq
 import re
 import subprocess
 from importlib.metadata import files
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from trisolve._backends.cuda.planner.layout import BATCH
 from trisolve._backends.cuda.source import COMPILE_OPTIONS
 
 SCOREBOARDS = 6
+# Cycles that the code does not state: for a load from shared memory or a shuffle to return, and
+# what a branch costs more if it is taken. They are the usual figures, and not measured here.
+LATENCY, JUMP = 30, 7
 ENDLESS = 20  # Trips. Only a loop with a load in it comes to so many.
 
 
@@ -46,6 +52,7 @@ class Instruction(NamedTuple):
     """A load names a scoreboard, and a later instruction waits until that one has no load left."""
 
     text: str
+    stall: int  # Cycles until the next one may issue.
     signals: int
     waits: list[int]
     successors: list[int]
@@ -65,18 +72,20 @@ def _program(cubin):
         # A routine that is called may wait for any load.
         mask = ~0 if re.search(r"\b(CALL|DEPBAR)\b", text) else high >> 52
         waits = [board for board in range(SCOREBOARDS) if mask >> board & 1]
-        yield Instruction(text, high >> 46 & 7, waits, jumps + [at + 1] * (not stops))
+        yield Instruction(
+            text, high >> 41 & 15, high >> 46 & 7, waits, jumps + [at + 1] * (not stops)
+        )
 
 
 def tile_start(cubin):
     """The dependent trips to global memory before each barrier of the planned kernel's start.
 
-    The barriers follow the ticket, the tile's look-up, its staging, and b with the first entries.
+    The barriers follow the tile's look-up, its staging, and b with the first entries.
     Loads that are under way together make one trip, and taking the ticket is one too. Every branch
     counts as possible, so this is the most for any tile and any arguments.
     """
     program = [*_program(cubin)]
-    stops = [at for at, line in enumerate(program) if "BAR.SYNC" in line.text][:4]
+    stops = [at for at, line in enumerate(program) if "BAR.SYNC" in line.text][:3]
     # Before each instruction: the trips made, and those after which each scoreboard is clear.
     states, work = {0: (0,) * (1 + SCOREBOARDS)}, [0]
     while work:
@@ -91,3 +100,84 @@ def tile_start(cubin):
             if states[successor] != known:
                 work.append(successor)
     return [max(states[at]) for at in stops]
+
+
+def _shortest(program, start, advance, is_goal, state=()):
+    """The fewest instructions from one to a goal, as their numbers; None if there is no way.
+
+    ``advance(state, text)`` gives the state after an instruction, or None to bar it.
+    """
+    queue, seen = [(0, start, state, ())], set()
+    while queue:
+        length, at, state, path = heapq.heappop(queue)
+        if path and is_goal(at, state):
+            return [*path, at]
+        if (at, state) not in seen and (after := advance(state, program[at].text)) is not None:
+            seen.add((at, state))
+            for successor in program[at].successors:
+                heapq.heappush(queue, (length + 1, successor, after, (*path, at)))
+    return None
+
+
+def shallow_turn(cubin):
+    """A warp's instructions and barriers for its rows of a shallow plan in float64.
+
+    Each row has one lane and one batch, and finds its entries solved. Another warp has the ticket.
+    """
+    program = [*_program(cubin)]
+    barriers = [at for at, line in enumerate(program) if "BAR.SYNC" in line.text]
+    whole = BATCH + 5, True  # A reciprocal takes five fused products.
+
+    def advance(state, text):
+        products = min(state[0] + ("DFMA" in text), whole[0])
+        return products, state[1] or bool(re.search(r"\bSTG?\.E\S*STRONG", text))
+
+    def is_back(at, state):
+        return at == barriers[0] and state == whole
+
+    return len(_shortest(program, barriers[0], advance, is_back, (0, False))) - 1, len(barriers)
+
+
+def _cycles(program, path):
+    """Until the last instruction of a path issues, if the warp has its processor to itself."""
+    now, ready = 0, [0] * (SCOREBOARDS + 2)
+    for at, following in pairwise(path):
+        ready[program[at].signals] = now + LATENCY
+        now += program[at].stall + JUMP * (following != at + 1)
+        now = max([now, *(ready[board] for board in program[following].waits)])
+    return now
+
+
+class Spin(NamedTuple):
+    """A loop that polls shared memory, and the cycles from a publish, through it, to the next.
+
+    They are for a row with one lane and for one with two, and None if it leads to no such publish.
+    """
+
+    instructions: int
+    alone: int | None
+    shuffled: int | None
+
+
+def _to_next_publish(program, loop, shuffles):
+    def advance(state, text):
+        if re.search(r"\bLD|VOTE", text):
+            return None
+        return state[0] or "SHFL" in text, state[1] or bool(re.search("[DF]MUL", text))
+
+    def publishes(at, state):
+        return "STS" in program[at].text and state == (shuffles, True)
+
+    if (tail := _shortest(program, loop[-1] + 1, advance, publishes, (False, False))) is None:
+        return None
+    # The store takes half a load's time, and arrives halfway through a look.
+    return (LATENCY + _cycles(program, loop + loop[:1])) // 2 + _cycles(program, loop + tail)
+
+
+def spins(cubin):
+    program = [*_program(cubin)]
+    for end, line in enumerate(program):
+        loop = [*range(min(line.successors, default=end + 1), end + 1)]
+        text = " ".join(program[at].text for at in loop)
+        if "LDS" in text and "VOTE" in text and not re.search("SHFL|SLEEP|LDG", text):
+            yield Spin(len(loop), *(_to_next_publish(program, loop, own) for own in (False, True)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from trisolve._backends.cuda.planner.layout import BATCH, CHAIN, SUM, WARPS
+from trisolve._backends.cuda.planner.layout import BATCH, CACHE_LINE, CHAIN, PLACE, SUM, WARP, WARPS
 
 
 class Graph(NamedTuple):
@@ -59,6 +59,14 @@ def _longest(graph):
             loads = max(loads, counts[own - WARPS, 2] + batches)
         counts[own] = hops, waits, loads
     return counts
+
+
+def cache_lines(arrays, itemsize=8):
+    """Those of a contiguous b that a warp meets in one read, on average. It takes one column."""
+    sizes = np.diff(arrays.tiles[:, PLACE])
+    position = np.arange(len(arrays.rows)) - np.repeat(arrays.tiles[:-1, PLACE], sizes)
+    read = np.cumsum(position % WARP == 0)
+    return len(np.unique(read << 32 | arrays.rows // (CACHE_LINE // itemsize))) / read[-1]
 
 
 def lanes_at_work(graph, columns, right_hand_sides):

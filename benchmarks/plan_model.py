@@ -1,27 +1,28 @@
 """The cost model on a finished plan, entry by entry: the yardstick for the planner's own estimate.
 
-It has the planner's constants, none of which has been measured, so its times are no measurements.
+It has the planner's constants, so its times are no measurements.
 """
 
 import numba
 import numpy as np
 from plan_graph import read_graph
 
-from trisolve._backends.cuda.planner.cost import COSTS
-from trisolve._backends.cuda.planner.layout import BATCH, CHAIN, SUM, WARPS
+from trisolve._backends.cuda.planner.cost import COSTS, PROCESSORS
+from trisolve._backends.cuda.planner.layout import BATCH, CHAIN, PLACE, SUM, WARPS
 
 
 @numba.njit
-def _tile_times(graph, rounds, costs):
-    """When each tile ends; and how long it takes if no other holds it up."""
+def _tile_times(graph, rounds, values, costs, blocks):
+    """When each tile ends, and how long it takes if no other holds it up."""
     clock, alone = np.zeros((2, len(graph.tile)))
     ends, lengths = np.zeros((2, graph.tile[-1] + 1))
-    free, block = np.zeros(costs.resident_blocks), 0
+    free, block = np.zeros(blocks), 0
     for own, tile in enumerate(graph.tile):
         if own == 0 or tile != graph.tile[own - 1]:
             block = free.argmin()
             begun = free[block]
-        warp, warp_alone = begun + costs.tile, float(costs.tile)
+        warp_alone = costs.tile + values[tile] * costs.value
+        warp = begun + warp_alone
         if own >= WARPS and graph.tile[own - WARPS] == tile:
             warp, warp_alone = clock[own - WARPS], alone[own - WARPS]
         ready, ready_alone, far, longest, other = 0.0, 0.0, False, 1, own - 1
@@ -47,10 +48,16 @@ def _tile_times(graph, rounds, costs):
 
 def modelled_time(candidate, arrays):
     """In nanoseconds: what ``candidate.time`` estimates, from the arrays that it is laid out in."""
-    graph = read_graph(arrays)
+    if candidate.cut.is_shallow:  # Its estimate leaves out nothing that the arrays would add.
+        return candidate.time
+    graph, estimate = read_graph(arrays), candidate.estimate
     rounds, solving = np.zeros(len(graph.tile), int), graph.kind != SUM
     if len(arrays.links):
         rounds[solving] = np.maximum.reduceat(np.frexp(arrays.links)[1], graph.place[solving])
-    ends, lengths = _tile_times(graph, rounds, COSTS)
-    exact = {"path": ends.max(), "occupancy": lengths.sum() / COSTS.resident_blocks}
-    return candidate._replace(estimate=candidate.estimate._replace(**exact)).time
+    values, blocks = (
+        np.diff(arrays.tiles[:, PLACE]) * estimate.columns,
+        max(estimate.blocks, PROCESSORS),
+    )
+    ends, lengths = _tile_times(graph, rounds, values, costs := COSTS.on(blocks), blocks)
+    exact = {"path": ends.max(), "occupancy": costs.occupancy(lengths.sum())}
+    return candidate._replace(estimate=estimate._replace(**exact)).time

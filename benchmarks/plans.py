@@ -12,12 +12,15 @@ from plan_model import modelled_time
 from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
+from trisolve._backends.boxes import find_space
 from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.encode import lay_out
+from trisolve._backends.cuda.planner.graph import plain_graph
 from trisolve._backends.cuda.planner.layout import GROUP_COLUMNS, THREADS
 from trisolve._backends.cuda.source import KernelSpec
 from trisolve._backends.cuda.team import Team
+from trisolve._data.formats import FORMATS, as_dtype
 from trisolve._data.options import Options
 from trisolve._data.triangle import triangle_of
 
@@ -30,6 +33,15 @@ ARCHITECTURE, PROCESSORS, REGISTERS, PROCESSOR_THREADS = 90, 132, 2**16, 2048  #
 
 def _triangle(matrix):
     return triangle_of(matrix, None, unit=False, check=True)
+
+
+def graph(matrix, columns=1):
+    return plain_graph(_triangle(matrix).sparsity, columns, find_space)
+
+
+def shallow(matrix, columns=1):
+    """The plan with no tiles, which any triangle can have."""
+    return choose.shallow(graph(matrix, columns), columns)
 
 
 def candidates(matrix, columns=1):
@@ -55,7 +67,11 @@ def solver_with(matrix, candidate, precision=None, storage=None, scale=True):
     return solver
 
 
-def counts(arrays):
+def counts(candidate, arrays=None):
+    if candidate.cut.is_shallow:  # Every dependency is a hop, and a wait.
+        hops = candidate.space.depth - 1
+        return {"global_hops": hops, "waits": hops, "serial_loads": None}
+    arrays = arrays or lay_out(candidate.graph, candidate.cut)[0]
     return plan_graph.counts(plan_graph.read_graph(arrays))
 
 
@@ -99,7 +115,7 @@ def direct_steps(matrix):
 
 
 def start_figures(columns):
-    *_, staged, with_b = machine_code.tile_start(_cubin(KernelSpec("planned", columns=columns)))
+    _, staged, with_b = machine_code.tile_start(_cubin(KernelSpec("planned", columns=columns)))
     return {
         "columns at a time": columns,
         "trips to the first step": staged,
@@ -107,12 +123,27 @@ def start_figures(columns):
     }
 
 
+def poll_figures(name):
+    spins = [*machine_code.spins(_cubin(KernelSpec("planned", *[as_dtype(name)] * 2)))]
+    return {
+        "format": name,
+        "instructions in the longest poll": max(spin.instructions for spin in spins),
+        "cycles from publish to publish": min(spin.alone for spin in spins if spin.alone),
+        "with two lanes a row": min(spin.shuffled for spin in spins if spin.shuffled),
+    }
+
+
+def shallow_figures():
+    found = machine_code.shallow_turn(_cubin(KernelSpec("planned", shallow=True)))
+    return dict(zip(("instructions", "barriers"), found, strict=True))
+
+
 def figures(matrix, plan_for=None):
     plan_for = plan_for or planner(matrix)
     candidate, arrays, values = planned(matrix, plan_for(1))
     block = choose.for_columns(plan_for, 8)
-    single = counts(arrays)
-    wide = single if block is candidate else counts(lay_out(block.graph, block.cut)[0])
+    single = counts(candidate, arrays)
+    wide = single if block is candidate else counts(block)
     pattern, held = sum(array.nbytes for array in arrays), values.size
     return {
         "tiling": candidate.tiling,
@@ -120,6 +151,7 @@ def figures(matrix, plan_for=None):
         **single,
         "tiling_8": "the same" if block is candidate else block.tiling,
         "serial_loads_8": wide["serial_loads"],
+        "cache lines of b": plan_graph.cache_lines(arrays),
         "model_us": modelled_time(candidate, arrays) / 1000,
         "bytes / CSR, float64": (pattern + 8 * held) / cases.csr_bytes(matrix),
         "float16": (pattern + 2 * held) / cases.csr_bytes(matrix, 2),
@@ -142,8 +174,12 @@ def main(arguments=None):
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
     args = parser.parse_args(arguments)
     rows, costs, records = [], [], []
-    others = [name for name in cases.names(args.matrices) if args.only not in name]
-    for name, matrix in cases.triangles(args.matrices, args.toy, without=others):
+    others = [
+        name for name in (*cases.names(args.matrices), *cases.meshes()) if args.only not in name
+    ]
+    for name, matrix in cases.triangles(
+        args.matrices, args.toy, without=others, more=cases.meshes()
+    ):
         found = figures(matrix, plan_for := planner(matrix))
         records.append({"name": name, **{key: found[key] for key in COUNTS}})
         shown = {_heading(key): value for key, value in found.items() if key != "model_us"}
@@ -161,6 +197,10 @@ def main(arguments=None):
         f"A tile's start in the machine code for sm_{ARCHITECTURE}, in float64.": [
             *map(start_figures, GROUP_COLUMNS)
         ],
+        "Its waits on shared memory. Cycles are counted, not measured.": [
+            *map(poll_figures, FORMATS)
+        ],
+        "A warp's way through its rows of a shallow plan.": [shallow_figures()],
     }
     text = "\n".join(f"{title}\n\n{report.table(table)}" for title, table in sections.items())
     report.save(args.out, "plans.md", text)

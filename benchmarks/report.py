@@ -3,6 +3,7 @@
 import argparse
 import platform
 import re
+import subprocess
 import time
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def machine():
     name = fields.get("model name", platform.processor())
     family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
     return f"{usable_cores()} cores of {name}{family}"
+
+
+def commit():
+    """That of this checkout, marked if it has changes. A copy without its history has none."""
+    command = "git describe --always --dirty --exclude='*'"
+    found = subprocess.run(command, shell=True, cwd=RESULTS, capture_output=True, text=True)
+    return found.stdout.strip() or "an unknown commit"
 
 
 def parser(description, matrices=True):
@@ -75,9 +83,13 @@ def table(rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def means(rows, columns, title="geometric mean"):
+    found = {c: geometric_mean(v) for c in columns if (v := [r[c] for r in rows if r.get(c)])}
+    return {"case": f"**{title}**", **found}
+
+
 def with_means(rows, columns):
-    means = {c: geometric_mean(v) for c in columns if (v := [r[c] for r in rows if r.get(c)])}
-    return [*rows, {"case": "**geometric mean**", **means}]
+    return [*rows, means(rows, columns)]
 
 
 def save(folder, name, text):

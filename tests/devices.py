@@ -68,6 +68,12 @@ class Device:
     def planned(self, A, b, lower=True, trans="N", **options):
         return self.apply(self.solver(A, lower, **options), b, trans)
 
+    def shallow(self, A, b, **options):
+        """By a GPU's plan with no tiles, however deep the triangle is."""
+        import plans
+
+        return self.apply(plans.solver_with(A, plans.shallow(A), **options), b)
+
     def direct(self, A, b, lower=True, trans="N", **options):
         if trans != "N":
             A, lower = A.conj().T if trans == "H" else A.T, not lower

@@ -59,8 +59,30 @@ def _check_chains(graph, arrays, first_link):
     _require(first_link[chains] == in_tile[chains], "a chain finds its links")
 
 
+def _check_shallow(arrays):
+    """Tickets hand places out in order, and the lanes of a warp go round one loop."""
+    lengths, n = np.diff(arrays.ends, prepend=0), len(arrays.rows)
+    _require((lengths >= 0) & (len(lengths) == n), "rows do not overlap")
+    _require(arrays.ends[-1] == len(arrays.places), "the rows cover every entry")
+    own = np.repeat(np.arange(n), lengths)
+    _require((arrays.places >= 0) & (arrays.places < own), "a row waits only for earlier ones")
+
+
+def rows_by_place(arrays):
+    if not len(arrays.slots):
+        return arrays.rows
+    first_place = arrays.tiles[:, 0]
+    firsts, sizes = (
+        np.repeat(own, np.diff(first_place)) for own in (first_place[:-1], np.diff(first_place))
+    )
+    _require(arrays.slots < sizes, "a slot lies in its tile")
+    places = firsts + arrays.slots
+    _require(np.bincount(places, minlength=len(places)) == 1, "each place has one row")
+    return arrays.rows[np.argsort(places)]
+
+
 def checked_graph(arrays, columns=1):
-    """Prove that a plan cannot deadlock, or raise ``PlanError``.
+    """Prove that a plan cannot deadlock, or raise ``PlanError``. A shallow plan has no graph.
 
     Tickets hand tiles out in order, and a warp takes its steps in order. So if every step waits
     only for earlier ones, the earliest unfinished step is being worked on and can finish.
@@ -71,10 +93,13 @@ def checked_graph(arrays, columns=1):
     _require(
         arrays.tiles[-1, :3] == (n, len(words), len(arrays.places)), "the tiles cover every array"
     )
+    _require(np.bincount(rows_by_place(arrays), minlength=n) == 1, "each row has one place")
+    if not len(words):
+        return _check_shallow(arrays)
+    _require(len(arrays.slots) == n, "each row has a slot")
     _require(np.diff(first_step) > 0, "every tile has steps")
     _require(np.diff(first_step) <= layout.TILE_STEPS, "steps fit shared memory")
     _require(np.diff(first_place) * columns <= layout.TILE_VALUES, "x fits shared memory")
-    _require(np.bincount(arrays.rows, minlength=n) == 1, "each row has one place")
     graph = read_graph(arrays)
     _, kind, place, height, lanes, starts, waits = graph
     _require(height * lanes * columns <= WARP, "a step fits a warp")

@@ -20,6 +20,7 @@ namespace {
 constexpr unsigned LANES = 32, MAX_THREADS = 1024, MAX_RESIDENT = 3, MAX_SHARED = 48 * 1024;
 constexpr size_t STACK = 32 * 1024 + 192;  // Staggered, so that stacks share no cache sets.
 constexpr int QUIET_ROUNDS = 400;  // With no progress for this long, everyone waits for ever.
+constexpr int SPINNING = 3;        // So many looks in vain, with no sleep, are a spin.
 
 struct Range {
     uintptr_t begin, end;
@@ -39,6 +40,8 @@ struct Warp {
     uint32_t runnable, arrived, exited;
     machine::Collective kind;
     int stall;
+    bool saw_sentinel;  // In shared memory, since its last vote.
+    int spins;          // The votes in a row that followed such a look, with no sleep among them.
 };
 
 struct Block {
@@ -78,6 +81,17 @@ void give_way() { transfer(current->context, scheduler); }
 
 Warp &own_warp() { return current->block->warps[current->thread / LANES]; }
 uint32_t own_bit() { return 1u << current->thread % LANES; }
+
+// This machine is fair to every warp, but a real one is not: enough spinning ones starve the rest.
+void count_spin(Warp &warp) {
+    warp.spins = warp.saw_sentinel ? warp.spins + 1 : 0;
+    warp.saw_sentinel = false;
+    if (warp.spins != SPINNING) return;
+    const Warp *const warps = current->block->warps;
+    const auto spins = [](const Warp &other) { return other.spins >= SPINNING; };
+    if (std::count_if(warps, warps + launch.threads / LANES, spins) * 2 * LANES > launch.threads)
+        fail("more than half of a block's warps spin");
+}
 
 // A fiber is made once and goes back to `home` for each kernel, also after a failed one.
 void fiber_main() {
@@ -162,13 +176,18 @@ void use_shared(unsigned bytes) {
 }
 void touch(const void *address) { check(address, 1, 1); }
 bool canonical_nans() { return launch.canonical; }
-void pause() { give_way(); }
+void pause() {
+    own_warp().spins = 0;
+    give_way();
+}
 
 // Others run after a load that saw all ones, and before every store: a complex value tears.
 void load(void *to, const void *address, unsigned bytes) {
     check(address, bytes, bytes);
     memcpy(to, address, bytes);
-    if (!memcmp(to, "\xff\xff\xff\xff\xff\xff\xff\xff", bytes)) give_way();
+    if (memcmp(to, "\xff\xff\xff\xff\xff\xff\xff\xff", bytes)) return;
+    own_warp().saw_sentinel |= uintptr_t(address) - uintptr_t(shared_memory()) < MAX_SHARED;
+    give_way();
 }
 
 void begin_atomic(void *address, unsigned bytes) {
@@ -217,6 +236,7 @@ unsigned long long collective(Collective kind, unsigned mask, unsigned long long
             const unsigned source = kind == EXCHANGE ? lane ^ operand : lanes[lane].operand;
             lanes[lane].value = kind == BALLOT ? votes : values[source];
         }
+        if (kind == BALLOT) count_spin(warp);
         warp.arrived = 0;
         warp.runnable = ~0u;
     }
@@ -230,7 +250,7 @@ unsigned long long collective(Collective kind, unsigned mask, unsigned long long
 // else.
 #define CHECKS(bytes)                                                                              \
     void __asan_load##bytes##_noabort(void *at) {                                                  \
-        progress |= check(at, bytes, bytes < 8 ? bytes : 8);                                       \
+        if (check(at, bytes, bytes < 8 ? bytes : 8)) progress = true, own_warp().spins = 0;        \
     }                                                                                              \
     void __asan_store##bytes##_noabort(void *at) { check(at, bytes, bytes < 8 ? bytes : 8); }
 

@@ -2,6 +2,8 @@
 #include "machine.h"
 
 #define INLINE inline
+#define FAST_FLOAT64 true
+#define PROCESSOR_THREADS 2048
 #define __global__
 #define __launch_bounds__(...)
 #define threadIdx machine::thread_index()
@@ -33,6 +35,12 @@ inline void *located(const void *pointer) { return const_cast<void *>(pointer); 
 inline void *located(u32 offset) { return machine::shared_memory() + offset; }
 template <class Address, class Word> void load_relaxed(Address address, Word &word) {
     machine::load(&word, located(address), sizeof word);
+}
+enum Extended : int {};
+template <class Address> void load_relaxed(Address address, Extended &word) {
+    short narrow;
+    load_relaxed(address, narrow);
+    word = Extended(narrow);
 }
 template <class Address, class Word> void store_relaxed(Address address, Word word) {
     machine::store(located(address), &word, sizeof word);
@@ -99,6 +107,19 @@ inline double float_to_double(float a) { return modelled(double(a)); }
 inline float double_to_float(double a) { return modelled(float(a)); }
 inline float half_to_float(u16 a) { return modelled(float(__builtin_bit_cast(_Float16, a))); }
 inline u16 float_to_half(float a) { return __builtin_bit_cast(u16, modelled(_Float16(a))); }
+inline u32 smaller(u32 a, u32 b) { return min(a, b); }
+
+// By a comparison of distances, so that it shares nothing with the rounding in formats.cuh.
+inline u16 float_to_bfloat(float a) {
+    if (a != a) return machine::canonical_nans() ? 0x7FFF : bits_of(a) >> 16 | 0x40;
+    const u32 toward_zero = bits_of(a) >> 16, beyond = bits_of(a) & 0xFFFF;
+    return toward_zero + (beyond > 0x8000 || (beyond == 0x8000 && toward_zero % 2));
+}
+#define ROUNDS_PAIRS
+inline u32 floats_to_halves(float a, float b) { return float_to_half(a) << 16 | float_to_half(b); }
+inline u32 floats_to_bfloats(float a, float b) {
+    return float_to_bfloat(a) << 16 | float_to_bfloat(b);
+}
 
 // The way in: a kernel called with the driver's array of pointers to its arguments, and a
 // description of each parameter: its kind and its size, or for a pointer the size pointed at.

@@ -173,6 +173,30 @@ def test_the_planned_kernel_reaches_rows_times_columns_past_2_31(emulated, monke
     assert [row[-8:].get()[7] for row in x] == [1, 2, 3]
 
 
+@pytest.mark.huge
+@pytest.mark.parametrize("path", ["planned", "shallow", "direct"])
+def test_a_whole_solve_reaches_rows_times_columns_past_2_31(cuda, path):
+    """On a real GPU, where it takes up to 20 GB. The emulated one only rehearses it."""
+    import cupy
+
+    blocks, k = (2**14, 2**16) if cuda.kind == "gpu" else (50, 20)
+    A = sp.kron(sp.eye_array(blocks), patterns.counting(3), "csr").astype(np.float32)
+    A.eliminate_zeros()
+    (rhs := cupy.empty((3 * blocks, k), np.float16)).data.memset(0x3C, rhs.nbytes)
+    if path == "direct":
+        x = trisolve.spsolve_triangular(cuda.matrix(A), rhs, precision="float16")
+    else:
+        tiled = (own for own in plans.candidates(A, 8) if not own.cut.is_shallow)
+        candidate = plans.shallow(A, 8) if path == "shallow" else next(tiled)
+        x = plans.solver_with(A, candidate, precision="float16").solve(rhs)
+    one = np.uint16(0x3C3C).view(np.float16)
+    expected = np.tile([[one], [2 * one], [2 * one + one]], k)
+    for first in 0, 3 * (2 * blocks // 3), 3 * (blocks - 1):  # The second straddles 2^31.
+        assert_array_equal(x[first : first + 3].get(), expected)
+    del x, rhs
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
 def ones_in(columns, k, dtype):
     import cupy
 

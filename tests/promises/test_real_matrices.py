@@ -96,6 +96,20 @@ def test_the_other_patterns_pass_through_the_planned_kernel(cuda, A, name, lower
     assert_stable(triangle, cuda.planned(triangle, b, lower), b)
 
 
+@pytest.mark.filterwarnings("ignore:the factors .* are unstable")
+@pytest.mark.parametrize("ordering", [None, "multicolor"])
+@pytest.mark.parametrize("name", COMPLEX + SMALL + LARGE[:-1] + BEYOND_THE_EMULATOR[-1:])
+def test_both_incomplete_factors_pass_through_the_planned_kernel(cuda, A, name, ordering):
+    build = trisolve.ic if name in (*CG, "mhd1280b", "Andrews", "G3_circuit") else trisolve.ilu
+    M, b = build(A, ordering=ordering), right_hand_side(A)
+    first, second = M.to(cuda.name).split()
+    between = cuda.apply(first, b)
+    x = cuda.apply(second, between)
+    order = np.argsort(M.perm_c) if ordering else slice(None)
+    assert_stable(M.L, between, b[order])
+    assert_stable(M.U, x[order], between)
+
+
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("name", SINGULAR)
 def test_the_first_zero_diagonal_is_named(solve, A, name, lower):

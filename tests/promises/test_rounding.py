@@ -54,6 +54,20 @@ def test_x_is_rounded_once(solve, precision, storage, columns):
         assert_array_equal(bits(column), bits(nearest(values, precision)))
 
 
+@pytest.mark.parametrize("precision", HALVES)
+def test_a_gpu_that_cannot_round_pairs_rounds_alike(emulated, precision):
+    """Before sm_80, bfloat16 is rounded in integers."""
+
+    def older(source):
+        return source.replace("#ifdef ROUNDS_PAIRS", "#if 0")
+
+    values = np.r_[awkward(precision), np.inf]
+    A = sp.eye_array(len(values) + 1, format="csr")
+    with emulated.emulator.planted(older):
+        x = emulated.planned(A, np.r_[values, np.nan], precision=precision, scale=False)
+    assert_array_equal(x, [*nearest(values[:-1], precision), np.inf, np.nan])
+
+
 @pytest.mark.parametrize("storage", NARROW)
 def test_the_matrix_is_rounded_once(solve, storage):
     values = awkward(storage)

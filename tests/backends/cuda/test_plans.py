@@ -3,28 +3,42 @@
 The limits on counts, bytes and modelled time are the planner's design limits, not derived bounds.
 """
 
+import json
 from functools import partial, reduce
 from itertools import pairwise
 
 import cases
+import cost_model
 import numpy as np
 import patterns
 import plans
 import pytest
+import report
 import scipy.sparse as sp
 from direct_steps import serial_steps
 from numpy.testing import assert_array_equal
-from plan_checker import PlanError, checked_graph
-from plan_graph import counts
+from plan_checker import PlanError, checked_graph, rows_by_place
+from plan_graph import cache_lines, counts
 from plan_model import modelled_time
 
+import trisolve
 from trisolve._backends.cuda.planner import choose
-from trisolve._backends.cuda.planner.layout import CHAIN, ENTRY, GROUP_COLUMNS, SOLVE, SUM, Arrays
+from trisolve._backends.cuda.planner.cost import FITTED
+from trisolve._backends.cuda.planner.layout import (
+    CHAIN,
+    ENTRY,
+    GROUP_COLUMNS,
+    SOLVE,
+    SUM,
+    THREADS,
+    Arrays,
+)
 from trisolve._backends.cuda.team import Team
 
 
 def rebuilt(arrays, values):
     """The matrix that a plan holds, by the description of the layout."""
+    arrays = arrays._replace(rows=rows_by_place(arrays))
     diagonal = values[arrays.tiles[-1, -1] :]
     entries = [(row, row, value) for row, value in zip(arrays.rows, diagonal, strict=True)]
     for (place, _, entry, value), (end, _, last_entry, _) in pairwise(arrays.tiles):
@@ -46,7 +60,7 @@ def test_every_candidate_is_sound_and_holds_the_matrix(seed, grouped):
     rng = np.random.default_rng(seed)
     pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 15))
     A = patterns.triangle(pattern, n, bool(rng.integers(2)), seed=seed)
-    for candidate in plans.candidates(A, columns):
+    for candidate in *plans.candidates(A, columns), plans.shallow(A, columns):
         _, arrays, values = plans.planned(A, candidate)
         checked_graph(arrays, columns)
         assert len(values) == A.nnz
@@ -63,6 +77,7 @@ def by_hand(**changes):
         "tiles": [[0, 0, 0, 0], [1, 1, 0, 0], [2, 2, 1, 1], [5, 4, 3, 5]],
         "steps": [step(0, 1), step(0, 1), step(0, 3, SUM), step(0, 3, CHAIN)],
         "rows": range(5),
+        "slots": [0, 0, 0, 1, 2],
         "ends": [0, 1, 1, 1, 2],
         "links": [0, 0, 0, 0b1, 0b10],
         "places": [0, 1, 1],
@@ -78,7 +93,9 @@ def test_the_counts_of_a_plan_that_is_written_by_hand():
 def test_a_warps_second_step_is_a_serial_load(rows, loads):
     tiles, steps = [[0] * 4, [rows, rows, rows - 1, rows - 1]], [step(r, 1) for r in range(rows)]
     every = np.arange(rows)
-    line = by_hand(tiles=tiles, steps=steps, rows=every, ends=every, links=[], places=every[:-1])
+    line = by_hand(
+        tiles=tiles, steps=steps, rows=every, slots=every, ends=every, links=[], places=every[:-1]
+    )
     assert_array_equal(list(counts(checked_graph(line)).values()), [0, rows - 1, loads])
 
 
@@ -89,6 +106,8 @@ def test_a_warps_second_step_is_a_serial_load(rows, loads):
         ({"places": [1, 1, 1]}, "waits only for earlier"),
         ({"places": [0, 1, 2]}, "waits only for earlier"),
         ({"rows": [0, 1, 2, 3, 3]}, "one place"),
+        ({"slots": [0, 0, 0, 1, 1]}, "one row"),
+        ({"slots": [1, 0, 0, 1, 2]}, "in its tile"),
         ({"links": [0, 0, 0b1, 0, 0b1]}, "links stay in their step"),
         ({"links": [0, 0, 0, 0, 0b11]}, "follow each other"),
         ({"links": [0, 0, 0, 0b1, 0b11]}, "each link has one value"),
@@ -105,6 +124,14 @@ def test_the_checker_refuses_a_plan_that_could_hang_or_go_wrong(changes, claim):
 def test_the_checker_refuses_chains_in_a_plan_for_blocks():
     with pytest.raises(PlanError, match="each kind of step"):
         checked_graph(by_hand(), columns=8)
+
+
+@pytest.mark.parametrize("places", [[0, 2], [0, 1]])
+def test_the_checker_refuses_a_shallow_plan_that_could_hang(places):
+    fields = {"tiles": [[0] * 4, [3, 0, 2, 2]], "steps": [], "rows": range(3), "slots": []}
+    checked_graph(by_hand(**fields, ends=[0, 1, 2], places=[0, 1]))
+    with pytest.raises(PlanError, match="waits only for earlier"):
+        checked_graph(by_hand(**fields, ends=[0, 2, 2], places=places))
 
 
 def proved_figures(A):
@@ -132,6 +159,11 @@ def test_a_3d_grid_keeps_its_critical_path_in_shared_memory(sides, box, hops, up
     assert figures["global_hops"] <= hops * figures["levels"]
     assert figures["serial_loads"] <= 0.35 * figures["levels"]
     assert figures["serial_loads_8"] <= figures["levels"]
+
+
+def test_a_warp_reads_b_in_few_cache_lines_on_a_3d_grid():
+    arrays = plans.planned(cases.grid(100, 3))[1]
+    assert cache_lines(arrays) <= 8 < cache_lines(arrays._replace(rows=rows_by_place(arrays)))
 
 
 @pytest.mark.parametrize(
@@ -169,11 +201,36 @@ def test_in_a_huge_triangle_a_row_of_unknown_length_starts_a_tile(monkeypatch):
     assert np.diff(arrays.tiles[:, ENTRY]).max() < n
 
 
-def test_a_wide_factor_keeps_its_parallelism():
-    candidate, arrays, _ = plans.planned(cases.red_black(300))
-    assert candidate.tiling == "levels"
-    assert plans.counts(arrays) == {"global_hops": 1, "waits": 1, "serial_loads": 0}
-    assert candidate.estimate.blocks >= len(arrays.tiles) - 1
+@pytest.mark.parametrize("columns", [1, 8])
+@pytest.mark.parametrize("grid", [(300, 2), (41, 3)])
+def test_a_coloured_grid_gets_a_shallow_plan_and_no_tiling_is_tried(grid, columns, monkeypatch):
+    A = cases.poisson(*grid)
+    order = np.argsort(trisolve.ssor(A, ordering="multicolor").perm_c)
+    monkeypatch.delattr(choose, "sort_into_runs")
+    for triangle in sp.tril, sp.triu:
+        candidate = plans.planner(cases.tidy(triangle(A[order][:, order])))(columns)
+        assert candidate.tiling == "shallow"
+        assert candidate.estimate.blocks * THREADS >= A.shape[0] * columns
+
+
+def test_a_shallow_triangle_with_a_dense_row_keeps_its_tiles():
+    """A lane of a shallow plan would take that row alone."""
+    assert plans.planned(patterns.triangle("arrow", 30_000))[0].tiling != "shallow"
+
+
+def test_a_deep_mesh_gets_fewer_hops_from_ribbons_than_from_bands():
+    A = cases.tidy(sp.tril(cases.mesh(30_000, 3)))
+    hops = {own.tiling: plans.counts(own)["global_hops"] for own in plans.candidates(A)}
+    assert hops["ribbons, whole"] < 0.8 * hops["bands, whole"]
+
+
+@pytest.mark.slow
+def test_the_fitted_model_is_within_a_quarter_of_each_recorded_time():
+    results = json.loads((report.RESULTS / "gpu.json").read_text())
+    rows = cost_model.rows(cost_model.recorded(results, None), FITTED)
+    ratios = [row["predicted / measured"] for row in rows if row["case"] != cost_model.SCATTERED]
+    assert len(ratios) >= 50
+    assert 0.75 <= min(ratios) <= max(ratios) <= 1.25
 
 
 def test_a_few_columns_take_one_pass_where_their_bulk_sets_the_time():

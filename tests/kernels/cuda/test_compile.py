@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise, product
 
 import numpy as np
 import pytest
-from machine_code import compiled, disassembled, registers, tile_start
+from machine_code import compiled, disassembled, registers, shallow_turn, spins, tile_start
 from oracle import FORMATS
 
 from trisolve._backends.cuda.planner.layout import BLOCK_COLUMNS, GROUP_COLUMNS, THREADS
@@ -16,14 +16,17 @@ pytestmark = pytest.mark.cuda_tools
 
 COMPLEX = np.dtype(np.complex128), np.dtype(np.complex64)
 PAIRS = [*product(map(np.dtype, FORMATS), repeat=2), *product(COMPLEX, repeat=2)]
-SPECS = [KernelSpec(file, *pair) for file in ("planned", "direct") for pair in PAIRS]
-SPECS += [KernelSpec("planned", *pair, BLOCK_COLUMNS) for pair in PAIRS]
-# The other widths differ in a constant. They take the formats in turn.
+SPECS = [KernelSpec("direct", *pair) for pair in PAIRS]
+# The planned kernel takes its four variants in turn, so that each format meets all of them.
+VARIANTS = [*product([False, True], repeat=2)]
 SPECS += [
-    KernelSpec("planned", *pair, columns)
-    for turn, columns in enumerate({*GROUP_COLUMNS} - {1, BLOCK_COLUMNS})
-    for pair in (PAIRS[0], *PAIRS[5 + turn :: 6])
+    KernelSpec("planned", *pair, columns, *VARIANTS[(at + at // 4 + turn) % 4])
+    for turn, columns in enumerate([1, 1, BLOCK_COLUMNS])
+    for at, pair in enumerate(PAIRS)
 ]
+# float64 needs the most registers, so it gets every variant in every width.
+SPECS += [KernelSpec("planned", *PAIRS[0], c, *own) for c in GROUP_COLUMNS for own in VARIANTS]
+SPECS = [*dict.fromkeys(SPECS)]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
 SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths"), KernelSpec("residual")]
 SPECS += [
@@ -36,7 +39,9 @@ PRIMITIVES = {
     "float a, double r: r = float_to_double(a)": "cvt.f64.f32 r, a",
     "double a, float r: r = double_to_float(a)": "cvt.rn.f32.f64 r, a",
     "u16 a, float r: r = half_to_float(a)": "cvt.f32.f16 r, a",
-    "float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a",
+    "float a, float b, u32 r: r = floats_to_halves(a, b)": "cvt.rn.f16x2.f32 r, a, b",
+    "float a, float b, u32 r: r = floats_to_bfloats(a, b)": "cvt.rn.bf16x2.f32 r, a, b",
+    "u32 a, u32 b, u32 r: r = smaller(a, b)": "min.u32 r, a, b",
     "float a, u32 r: r = bits_of(a)": "mov.b32 r, a",
     "double a, u64 r: r = bits_of(a)": "mov.b64 r, a",
     "double a, double r: r = square_root(a)": "sqrt.rn.f64 r, a",
@@ -55,9 +60,12 @@ for real, kind in ("float", "f32"), ("double", "f64"):
 for word, (address, scope) in product(
     ("u16", "u32", "u64"), [("char *a", "gpu"), ("u32 a", "cta.shared")]
 ):
-    access = f"relaxed.{scope}.{word}"
-    PRIMITIVES[f"{address}, {word} r: load_relaxed(a, r)"] = f"ld.{access} r, [a]"
-    PRIMITIVES[f"{address}, {word} b, int r: store_relaxed(a, b)"] = f"st.{access} [a], b"
+    found, loaded = ("Extended", "s16") if word == "u16" else (word, word)
+    PRIMITIVES[f"{address}, {found} r: load_relaxed(a, r)"] = f"ld.relaxed.{scope}.{loaded} r, [a]"
+    stored = f"st.relaxed.{scope}.{word} [a], b"
+    PRIMITIVES[f"{address}, {word} b, int r: store_relaxed(a, b)"] = stored
+BEFORE_SM_80 = {"float a, u16 r: r = float_to_half(a)": "cvt.rn.f16.f32 r, a"}
+PRIMITIVES |= BEFORE_SM_80
 INSTRUCTIONS = {"nanosleep.u32", *(instruction.split()[0] for instruction in PRIMITIVES.values())}
 
 
@@ -104,14 +112,15 @@ def check_machine_code(spec, architecture, ptx, sass):
         word = (
             4 if spec.file == "paths" else spec.solved.itemsize // (1 + (spec.solved.kind == "c"))
         )
-        width = {2: r"\.U16", 4: "", 8: r"\.64"}[word]
+        width = {2: r"\.[SU]16", 4: "", 8: r"\.64"}[word]
         assert re.search(rf"\bLD\.E{width}\.STRONG\.GPU", sass)
         assert re.search(rf"\bSTG?\.E{width}\.STRONG\.GPU", sass)
         assert "NANOSLEEP" in sass
         # Before sm_90 the compiler cannot tell that lanes stay together in a chain, or a search.
-        may_part = spec.file == "incomplete" or (spec.file == "planned" and spec.columns == 1)
+        has_tiles = spec.file == "planned" and not spec.shallow
+        may_part = spec.file == "incomplete" or (has_tiles and spec.columns == 1)
         assert "BRA.DIV" not in sass or (may_part and architecture < 90)
-        assert spec.file != "planned" or "ld.relaxed.cta.shared" in ptx
+        assert not has_tiles or "ld.relaxed.cta.shared" in ptx
         assert spec.file != "incomplete" or "fma." not in ptx  # The CPU fuses nothing there.
         assert not re.search(r"\bMEMBAR\b|\bLDG\S*\.CONSTANT", sass)
 
@@ -157,8 +166,9 @@ def inline_ptx(header, use):
     declarations, statement = use.split(": ")
     *inputs, result = declarations.split(", ")
     parameters = ", ".join([*inputs, result.replace(" r", " *out")])
-    body = f"{result} = 0; {statement}; *out = r;"
-    ptx, _ = compiled(f'{header} extern "C" __global__ void f({parameters}) {{ {body} }}', 90)
+    body = f"{result} = {{}}; {statement}; *out = r;"
+    source = f'{header} extern "C" __global__ void f({parameters}) {{ {body} }}'
+    ptx, _ = compiled(source, 75 if use in BEFORE_SM_80 else 90)
     loaded = re.findall(r"ld\.param\S*\s+(%\w+), \[f_param_(\d)\]", ptx)
     names = {register: "abcd"[int(number)] for register, number in loaded}
     names |= dict.fromkeys(re.findall(r"st\.global\S*\s+\[%\w+\], (%\w+)", ptx), "r")
@@ -180,22 +190,36 @@ def test_swapped_operands_would_be_seen(right, wrong):
     assert inline_ptx(read("ptx.cuh").replace(right, wrong), use) == "fma.rn.f32 r, a, c, b"
 
 
-@pytest.mark.parametrize("architecture", [90, 100, 120])
-def test_little_lies_between_a_poll_and_its_publish(architecture):
-    """In float64, with one column and one lane a row: the path with a product and no shuffle."""
-    sass = disassembled(compiled(KernelSpec("planned").source(), architecture)[1], "-c")
-    lines = re.findall(r"^(\.L_x_\d+):|\*/\s+(.*?) ?;", sass, re.M)
-    code = "\n".join(label or instruction for label, instruction in lines)
-    plain = r"(?:(?!.*(?:LDS|STS|SHFL|NANOSLEEP|CALL)).*\n)*?"
-    loop = rf"^(\.L_x_\d+)\n({plain}(?:.*LDS.*\n{plain}){{3}})(.*LDS.*\n{plain}.*BRA `\(\1\)\n)"
-    paths = re.findall(rf"{loop}({plain}.*DMUL.*\n{plain}.*STS.*\n)", code, re.M)
-    ((head, poll, tail),) = (
-        [sum(not line.startswith(".") for line in part.splitlines()) for part in path[1:]]
-        for path in paths
-    )
-    # Design limits, a few instructions above what the compiler gives.
-    assert head + poll <= 20
-    assert poll + tail <= 25
+# The limits in the next tests are design limits, at or a little above what the compiler gives.
+@pytest.mark.parametrize("architecture", [90, 120])
+@pytest.mark.parametrize(("name", "most"), zip(FORMATS, [14, 10, 10, 10], strict=True))
+def test_a_poll_is_short_in_every_format(name, most, architecture):
+    spec = KernelSpec("planned", np.dtype(name), np.dtype(name))
+    found = [spin.instructions for spin in spins(compiled(spec.source(), architecture)[1])]
+    assert 4 < max(found) <= most
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_little_lies_between_one_publish_and_the_next(name):
+    found = [
+        *spins(compiled(KernelSpec("planned", np.dtype(name), np.dtype(name)).source(), 90)[1])
+    ]
+    assert min(spin.alone for spin in found if spin.alone) <= 155
+    assert min(spin.shuffled for spin in found if spin.shuffled) <= 230
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_a_warp_of_a_shallow_plan_takes_few_instructions_and_one_barrier(architecture):
+    cubin = compiled(KernelSpec("planned", shallow=True).source(), architecture)[1]
+    instructions, barriers = shallow_turn(cubin)
+    assert 100 < instructions <= 200
+    assert barriers == 1
+
+
+@pytest.mark.parametrize("architecture", [75, 80])
+def test_bfloat16_is_rounded_by_the_hardware_where_it_can(architecture):
+    ptx, _ = compiled(KernelSpec("direct", *[np.dtype("bfloat16")] * 2).source(), architecture)
+    assert ("cvt.rn.bf16x2.f32" in ptx) == (architecture >= 80)
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100, 120])
@@ -203,20 +227,20 @@ def test_little_lies_between_a_poll_and_its_publish(architecture):
 def test_three_trips_to_memory_lead_to_a_tiles_first_step(columns, architecture):
     """And one more brings both b and that step's entries."""
     cubin = compiled(KernelSpec("planned", columns=columns).source(), architecture)[1]
-    assert tile_start(cubin) == [1, 2, 3, 4]
+    assert tile_start(cubin) == [2, 3, 4]
 
 
 @pytest.mark.parametrize(
     ("right", "wrong", "trips"),
     [
-        ("own_ends(ends + tile.first,", "own_ends(ends + own.rows[0],", 4),
-        ("if (links) {", "while (*ends++ < links) {", 20),
+        ("own_ends(plan.ends + tile.first,", "own_ends(plan.ends + own.rows[0],", 4),
+        ("if (links) {", "for (const int *end = plan.ends; *end++ < links;) {", 20),
     ],
     ids=["a load that needs another", "a loop of loads"],
 )
 def test_a_further_trip_would_be_seen(right, wrong, trips):
     source = KernelSpec("planned").source().replace(right, wrong)
-    assert tile_start(compiled(source, 90)[1])[2] == trips
+    assert tile_start(compiled(source, 90)[1])[1] == trips
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])

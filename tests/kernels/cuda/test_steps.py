@@ -9,13 +9,22 @@ from devices import Device
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, all_ones, assert_stable, dependants, widened
 
-# The columns that a block takes at a time, and whether rows are chained.
-KINDS = {"solve": (1, False), "chain": (1, True), "block": (8, False)}
+# The columns that a block takes at a time, and whether rows are chained; None for no steps at all.
+KINDS = {
+    "solve": (1, False),
+    "chain": (1, True),
+    "block": (8, False),
+    "shallow": (1, None),
+    "shallow block": (4, None),
+}
 
 
 def solver_of(kind, A, **options):
     columns, chained = KINDS[kind]
-    found = (c for c in plans.candidates(A, columns) if c.graph.chained == chained)
+    if chained is None:
+        return plans.solver_with(A, plans.shallow(A, columns), **options)
+    tiled = (c for c in plans.candidates(A, columns) if not c.cut.is_shallow)
+    found = (c for c in tiled if c.graph.chained == chained)
     return plans.solver_with(A, next(found), **options)
 
 
@@ -27,7 +36,7 @@ def test_every_candidate_solves(cuda, pattern, lower, columns, k):
 
     n = 40_000 if cuda.kind == "gpu" else 4000 // k
     A, b = patterns.triangle(pattern, n, lower), patterns.numbers((n, k))
-    for candidate in plans.candidates(A, columns):
+    for candidate in *plans.candidates(A, columns), plans.shallow(A, columns):
         solver = plans.solver_with(A, candidate)
         assert solver.info["tiling"] == candidate.tiling
         with cupy.cuda.using_allocator(None):  # So that the scratch memory has no slack.

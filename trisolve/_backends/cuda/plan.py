@@ -24,8 +24,14 @@ class CudaPlan(Plan):
         if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
             order = like(arrays.rows, sparsity.permutation.order)
             arrays = arrays._replace(rows=order[arrays.rows])
-        self._arrays, self._tiles = Arrays(*gpu.all_persistent(arrays)), len(arrays.tiles) - 1
-        space = candidate.space
+        self._arrays, space, cut = (
+            Arrays(*gpu.all_persistent(arrays)),
+            candidate.space,
+            candidate.cut,
+        )
+        self._shallow, self._log_lanes = cut.is_shallow, cut.log_lanes
+        # What tickets are taken for. A shallow plan has one for each block that its rows fill.
+        self._tiles = self.estimate.blocks if cut.is_shallow else len(arrays.tiles) - 1
         kept: list[Array] = [sources, space.levels]  # A factorisation follows the levels.
         kept = gpu.all_persistent(kept) if on_device(sources) else kept
         self._sources: Array = kept[0]
@@ -49,7 +55,10 @@ class CudaPlan(Plan):
         n, batch, columns = extent(call.b)[0], shape[:-2], self.estimate.columns
         groups = self.estimate.groups(call.k, call.items)
         value_items, b_items = Items.of(values, batch, 1), Items.of(call.b, batch, 2)
-        spec = KernelSpec("planned", values.dtype, route.x, columns)
+        is_scaled = route.normalise or not (scaling.rows is scaling.columns is None)
+        is_conjugated = call.conjugate and route.x.kind == "c"
+        converts = is_scaled or is_conjugated or not call.b.dtype == call.x.dtype == route.x
+        spec = KernelSpec("planned", values.dtype, route.x, columns, self._shallow, converts)
         launch = gpu.kernel(spec).bind(
             min(self.estimate.blocks, self._tiles) * groups,
             **self._arrays._asdict(),
@@ -58,6 +67,7 @@ class CudaPlan(Plan):
             b_shifts=scaling.rows,
             x_shifts=scaling.columns,
             tile_count=self._tiles,
+            log_lanes=self._log_lanes,
             diagonal_start=values.shape[-1] - n,
             value_stride=value_items.stride,
             b_item_stride=b_items.stride,

@@ -13,10 +13,12 @@ from .planner import layout
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
 _ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
 _OWN_HEADERS = {
-    "planned": ["vectors.cuh", "steps.cuh"],
+    "direct": ["rows.cuh"],
+    "planned": ["vectors.cuh", "plan.cuh"],
     "incomplete": ["unfused.cuh"],
     "residual": ["unfused.cuh"],
 }
+_PLAN_HEADERS = {False: ["steps.cuh", "tiles.cuh"], True: ["rows.cuh", "shallow.cuh"]}
 _CONSTANTS = (
     "THREADS",
     "WARPS",
@@ -60,13 +62,17 @@ class KernelSpec(NamedTuple):
     file: str
     stored: DType = FLOAT64
     solved: DType = FLOAT64
-    columns: int = 1  # That a block of the planned kernel takes at a time.
+    # The rest is for the planned kernel.
+    columns: int = 1  # That a block takes at a time.
+    shallow: bool = False  # Whether the plan has no tiles.
+    converts: bool = False  # Whether b or the result differs from x, in dtype or by any scaling.
 
     @property
     def kernel(self) -> str:
         """The name of a solve kernel, as a profiler shows it."""
+        variant = "_shallow" * self.shallow + "_converting" * self.converts
         width = f"_x{self.columns}" if self.columns > 1 else ""
-        return f"{self.file}_{self.stored.name}_{self.solved.name}{width}"
+        return f"{self.file}_{self.stored.name}_{self.solved.name}{variant}{width}"
 
     def parameters(self, name: str | None = None) -> list[str]:
         """The names of a kernel's parameters, in order; by default those of the solve kernel."""
@@ -84,7 +90,10 @@ class KernelSpec(NamedTuple):
             typedef {_c_type(self.solved)} Solved;
             typedef {_c_type(complex_if(is_complex, FLOAT64 if wide else FLOAT32))} Number;
             #define COLUMNS {self.columns}
+            #define LOG_COLUMNS {self.columns.bit_length() - 1}
             #define PARTS {1 + is_complex}
+            #define AS_IS {int(not self.converts)}
         """
-        own = *_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ()), f"{self.file}.cu"
-        return "\n".join([prelude(), instance, *map(read, own)])
+        own = [*_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ())]
+        own += _PLAN_HEADERS[self.shallow] if self.file == "planned" else ()
+        return "\n".join([prelude(), instance, *map(read, own), read(f"{self.file}.cu")])

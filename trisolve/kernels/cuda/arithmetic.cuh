@@ -28,7 +28,7 @@ template <class R> constexpr Word<R> EXPONENT_TOP = (sizeof(R) == 8 ? 2046 : 254
 
 // A division prepared before the wait, so that only a product is left on the critical path.
 //
-// A diagonal is `extreme` unless both it and its reciprocal are normal numbers. Then a power of two
+// A diagonal is `extreme` if it or its reciprocal may be no normal number. Then a power of two
 // makes them so, and the remainder corrects the quotient. That stands in for div.rn, whose routine
 // would take most of the direct kernel's registers.
 template <class R> struct Divisor {
@@ -40,8 +40,10 @@ template <class R> struct Divisor {
     }
 
     INLINE bool extreme() const {
-        const Word<R> size = size_of(diagonal);
-        return size < EXPONENT_ONE<R> || size > EXPONENT_TOP<R> - EXPONENT_ONE<R>;
+        constexpr int REST = 8 * sizeof(R) - 32;
+        constexpr u32 ONE = EXPONENT_ONE<R> >> REST, TOP = EXPONENT_TOP<R> >> REST;
+        const u32 size = leading_word(diagonal) & ~0u >> 1;
+        return size < ONE || size >= TOP - ONE;
     }
 
     INLINE R scaled(R value) const {

@@ -103,6 +103,12 @@ struct Strided {
     }
 };
 
+// Some entries of a row: where the x of each is found, and its value.
+template <int N> struct Entries {
+    int places[N];
+    Stored values[N];
+};
+
 // Where each item of a batch begins, in bytes: by one stride, or else by a table.
 struct Items {
     i64 stride;

@@ -26,16 +26,22 @@ struct Csr {
     INLINE int direction() const { return lower ? 1 : -1; }
 };
 
-constexpr int DONE = -1;  // In place of a count of entries: nothing is left to publish.
-
-// One lane's share of a row, from the farthest entry on: those at `at`, a step further, and so on.
+// One lane's share of a row, from the farthest entry on: those at `at`, a stride further, and so
+// on.
 struct Share {
+    const Csr &A;
+    int lanes;
     i64 at = 0;
     int left = DONE;  // How many still need an x.
     bool bad = false;
     Number pivot = minus_zero<Number>();
 
-    INLINE void look_over(const Csr &A, int row, int lane, int lanes) {
+    INLINE void load(Entries<1> &entry) const {
+        if (left > 0) entry = {{int(A.indices[at])}, {A.data[at]}};
+    }
+    INLINE void advance() { --left, at += A.direction() * lanes; }
+
+    INLINE void look_over(int row, int lane) {
         left = 0;
         const i64 begin = A.indptr[row], end = A.indptr[i64(row) + 1];
         bad = begin < 0 || end < begin || end > A.stored || end - begin > A.n;
@@ -71,74 +77,42 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? PROCESSOR_THR
     Staged &staged = shared_memory<Staged>();
     const Csr A = {
         {indptr, !!wide_indptr}, {indices, !!wide_indices}, data, n, stored, !!lower, !!check};
-    const int columns = 1 << log_columns, lanes = 1 << log_lanes, team = lanes * columns;
-    const int height = THREADS >> (log_columns + log_lanes);
 
     for (;;) {
         const Claim work = claim(state, ((k - 1) >> log_columns) + 1, staged.notice, staged.x);
+        const Team team = {int(log_columns), int(log_lanes), pinned(threadIdx.x)};
+        const int height = team.block_rows();
         if (work.tile * height >= n) return;
-        const u32 thread = pinned(threadIdx.x);
-        const int offset = thread & (columns - 1), lane = thread >> log_columns & (lanes - 1);
-        const int start = work.tile * height, turn = start + (thread >> (log_columns + log_lanes));
-        const i64 j = (work.group << log_columns) + offset;
+        const int start = work.tile * height, turn = start + team.row();
+        const i64 j = (work.group << log_columns) + team.column();
         const bool active = turn < n && j < k;
         const int row = A.turn_of(turn), first = lower ? start : n - start - height;
 
-        Share share;
-        if (active) share.look_over(A, row, lane, lanes);
-        Number pivot = sum_over_lanes(share.pivot, lanes, columns);
+        Share share = {A, team.lanes()};
+        if (active) share.look_over(row, team.lane());
+        Number pivot = team.sum(share.pivot);
         if (unit) set_real(pivot, 1.0);
-        const u32 teammates = WHOLE_WARP >> (WARP - team) << (thread % WARP & ~(team - 1));
-        const bool bad =
-            __ballot_sync(WHOLE_WARP, active && (share.bad || is_zero(pivot))) & teammates;
-        staged.divisors[thread] = Divisor<Number>(pivot);
-        Number total = active && lane == 0 ? b[row * k + j] : minus_zero<Number>();
+        const bool bad = team.any(active && (share.bad || is_zero(pivot)));
+        staged.divisors[team.thread] = Divisor<Number>(pivot);
+        Number total = active && team.lane() == 0 ? b[row * k + j] : minus_zero<Number>();
         if (bad) {
             store_relaxed(state + 1, 0ull);
             set_real(total, reinterpreted<double>(0x7FF8000000000000ull));
             share.left = min(share.left, 0);
         }
-        const auto is_near = [&](int index) { return u32(index) - u32(first) < u32(height); };
         const auto near = [&](int index) {
-            return staged.x + (u32(index) - u32(first)) * columns + offset;
+            return staged.x + (u32(index) - u32(first)) * team.columns() + team.column();
         };
         const auto far = [&](int index) { return x + index * k + j; };
-
-        // Rows of one warp may depend on each other, so all its lanes go round one loop.
-        int need = share.left > 0 ? A.indices[share.at] : 0;
-        Stored factor = share.left > 0 ? data[share.at] : Stored{};
-        Backoff backoff;
-        while (__any_sync(WHOLE_WARP, share.left != DONE)) {
-            bool moved = false;
-            bool moving = share.left > 0;
-            do {  // Not a spin: a lane stops at its first entry that is unsolved.
-                // One load serves both memories, so that the lanes stay together.
-                Solved *const source = is_near(need) ? near(need) : far(need);
-                const Solved found = moving ? anywhere(source).peek() : Solved{};
-                if ((moving &= !is_nan_exact(found))) {
-                    total =
-                        fused(negated(converted<Number>(factor)), converted<Number>(found), total);
-                    moved = true;
-                    if ((moving = --share.left > 0)) {
-                        share.at += A.direction() * lanes;
-                        need = A.indices[share.at];
-                        factor = data[share.at];
-                    }
-                }
-            } while (__any_sync(WHOLE_WARP, moving));
-            const Divisor<Number> divisor = staged.divisors[thread];
-            const u32 waiting = __ballot_sync(WHOLE_WARP, share.left > 0);
-            const bool ready = !(waiting & teammates) && share.left != DONE;
-            if (__any_sync(WHOLE_WARP, ready || moved)) {
-                const Number whole = sum_over_lanes(total, lanes, columns);
-                const Outlet<Solved> outlet = {in_shared(near(row)), anywhere(far(row))};
-                if (ready && lane == 0) outlet.publish(unit ? whole : divisor.divide(whole));
-                if (ready) share.left = DONE;
-                backoff = Backoff();
-            } else {
-                backoff.pause(LONG_PAUSE);
-            }
-        }
+        // One load serves both memories, so that the lanes stay together.
+        const auto locate = [&](int index) {
+            return anywhere(u32(index) - u32(first) < u32(height) ? near(index) : far(index));
+        };
+        const auto finish = [&](Number whole) {
+            const Outlet<Solved> outlet = {in_shared(near(row)), anywhere(far(row))};
+            outlet.publish(unit ? whole : staged.divisors[team.thread].divide(whole));
+        };
+        substitute<1>(team, share, total, locate, finish);
         finish_tile();
     }
 }

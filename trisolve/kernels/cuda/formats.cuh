@@ -35,6 +35,12 @@ template <class T> INLINE Word<T> bits_of(T value) { return reinterpreted<Word<T
 // The bits without the sign, which are ordered as magnitudes are, with NaN above Inf.
 template <class T> INLINE Word<T> size_of(T value) { return Word<T>(bits_of(value) << 1) >> 1; }
 
+// The bits of a float64 that hold its sign and exponent, and all those of a narrower format.
+// Pinned, or the optimiser takes work on them back to 64 bits.
+template <class T> INLINE u32 leading_word(T value) {
+    return sizeof(T) == 8 ? pinned(u32(u64(bits_of(value)) >> 32)) : bits_of(value);
+}
+
 constexpr u32 FLOAT_INF = 0x7F800000u;
 
 // float64 to float32 such that rounding on to 16 bits equals rounding there at once: an inexact
@@ -51,13 +57,17 @@ INLINE void assign(double &to, float from) { to = float_to_double(from); }
 INLINE void assign(float &to, double from) { to = double_to_float(from); }
 INLINE void assign(float &to, Half from) { to = half_to_float(from.bits); }
 INLINE void assign(float &to, BFloat from) { to = reinterpreted<float>(u32(from.bits) << 16); }
-INLINE void assign(Half &to, float from) { to.bits = float_to_half(from); }
 
-// In integers, because cvt.rn.bf16.f32 needs sm_80.
+#ifdef ROUNDS_PAIRS
+INLINE void assign(Half &to, float from) { to.bits = floats_to_halves(0, from); }
+INLINE void assign(BFloat &to, float from) { to.bits = floats_to_bfloats(0, from); }
+#else
+INLINE void assign(Half &to, float from) { to.bits = float_to_half(from); }
 INLINE void assign(BFloat &to, float from) {
     const u32 bits = bits_of(from);
     to.bits = size_of(from) > FLOAT_INF ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
 }
+#endif
 
 template <class To, class From> INLINE To converted(From value);
 

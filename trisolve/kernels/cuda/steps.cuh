@@ -14,14 +14,9 @@ struct Step {
     INLINE int height() const { return (word >> 10 & 0x1F) + 1; }
     INLINE int log_lanes() const { return word >> 15 & 0x7; }
     INLINE int kind() const { return COLUMNS == 1 ? word >> 18 & 0x3 : SOLVE; }
-    INLINE int first_link() const { return word >> 20; }
+    INLINE int first_link() const { return word >> 20; }    // Of a chain.
+    INLINE int first_recent() const { return word >> 20; }  // Of any other step.
 };
-
-// Where a tile begins in each array of the plan.
-struct Origin {
-    i64 place, step, entry, value;
-};
-static_assert(sizeof(Origin) == TILE_FIELDS * sizeof(i64), "a row of the table of tiles");
 
 // Shared memory. x and b hold a row's columns side by side.
 struct Staged {
@@ -29,16 +24,28 @@ struct Staged {
     Number b[TILE_VALUES];
     Stored link_values[LINK_ROOM];
     int ends[TILE_ROWS];
-    Step steps[TILE_STEPS];
+    u32 steps[TILE_STEPS];
+    u32 always_open;
     Claim notice;
     Origin origins[2];  // The tile's and the next one's.
     Column columns[COLUMNS];
 
     // What the tile's look-up found is read from here each time, since steps need every register.
+    INLINE const Column &column() const { return columns[threadIdx.x % COLUMNS]; }
     INLINE int rows() const { return origins[1].place - origins[0].place; }
     INLINE int step_count() const { return agreed(origins[1].step - origins[0].step); }
     INLINE int entries() const { return origins[1].entry - origins[0].entry; }
     INLINE int links() const { return origins[1].value - origins[0].value - entries(); }
+
+    // A step that waits no more makes an open gate of its header, which no valid one is.
+    INLINE Gate left_by(int step) { return {in_shared(steps + step)}; }
+
+    // A step may spin only behind the gate of the one that lies half the block's warps before it;
+    // or of the tile's first, if there is no such step. So of two warps that lie so far apart at
+    // most one spins, and none does while the tile's first step waits for another tile.
+    INLINE Gate gate(int step, bool spins) {
+        return {in_shared(spins ? steps + max(step - WARPS / 2, 0) : &always_open)};
+    }
 
     // A tile with chains has half the rows, and passes their sums through the other half of b.
     INLINE Number *sums() { return b + TILE_VALUES / 2; }
@@ -49,19 +56,16 @@ struct Tile {
     Staged &staged;
     const int *all_places;
     const u32 *all_links;
-    const Stored *all_values;
     // This thread's column of x, as it would lie from place 0 on in each memory.
     Solved *polled;
     u32 shared;
     int first;  // The place of the tile's first row.
 
-    INLINE const Column &column() const { return staged.columns[threadIdx.x % COLUMNS]; }
-
     // The tile's part of the plan's arrays, and of the values of this thread's item.
     INLINE const int *places() const { return all_places + staged.origins->entry; }
     INLINE const u32 *links() const { return all_links + staged.origins->place; }
-    INLINE const Stored *values() const { return all_values + column().first_value; }
-    INLINE const Stored *diagonal() const { return all_values + column().first_diagonal; }
+    INLINE const Stored *values() const { return pinned_global(staged.column().values); }
+    INLINE const Stored *diagonal() const { return pinned_global(staged.column().diagonal); }
 
     INLINE Shared<Solved> near(int place) const {
         return {pinned(shared + place * u32(COLUMNS * sizeof(Solved)))};
@@ -76,33 +80,58 @@ struct Tile {
 };
 
 // Up to BATCH entries of a row; a negative place stands for none.
-struct Batch {
-    int places[BATCH];
-    Stored values[BATCH];
-};
+using Batch = Entries<BATCH>;
+constexpr int HALF = BATCH / 2;
 
-// total - sum values[i] x[places[i]]. Far entries come first, since a near one may be the last.
-INLINE Number subtracted(const Tile &tile, Number total, const Batch &batch) {
-    Anywhere<Solved> far[BATCH];
+// A batch's terms of the sum. Far entries are waited for first, since a near one may be the last.
+struct Terms {
     Shared<Solved> near[BATCH];
-    bool is_far[BATCH], is_near[BATCH];
+    bool is_near[BATCH];
     Number factors[BATCH];
-    Solved found[BATCH] = {};
+    Found<Solved> found[BATCH] = {};
+
+    // Sleep until the far entries are there and, if there are near ones, until the gate is open.
+    INLINE Terms(const Tile &tile, const Batch &batch, int step) {
+        Anywhere<Solved> far[BATCH];
+        bool is_far[BATCH], spins = false;
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-        const int place = batch.places[i];
-        is_near[i] = place >= tile.first;
-        is_far[i] = u32(place) < u32(tile.first);
-        far[i] = tile.far(place);
-        near[i] = tile.near(place);
-        factors[i] = negated(converted<Number>(batch.values[i]));
+        for (int i = 0; i < BATCH; ++i) {
+            const int place = batch.places[i];
+            spins |= is_near[i] = place >= tile.first;
+            is_far[i] = u32(place) < u32(tile.first);
+            far[i] = tile.far(place);
+            near[i] = tile.near(place);
+            factors[i] = negated(converted<Number>(batch.values[i]));
+        }
+        wait(far, is_far, found, tile.staged.gate(step, spins));
     }
-    wait(far, is_far, found);
-    wait(near, is_near, found);
+
+    // total - sum values[i] x[places[i]], over N terms whose x is found.
+    template <int FIRST, int N> INLINE Number subtracted(Number total) const {
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) total = fused(factors[i], converted<Number>(found[i]), total);
-    return total;
-}
+        for (int i = FIRST; i < FIRST + N; ++i)
+            total = fused(factors[i], converted<Number>(found[i]), total);
+        return total;
+    }
+
+    // The same after a wait for the near ones, unless no lane has any.
+    template <int FIRST, int N> INLINE Number awaited(Number total, bool any_near = true) {
+        if (any_near) spin<N>(near + FIRST, is_near + FIRST, found + FIRST, [] {});
+        return subtracted<FIRST, N>(total);
+    }
+
+    // The second half. Its products fit in the time of a vote, so they follow each look, unless
+    // they would hold up the other warps.
+    INLINE Number late_half(Number total) {
+        if constexpr (PARTS == 1 && (sizeof(Number) == 4 || FAST_FLOAT64)) {
+            Number result;
+            spin<HALF>(near + HALF, is_near + HALF, found + HALF,
+                       [&] { result = subtracted<HALF, HALF>(total); });
+            return result;
+        }
+        return awaited<HALF, HALF>(total);
+    }
+};
 
 // One lane's share of a row. Batches are counted back from the row's end, so that the entries that
 // are solved last all fall into the last one.
@@ -124,7 +153,7 @@ struct Share {
     // The batch that `later` more follow.
     INLINE Batch load(const Tile &tile, int later) const {
         const int *const places = pinned_global(tile.places());
-        const Stored *const values = pinned_global(tile.values());
+        const Stored *const values = tile.values();
         Batch batch;
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
@@ -138,14 +167,17 @@ struct Share {
 
 // A step that a warp has begun: its first loads are under way.
 struct Pass {
+    int index;
     Step step;
     Share share;
     Stored pivot;
     int later;  // The batches that follow this one.
     Batch batch;
 
-    INLINE Pass(const Tile &tile, int index)
-        : step(tile.staged.steps[index]), share(tile, step), pivot(tile.diagonal()[share.row]) {
+    // A warp with no step goes through the motions of the last one.
+    INLINE Pass(const Tile &tile, int index, int count)
+        : index(index), step{tile.staged.steps[min(index, count - 1)]}, share(tile, step),
+          pivot(tile.diagonal()[share.row]) {
         const int own = max(share.end - share.begin - 1, 0) / BATCH >> step.log_lanes();
         later = __any_sync(WHOLE_WARP, own) ? agreed(largest_in_warp(own)) : 0;
         batch = share.load(tile, later);
@@ -156,30 +188,64 @@ struct Pass {
     INLINE Number lead_in(const Tile &tile) {
         const int at = share.row * COLUMNS + threadIdx.x % COLUMNS;
         Number total = share.leader ? tile.staged.b[at] : minus_zero<Number>();
+        if (!later) return total;
 #pragma unroll 1
         while (later--) {
             const Batch next = share.load(tile, later);
-            total = subtracted(tile, total, batch);
+            total = Terms(tile, batch, index).awaited<0, BATCH>(total);
             batch = next;
         }
+        // The loop needs every register, so these are read again.
+        step = {tile.staged.steps[index]}, pivot = tile.diagonal()[share.row];
         return total;
+    }
+
+    // Whether any lane has one of the first N entries of the batch at or after a row of the tile.
+    template <int N> INLINE bool reaches(const Tile &tile, int row) const {
+        int latest = batch.places[0];
+#pragma unroll
+        for (int i = 1; i < N; ++i) latest = max(latest, batch.places[i]);
+        return __any_sync(WHOLE_WARP, latest >= tile.first + row);
+    }
+
+    INLINE Terms last_terms(const Tile &tile) const {
+        const Terms terms(tile, batch, index);
+        // The first step has no near entries, and the others take a while to wake.
+        if (index == 0) tile.staged.left_by(0).open();
+        return terms;
+    }
+
+    // Hand `finish` the total less the last batch. Unless its first half needs the layer just
+    // before this step's, that half goes ahead, and only the other is left on the critical path.
+    // The sum has the same order either way.
+    template <class Finish> INLINE void end(const Tile &tile, Number total, Finish finish) const {
+        const bool any_near = reaches<BATCH>(tile, 0);
+        if (!any_near || reaches<HALF>(tile, step.first_recent()))
+            return finish(last_terms(tile).awaited<0, BATCH>(total, any_near));
+        const bool any_early = reaches<HALF>(tile, 0);
+        Terms terms = last_terms(tile);
+        finish(terms.late_half(terms.awaited<0, HALF>(total, any_early)));
     }
 };
 
 // Independent rows: x[i] = round((b[i] - sum_j a[i, j] x[j]) / a[i, i]).
 INLINE void solve_step(const Tile &tile, Pass pass) {
     const Share &share = pass.share;
-    const Batch &batch = pass.batch;
     const Number head = pass.lead_in(tile);
     const Divisor<Number> divisor(converted<Number>(pass.pivot));
     const Outlet<Solved> outlet = tile.outlet(share.row);
-    if (share.lanes == 1 && !__any_sync(WHOLE_WARP, divisor.extreme())) {
-        // The usual case has a copy of the wait, with no branch or shuffle after it.
-        const Number total = subtracted(tile, head, batch);
-        if (share.leader) outlet.publish(divisor.template divide<true>(total));
+    const auto row_sum = [&](Number part) { return sum_over_lanes(part, share.lanes, COLUMNS); };
+    const auto publish = [&](Number total) {
+        outlet.publish(divisor.template divide<true>(total), share.leader);
+    };
+    // Each case has its own copy of the waits, so that no choice is left for after them.
+    if (__any_sync(WHOLE_WARP, divisor.extreme())) {
+        const Number total = row_sum(pass.last_terms(tile).awaited<0, BATCH>(head));
+        outlet.publish(divisor.divide(total), share.leader);
+    } else if (share.lanes == 1) {
+        pass.end(tile, head, publish);
     } else {
-        const Number total = sum_over_lanes(subtracted(tile, head, batch), share.lanes, COLUMNS);
-        if (share.leader) outlet.publish(divisor.divide(total));
+        pass.end(tile, head, [&](Number part) { publish(row_sum(part)); });
     }
 }
 
@@ -189,8 +255,10 @@ INLINE void sum_step(const Tile &tile, Pass pass) {
     const Share &share = pass.share;
     const Number head = pass.lead_in(tile);
     const Shared<Number> sum = in_shared(tile.staged.sums() + share.row);
-    const Number total = sum_over_lanes(subtracted(tile, head, pass.batch), share.lanes, 1);
-    if (share.leader) sum.post(escaped(total));
+    pass.end(tile, head, [&](Number part) {
+        const Number total = escaped(sum_over_lanes(part, share.lanes, 1));
+        if (share.leader) sum.post(total);
+    });
 }
 
 // One lane's row of a chain.
@@ -228,28 +296,12 @@ INLINE void chain_step(const Tile &tile, const Pass &pass) {
     const Divisor<Number> divisor(converted<Number>(pass.pivot));
     const bool ordinary = !__any_sync(WHOLE_WARP, divisor.extreme());
     const Outlet<Solved> outlet = tile.outlet(row);
-    Number sum[1] = {};
-    wait({in_shared(tile.staged.sums() + row)}, {active}, sum);
-    const Number value = ordinary ? substituted<true>(sum[0], divisor, link, rounds)
-                                  : substituted<false>(sum[0], divisor, link, rounds);
-    if (active) outlet.publish(value);
-}
-
-// A warp's steps. The block stages b once the loads of each warp's first step are under way, so
-// that both make one trip to memory. A warp with no step goes through the motions of the last one.
-INLINE void run_steps(const Tile &tile, const Vectors &vectors, OwnRows own) {
-    const int count = tile.staged.step_count();
-#pragma unroll 1
-    for (int index = agreed(threadIdx.x / WARP); index < max(count, WARPS); index += WARPS) {
-        const Pass pass(tile, min(index, count - 1));
-        if (index < WARPS) {
-            vectors.read(tile.staged.b, tile.staged.rows(), own, tile.column());
-            __syncthreads();  // b is staged.
-        }
-        if (index >= count) return;
-        if (pass.step.kind() == SOLVE) solve_step(tile, pass);
-        else if (pass.step.kind() == SUM) sum_step(tile, pass);
-        else chain_step(tile, pass);
-        own = OwnRows();  // So that they hold no registers during a step.
-    }
+    const Shared<Number> cell = in_shared(tile.staged.sums() + row);
+    Number sum = {};
+    const Gate gate = tile.staged.gate(pass.index, true);
+    for (Backoff backoff; __any_sync(WHOLE_WARP, gate.is_closed());) backoff.pause(BRIEF_PAUSE);
+    spin<1>(&cell, &active, &sum, [] {});
+    const Number value = ordinary ? substituted<true>(sum, divisor, link, rounds)
+                                  : substituted<false>(sum, divisor, link, rounds);
+    outlet.publish(value, active);
 }

@@ -1,32 +1,17 @@
-// The way of a tile's rows from b into shared memory, and from there into the result.
+// The way of a row's b into a planned solve, and of its x into the result.
+//
+// AS_IS says that both have the type Solved, and that nothing is scaled or conjugated. Otherwise
+// their formats are known only at run time, and each number passes through float64.
 
-// The entries of a tile's b and x that fall to each thread. They are all of one column.
-constexpr int OWN = TILE_VALUES / THREADS;
 static_assert(THREADS % COLUMNS == 0, "a thread keeps to its column");
 
-// A right-hand side: column j of an item of the batch. The last group is filled up with some that
-// are not `live`, which solve for zeros.
+// A right-hand side: a column of an item of the batch. The last group is filled up with some that
+// are not `live`, which repeat the last one and write no result.
 struct Column {
-    i64 j, b_bytes, x_bytes;          // Where its item begins in b and in the result.
-    i64 first_value, first_diagonal;  // Where the tile's begin among the values of all items.
-    int peak;
+    const char *b, *x;                // Its first entry in b and in the result.
+    const Stored *values, *diagonal;  // Its item's; from the tile's first on, if there are tiles.
+    int shift;
     bool live;
-};
-
-// The matrix's rows for a thread's entries; -1 where it has none.
-struct OwnRows {
-    int rows[OWN];
-
-    INLINE OwnRows() {
-#pragma unroll
-        for (int &row : rows) row = -1;
-    }
-    INLINE OwnRows(const int *tile_rows, int count) {
-        const int first = threadIdx.x / COLUMNS;
-#pragma unroll
-        for (int i = 0, at = 0; i < OWN; ++i, at += THREADS / COLUMNS)
-            rows[i] = first + at < count ? (tile_rows + first)[at] : -1;
-    }
 };
 
 template <class R> INLINE void set_rounded(R &number, Complex<double> value) {
@@ -45,52 +30,62 @@ struct Vectors {
     bool conjugate;
 
     // A real matrix takes the parts of a complex b as columns, and j counts those.
-    INLINE int split() const { return PARTS == 1 && b.format.is_complex(); }
+    INLINE int split() const { return !AS_IS && PARTS == 1 && b.format.is_complex(); }
 
-    // Ask for a thread's entries of b as soon as their rows are known.
-    INLINE void announce(const OwnRows &own, const Column &column) const {
-#pragma unroll
-        for (const int row : own.rows)
-            if (row >= 0) prefetch(b.address(row, column.j >> split(), 0) + column.b_bytes);
+    // Where column j of b or x begins, in the item that lies so many bytes on.
+    INLINE const char *start(const Strided &array, i64 bytes, i64 j) const {
+        return array.moved(bytes).address(0, j >> split(), j & split());
     }
 
-    // Scale and round a thread's entries of b into the tile's. All its loads go out together.
-    INLINE void read(Number *tile_b, int rows, const OwnRows &own, const Column &column) const {
-        const Strided item = b.moved(column.b_bytes);
-        const char *addresses[OWN * PARTS];
-        bool wanted[OWN * PARTS];
-        int shifts[OWN];
+    // A column as an array of its own.
+    INLINE static Strided from(const char *start, const Strided &array) {
+        return {pinned_global(start), array.format, array.row_stride, 0};
+    }
+
+    // Some rows of b, scaled and rounded, or zeros where they are not wanted. All loads go out
+    // together.
+    template <int N>
+    INLINE void read(const u32 (&rows)[N], const bool (&wanted)[N], const Column &column,
+                     Number (&numbers)[N]) const {
+        const Strided own = from(column.b, b);
+        if constexpr (AS_IS) {
 #pragma unroll
-        for (int at = 0; at < OWN * PARTS; ++at) {
-            const int row = own.rows[at / PARTS], part = at % PARTS;
-            if (part == 0) shifts[at / PARTS] = row < 0 ? 0 : row_shift(b_shifts, row);
-            addresses[at] = item.address(row, column.j >> split(), part + (column.j & split()));
-            wanted[at] = row >= 0 && (part == 0 || b.format.is_complex());
-        }
-        double parts[OWN * PARTS];
-        fetch_parts(addresses, wanted, b.format.component(), parts);
+            for (int i = 0; i < N; ++i)
+                numbers[i] = converted<Number>(
+                    wanted[i] ? fetched<Solved>(own.address(rows[i], 0, 0)) : Solved{});
+        } else {
+            const char *addresses[N * PARTS];
+            bool exists[N * PARTS];
+            int shifts[N];
 #pragma unroll
-        for (int i = 0; i < OWN; ++i) {
-            const Complex<double> value = {parts[i * PARTS], parts[i * PARTS + PARTS - 1]};
-            const int at = i * THREADS + threadIdx.x, shift = shifts[i] + column_shift(column.peak);
-            if (at < rows * COLUMNS) set_rounded(tile_b[at], shifted(value, shift, conjugate));
+            for (int at = 0; at < N * PARTS; ++at) {
+                const int i = at / PARTS, part = at % PARTS;
+                if (part == 0) shifts[i] = wanted[i] ? row_shift(b_shifts, rows[i]) : 0;
+                addresses[at] = own.address(rows[i], 0, part);
+                exists[at] = wanted[i] && (part == 0 || b.format.is_complex());
+            }
+            double parts[N * PARTS];
+            fetch_parts(addresses, exists, b.format.component(), parts);
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                const Complex<double> value = {parts[i * PARTS], parts[i * PARTS + PARTS - 1]};
+                set_rounded(numbers[i], shifted(value, shifts[i] + column.shift, conjugate));
+            }
         }
     }
 
-    template <class R> INLINE void put(Strided item, int row, i64 j, R number, int shift) const {
-        item.put_part(row, j >> split(), j & split(), shifted(converted<double>(number), shift));
+    template <class R> INLINE void put(Strided result, u32 row, R number, int shift) const {
+        result.put_part(row, 0, 0, shifted(converted<double>(number), shift));
     }
     template <class R>
-    INLINE void put(Strided item, int row, i64 j, Complex<R> number, int shift) const {
-        item.put(row, j, shifted(converted<Complex<double>>(number), shift, conjugate));
+    INLINE void put(Strided result, u32 row, Complex<R> number, int shift) const {
+        result.put(row, 0, shifted(converted<Complex<double>>(number), shift, conjugate));
     }
 
-    // Scale a thread's entries of the tile's x back, into the result.
-    INLINE void write(const Solved *tile_x, const OwnRows &own, const Column &column) const {
-#pragma unroll
-        for (int i = 0; i < OWN; ++i)
-            if (const int row = own.rows[i]; row >= 0)
-                put(x.moved(column.x_bytes), row, column.j, tile_x[i * THREADS + threadIdx.x],
-                    row_shift(x_shifts, row) - column_shift(column.peak));
+    // Scale a row's x back, into the result.
+    INLINE void write(u32 row, const Column &column, Solved number) const {
+        const Strided result = from(column.x, x);
+        if constexpr (AS_IS) stored(result.address(row, 0, 0), number);
+        else put(result, row, number, row_shift(x_shifts, row) - column.shift);
     }
 };

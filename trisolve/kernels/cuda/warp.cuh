@@ -20,8 +20,11 @@ template <class R> INLINE Complex<R> from_lane(Complex<R> value, int lane) {
 // The sum over each group of `lanes` lanes that lie `stride` apart, in a fixed order. Both are
 // powers of two, and the same in every lane.
 template <class N> INLINE N sum_over_lanes(N value, int lanes, int stride) {
-    for (int distance = stride; distance < lanes * stride; distance *= 2)
-        value = sum(value, exchanged(value, distance));
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        if (distance >= lanes) break;
+        value = sum(value, exchanged(value, distance * stride));
+    }
     return value;
 }
 

@@ -5,18 +5,33 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple, Protocol, TypeVar
 
+from ...._data.arrays import to_host
+from ...._data.indexing import largest_of, stable_order
 from ...._data.sparsity import Sparsity
 from ...boxes import Space, find_space
-from .cost import COSTS, Estimate, estimate
+from .cost import COSTS, LAUNCH, Costs, Estimate, estimate, estimate_shallow
 from .graph import Graph, SpaceFinder, chained_graph, plain_graph
-from .layout import BLOCK_COLUMNS, CHAINED_TILE_ROWS, GROUP_COLUMNS, TILE_ENTRIES, TILE_VALUES
+from .layout import (
+    BATCH,
+    BLOCK_COLUMNS,
+    CHAINED_TILE_ROWS,
+    GROUP_COLUMNS,
+    THREADS,
+    TILE_ENTRIES,
+    TILE_VALUES,
+    Runs,
+)
 from .runs import sort_into_runs
 from .steps import Cut, Limits, cut_steps, cut_tiles
-from .tilings import TILINGS
+from .tilings import TILINGS, worth_trying
 
-WHOLE_CELLS_DIFFER = 0.8  # If they leave more than this share of the tiles, little changes.
+WHOLE_CELLS_DIFFER = 0.95  # If they leave more than this share of the tiles, little changes.
 MANY_GROUPS = 8
-GRID_SLACK = 2.5  # Boxes that fit a grid come this near to the floor, and no tiling does better.
+# The stages that pass while a warp loads a step's entries, without chains and with them.
+LEAD = {False: 5, True: 2}
+CHAINS_PAY = 3  # A stage of chains has two waits and a round, so it must replace this many levels.
+SHALLOW_LEVELS = 64  # With more, most of the threads that a shallow plan keeps resident would poll.
+GRID_SLACK = 2  # Boxes that fit a grid come this near to the floor, and no tiling does better.
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
 # Times this close count as equal. The model lets the path and the bulk overlap perfectly, on a
@@ -54,50 +69,74 @@ class Candidate(NamedTuple):
         return math.sqrt(time(columns) * time(MANY_GROUPS * columns))
 
 
-def _tiled(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Candidate]:
-    rows, nnz = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns, graph.sparsity.nnz
-    limits = Limits(rows, COSTS.lead(graph.chained), nnz > TILE_ENTRIES)
+def tiled(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Runs, Cut, bool]]:
+    """A tiling's cuts, each with its name, its runs, and whether its cells fit a grid."""
+    rows = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns
+    limits = Limits(rows, LEAD[graph.chained], graph.sparsity.nnz > TILE_ENTRIES)
     if (cells := TILINGS[tiling](graph, limits)) is None:
         return
     name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cells.cell)
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
-    yield Candidate(name, space, estimate(runs, cut, nnz, columns), graph, cut, cells.fit_a_grid)
+    yield name, runs, cut, cells.fit_a_grid
     if tiling != "levels" or columns > 1:
         # A cell that stays whole keeps its warps waiting for loads, but it saves hops and tiles.
         whole = cut_tiles(by_place, steps, limits._replace(lead=0))
         if len(whole.tiles) < WHOLE_CELLS_DIFFER * len(cut.tiles):
-            found = estimate(runs, whole, nnz, columns)
-            yield Candidate(f"{name}, whole", space, found, graph, whole, cells.fit_a_grid)
+            yield f"{name}, whole", runs, whole, cells.fit_a_grid
 
 
-def _graphs(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> list[Graph]:
+def _tiled_candidates(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Candidate]:
+    for name, runs, cut, fits in tiled(graph, tiling, columns):
+        found = estimate(runs, cut, graph.sparsity.nnz, columns)
+        yield Candidate(name, space, found, graph, cut, fits)
+
+
+def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
+    """The plan with no tiles. Each row gets the lanes that take an average one in one batch."""
+    nnz, log_lanes = plain.sparsity.nnz, plain.typical_log_lanes
+    cut = Cut.shallow(stable_order(plain.stage), log_lanes)
+    longest = to_host(largest_of(plain.outer, plain.stage, plain.stages))
+    found = estimate_shallow(cut, -(-longest // (BATCH << log_lanes)), nnz, columns, costs)
+    return Candidate("shallow", plain.space, found, plain, cut, False)
+
+
+def _may_be_shallow(plain: Graph, columns: int) -> bool:
+    """Whether there are few levels, and the average one fills a block."""
+    fills_blocks = plain.sparsity.n * columns >= THREADS * max(plain.stages, 1)
+    return fills_blocks and plain.stages <= SHALLOW_LEVELS and plain.sparsity.nnz <= TILE_ENTRIES
+
+
+def graphs(plain: Graph, columns: int) -> list[Graph]:
     """The plain graph comes last. Chains need all the lanes of a warp for their rows."""
-    plain = plain_graph(sparsity, columns, space_finder)
-    if columns == 1 and (chained := chained_graph(plain, COSTS.most_chained_stages(plain.stages))):
+    if columns == 1 and (chained := chained_graph(plain, plain.stages / CHAINS_PAY)):
         return [chained, plain]
     return [plain]
 
 
 def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
-    graphs = _graphs(sparsity, columns, find_space)
-    for graph, tiling in product(graphs, TILINGS):
-        yield from _tiled(graph, tiling, graphs[-1].space, columns)
+    if _may_be_shallow(plain := plain_graph(sparsity, columns, find_space), columns):
+        yield shallow(plain, columns)
+    for graph, tiling in product(graphs(plain, columns), TILINGS):
+        yield from _tiled_candidates(graph, tiling, plain.space, columns)
 
 
 def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
     """The candidate that the model finds fastest; of equals, the first tiling, with whole cells.
 
-    To save time, only the tiling that is best with chains is tried again without them.
+    To save time, no tiles are tried if a shallow plan's hops hide behind its bulk or its launch.
     """
-    graphs, tilings, best = _graphs(sparsity, columns, space_finder), list(TILINGS), None
-    for graph in graphs:
-        for tiling in tilings:
+    plain, best = plain_graph(sparsity, columns, space_finder), None
+    if _may_be_shallow(plain, columns):
+        best = shallow(plain, columns)
+        if best.estimate.path <= max(best.estimate.bulk(columns), LAUNCH):
+            return best
+    for graph in graphs(plain, columns):
+        for tiling in worth_trying(graph):
             if best and best.is_good_enough(graph.stages):
                 break
-            for candidate in reversed([*_tiled(graph, tiling, graphs[-1].space, columns)]):
+            for candidate in reversed([*_tiled_candidates(graph, tiling, plain.space, columns)]):
                 if best is None or candidate.time < best.time:
-                    best, winner = candidate, tiling
-        tilings = [winner]
+                    best = candidate
     assert best is not None  # Any graph has levels.
     return best
 

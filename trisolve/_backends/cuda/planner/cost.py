@@ -3,69 +3,83 @@
 It sees only the runs. So it takes a step to need all of the layer before its own, and the one run
 of another cell that each of its runs names. ``benchmarks/plan_model.py`` follows every entry.
 
-Its constants are estimates for a large data-centre GPU. They serve to rank candidates: on an H100
-a solve mostly takes one to two times as long as predicted. ``benchmarks/gpu.py`` lists both.
+Its constants are a fit to the timings of an H100; ``benchmarks/cost_model.py`` checks and repeats
+that. Those of a shallow plan are borrowed from the tiles'.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ...._types import Array
+from ...._types import Array, HostArray
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import kernel
-from .layout import CHAIN, STEP, SUM, WARPS, Runs
+from .layout import CHAIN, PLACE, STEP, SUM, THREADS, WARP, WARPS, Runs
 from .steps import BATCHES, CELL, FIRST_RUN, HEIGHT, KIND, LAST_RUN, LAYER, LOG_LANES, ROUNDS, Cut
+
+PROCESSORS = 132
+RESIDENT_TILES, RESIDENT_SHALLOW_BLOCKS = 2 * PROCESSORS, 3 * PROCESSORS
+BYTES_PER_NS = 2500
+LAUNCH = 6000  # Nanoseconds for the memset and the launch, with nothing to do.
+LOOKAHEAD = 1.5  # Blocks for each tile that is at work: the others load their entries meanwhile.
 
 
 class Costs(NamedTuple):
-    """Times are in nanoseconds."""
+    """Times are in nanoseconds, for a block that has a processor to itself."""
 
-    launch: int = 4000  # The memset and the launch.
-    tile: int = 1500  # From taking a ticket to the first step, and writing x at the end.
-    load: int = 300  # A batch of entries.
-    poll: int = 160  # Reading an x from global memory that is there already.
-    global_hop: int = 450  # From a publish until another tile has seen it.
-    step: int = 90  # From a publish to the next, through shared memory.
-    shuffle: int = 25  # Adding over twice the lanes.
-    round: int = 45  # One round of a chain.
-    bytes_per_ns: int = 2500
-    resident_blocks: int = 264
+    tile: float = 150.0  # From taking a ticket to the first step, and writing x at the end.
+    value: float = 0.85  # What each of a tile's values of b and x adds to that.
+    load: float = 260.0  # A batch of entries.
+    poll: float = 225.0  # Reading an x from global memory that is there already.
+    global_hop: float = 360.0  # From a publish until another tile has seen it.
+    step: float = 118.0  # From a publish to the next, through shared memory.
+    shuffle: float = 46.0  # Adding over twice the lanes.
+    round: float = 26.0  # One round of a chain.
+    crowding: float = 1.9  # What the first four are multiplied by on a shared processor.
 
-    def lead(self, chained: bool) -> int:
-        """The stages that pass while a warp gets a batch. A stage of chains has two waits."""
-        stage = 2 * self.step + self.round if chained else self.step
-        return max(round((self.load + self.poll) / stage), 1)
+    def on(self, blocks: int) -> "Costs":
+        """The costs among so many blocks, of which some share a processor if there are too few.
 
-    def most_chained_stages(self, levels: int) -> float:
-        """Up to so many, the rounds that replace steps make up for each stage's second wait."""
-        return levels * (self.step - self.round) / (2 * self.step - self.round)
+        Its ``crowding`` is what is left to add once they all do.
+        """
+        shared = min(max(2 - RESIDENT_TILES / blocks, 0), 1)
+        factor = 1 + shared * (self.crowding - 1)
+        slowed = {name: factor * getattr(self, name) for name in ("tile", "value", "load", "poll")}
+        return self._replace(**slowed, crowding=self.crowding / factor)
+
+    def occupancy(self, busy: float) -> float:
+        """What tiles that take so long in all would take of the whole GPU."""
+        return self.crowding * float(busy) / RESIDENT_TILES
 
 
-COSTS = Costs()
-LOOKAHEAD = 1.5  # Blocks for each tile that is at work: the others load their entries meanwhile.
+FITTED = Costs()
+# The kernel that was timed had more cycles between a poll and its publish. These two are scaled by
+# the cycles that ``benchmarks/plans.py`` counts, until a GPU has timed today's.
+COSTS = FITTED._replace(step=90.0, shuffle=26.0)
 
 
 class Estimate(NamedTuple):
     """In nanoseconds, for float64 and one group of right-hand sides."""
 
     columns: int  # In a group, which a block takes together.
+    rows: int
+    entries: int
     path: float  # Until the last row is solved.
     occupancy: float  # What the tiles would take of the whole GPU, if none waited for another.
-    index_traffic: float
-    value_traffic: float
-    vector_traffic: float  # For a column: b and x. Filling and writing the polled x is as much.
-    blocks: int  # More would only spin.
+    blocks: int  # More would only wait, or slow the others down.
     lanes: float  # At work in the average step.
+    costs: Costs
 
     def groups(self, k: int, items: int = 1) -> int:
         """For k right-hand sides of each item of a batch. Each group is a pass over the plan."""
         return -(-k * items // self.columns)
 
     def _traffic(self, k: int, items: int = 1) -> float:
+        """For indices, values, b and x, and as much as those two for the polled x."""
         groups = self.groups(k, items)
-        matrices = groups * self.index_traffic + max(groups, items) * self.value_traffic
-        return matrices + (k * items + groups * self.columns) * self.vector_traffic
+        matrices = groups * 4 * (self.entries + self.rows) + max(groups, items) * 8 * self.entries
+        return (matrices + (k * items + groups * self.columns) * 16 * self.rows) / BYTES_PER_NS
 
     def bulk(self, k: int, items: int = 1) -> float:
         """The time that so many right-hand sides take, however shallow the triangle is."""
@@ -73,10 +87,12 @@ class Estimate(NamedTuple):
 
     def floor(self, stages: int) -> float:
         """What no plan of this triangle with so many stages can beat, for one group."""
-        return COSTS.launch + max(stages * COSTS.step, self._traffic(self.columns))
+        return LAUNCH + self._traffic(self.columns) + stages * self.costs.step
 
     def time(self, k: int, items: int = 1) -> float:
-        return COSTS.launch + max(self.path, self.bulk(k, items))
+        """Further groups hide behind the first one's path, but only in part. Traffic does not."""
+        further = (self.groups(k, items) - 1) * self.occupancy
+        return LAUNCH + self._traffic(k, items) + math.hypot(self.path, further)
 
 
 # A step's two times. CLOCK is when its x can be read. ALONE counts from its tile's start, as if no
@@ -86,7 +102,15 @@ CLOCK, ALONE = range(2)
 
 @kernel
 def _play(
-    back: Array, steps: Array, tiles: Array, costs: Costs, solved: Array, warps: Array, spans: Array
+    back: Array,
+    steps: Array,
+    tiles: Array,
+    costs: Costs,
+    columns: int,
+    blocks: int,
+    solved: Array,
+    warps: Array,
+    spans: Array,
 ) -> None:
     """Each tile's times into ``spans``, and into ``solved`` when another tile can read each run.
 
@@ -96,7 +120,8 @@ def _play(
     near = near_alone = far = own = own_alone = own_far = 0.0
     for tile in range(len(spans)):
         first, end = word(tiles[tile], STEP), word(tiles[tile + 1], STEP)
-        free = spans[tile - costs.resident_blocks, CLOCK] if tile >= costs.resident_blocks else 0.0
+        free = spans[tile - blocks, CLOCK] if tile >= blocks else 0.0
+        start = costs.tile + (tiles[tile + 1, PLACE] - tiles[tile, PLACE]) * columns * costs.value
         sums = sums_alone = last = last_alone = 0.0
         for index in range(first, end):
             step, before, warp = steps[index], steps[max(index - 1, 0)], warps[index % WARPS]
@@ -106,7 +131,7 @@ def _play(
                 if step[CELL] != before[CELL]:
                     near = near_alone = far = 0.0
             if index - first < WARPS:
-                warp[CLOCK], warp[ALONE] = free + costs.tile, costs.tile
+                warp[CLOCK], warp[ALONE] = free + start, start
             ready, ready_alone, outside = sums, sums_alone, 0.0
             if step[KIND] != CHAIN:
                 ready, ready_alone, outside = near, near_alone, far
@@ -130,22 +155,42 @@ def _play(
         near = near_alone = own = own_alone = 0.0
 
 
-def estimate(runs: Runs, cut: Cut, entries: int, columns: int) -> Estimate:
-    """For a triangle of so many entries."""
-    n, spans = len(cut.rows), np.zeros((len(cut.tiles) - 1, 2))
-    solved, warps = np.zeros(len(runs.back)), np.empty((WARPS, 2))
-    _play(runs.back, cut.steps, cut.tiles, COSTS, solved, warps, spans)
-    ends, lengths = spans.T
-    starts = np.sort(ends - lengths)
-    at_work = np.arange(1, len(starts) + 1) - np.searchsorted(np.sort(ends), starts, "right")
+def estimate(
+    runs: Runs, cut: Cut, entries: int, columns: int, costs: Costs = COSTS, blocks: int = 0
+) -> Estimate:
+    """For a triangle of so many entries; on so many blocks, or else on the best number."""
     lanes = cut.steps[:, HEIGHT] << cut.steps[:, LOG_LANES]
-    return Estimate(
-        columns,
-        float(ends.max(initial=0)),
-        float(lengths.sum()) / COSTS.resident_blocks,
-        4 * (entries + n) / COSTS.bytes_per_ns,
-        8 * entries / COSTS.bytes_per_ns,
-        2 * 8 * n / COSTS.bytes_per_ns,
-        int(np.ceil(LOOKAHEAD * at_work.max(initial=0))),
-        columns * int(lanes.sum()) / max(len(lanes), 1),
+    busy_lanes = columns * int(lanes.sum()) / max(len(lanes), 1)
+
+    def played(most: int) -> tuple[Estimate, HostArray]:
+        own, spans = costs.on(most), np.zeros((len(cut.tiles) - 1, 2))
+        scratch = np.zeros(len(runs.back)), np.empty((WARPS, 2))
+        _play(runs.back, cut.steps, cut.tiles, own, columns, most, *scratch, spans)
+        ends, lengths = spans.T
+        times = float(ends.max(initial=0)), own.occupancy(lengths.sum())
+        return Estimate(columns, len(cut.rows), entries, *times, most, busy_lanes, costs), spans
+
+    if blocks:
+        return played(min(blocks, RESIDENT_TILES))[0]
+    alone, spans = played(PROCESSORS)
+    starts, ends = np.sort(spans[:, CLOCK] - spans[:, ALONE]), np.sort(spans[:, CLOCK])
+    at_work = np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, "right")
+    if (wanted := math.ceil(LOOKAHEAD * at_work.max(initial=0))) <= PROCESSORS:
+        return alone._replace(blocks=wanted)
+    return min(alone, played(RESIDENT_TILES)[0], key=lambda own: own.path)
+
+
+def estimate_shallow(
+    cut: Cut, batches: HostArray, entries: int, columns: int, alone: Costs
+) -> Estimate:
+    """``batches`` has the most that a row of each level takes. Every level costs a global hop."""
+    n = len(cut.rows)
+    costs = alone.on(blocks := -(-(n * columns << cut.log_lanes) // THREADS))
+    start, batch = costs.tile + THREADS * costs.value, costs.load + costs.poll
+    work, later = costs.step + cut.log_lanes * costs.shuffle, int((batches - 1).clip(0).sum())
+    path = (
+        start + costs.load + work + (len(batches) - 1) * (costs.global_hop + work) + later * batch
     )
+    busy = blocks * (start + batch * float(batches.mean()))
+    occupancy = costs.occupancy(busy) * RESIDENT_TILES / RESIDENT_SHALLOW_BLOCKS
+    return Estimate(columns, n, entries, max(path, occupancy), occupancy, blocks, WARP, alone)

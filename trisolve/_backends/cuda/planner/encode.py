@@ -8,7 +8,7 @@ from ...._types import Array
 from ....kernels.cpu.jit import kernel
 from .graph import Graph
 from .layout import BATCH, CHAIN, ENTRY, PLACE, STEP, SUM, TILE_FIELDS, VALUE, WARP, Arrays
-from .steps import HEIGHT, KIND, LINKS, LOG_LANES, SUM_LANES, Cut
+from .steps import HEIGHT, KIND, LAYER, LINKS, LOG_LANES, SUM_LANES, Cut
 
 ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest chain takes at once.
 
@@ -16,12 +16,14 @@ ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest c
 @kernel
 def _write_steps(steps: Array, tiles: Array, headers: Array) -> None:
     for tile in range(len(tiles) - 1):
-        first = summed = link = links = 0
+        first = summed = link = links = layer_first = recent = 0
         for index in range(tiles[tile, STEP], tiles[tile + 1, STEP]):
             step = steps[index]
+            if step[LAYER] != steps[max(index - 1, 0), LAYER]:
+                recent, layer_first = layer_first, first
             header = (step[HEIGHT] - 1) << 10 | step[LOG_LANES] << 15 | step[KIND] << 18
-            own_first = first if step[KIND] == CHAIN else first + summed
-            headers[index] = header | own_first | link << 20
+            own_first, extra = (first, link) if step[KIND] == CHAIN else (first + summed, recent)
+            headers[index] = header | own_first | extra << 20
             if step[KIND] == SUM:
                 summed, links = summed + step[HEIGHT], links + step[LINKS]
             else:
@@ -64,7 +66,7 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     left = taken(starts[1:], place) - xp.arange(size, dtype=index)  # In its row, itself included.
     offsets = (xp.subtract if sparsity.lower else xp.add)(taken(diagonal, place), left)
     del left
-    if graph.chained or graph.longest > ONE_BATCH:
+    if not cut.is_shallow and (graph.chained or graph.longest > ONE_BATCH):
         order = stable_order(_age_keys(graph, rows, place, offsets, first_places))
         offsets, place = taken(offsets, order), taken(place, order)
         del order
@@ -79,8 +81,11 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
         xp.add.at(links := xp.zeros(n, np.uint32), place[is_link], bits)
         places, starts = places[~is_link], starts_of(taken(graph.outer, rows), index)
     tiles[:, ENTRY] = first_entries = taken(starts, first_places)
-    ends = (starts[1:] - taken(first_entries, groups_of(first_places, n))).astype(
-        np.int32, copy=False
-    )
-    arrays = Arrays(tiles, like(rows, headers), rows, ends, links, places)
+    tile = groups_of(first_places, n)
+    ends = (starts[1:] - taken(first_entries, tile)).astype(np.int32, copy=False)
+    slots = xp.empty(0, np.uint16)
+    if not cut.is_shallow:
+        rows = stable_order(taken(tile, place_of))
+        slots = (taken(place_of, rows) - taken(first_places, tile)).astype(np.uint16)
+    arrays = Arrays(tiles, like(rows, headers), rows, slots, ends, links, places)
     return arrays, xp.concatenate([offsets, diagonal])

@@ -43,6 +43,12 @@ class Graph(NamedTuple):
         return self.head is not None
 
     @property
+    def typical_log_lanes(self) -> int:
+        """Of the lanes that take the average row's entries in one batch."""
+        n, nnz = self.sparsity.n, self.sparsity.nnz
+        return min((max(nnz - n - 1, 0) // (max(n, 1) * BATCH)).bit_length(), self.log_slots)
+
+    @property
     def stage(self) -> Array:
         return self.space.levels
 

@@ -9,8 +9,12 @@ of a warp over consecutive places, and a tile's warps take its steps in turn. Th
 - ``SUM`` adds up the other entries of a chain's rows. These steps come just before their ``CHAIN``,
   and cover the same places.
 
-A step's header is ``first | (rows - 1) << 10 | log2(lanes) << 15 | kind << 18 | link << 20``, where
-``first`` is its first row and ``link`` its first link, both counted from the tile's.
+A step's header is ``first | (rows - 1) << 10 | log2(lanes) << 15 | kind << 18 | extra << 20``,
+where ``first`` is its first row. ``extra`` is a chain's first link. For another step it is the
+first row of the layer before its own: a hint of what is solved last. All count from the tile's.
+
+A *shallow* plan has its rows in the order of their levels, with the same lanes for each. It is laid
+out as one tile with no steps and no slots, of which each block takes as many rows as fill it.
 
 Nothing is padded: entries lie row after row, as in CSR.
 """
@@ -64,7 +68,8 @@ class Arrays(NamedTuple):
 
     tiles: Array  # int64: each tile's first PLACE, STEP, ENTRY and VALUE; then all four's ends.
     steps: Array  # uint32 headers.
-    rows: Array  # int32, by place: the row of the matrix.
+    rows: Array  # int32: the matrix's rows, tile by tile and ascending; by place if shallow.
+    slots: Array  # uint16, for each of those: its place, counted from the tile's first.
     ends: Array  # int32, by place: where the row's entries end, counted from the tile's first.
     links: Array  # uint32, by place: bit r is a link to its chain's row r. Empty if none has.
     places: Array  # int32, by entry: the place that it waits for.

@@ -47,6 +47,16 @@ class Cut(NamedTuple):
     rows: Array  # By place, where the graph lies.
     steps: HostArray  # With STEP_FIELDS columns.
     tiles: HostArray  # Each one's first PLACE and STEP; then the ends of both.
+    log_lanes: int = 0  # Of every row, if it is shallow.
+
+    @classmethod
+    def shallow(cls, rows: Array, log_lanes: int) -> "Cut":
+        tiles = np.array([[0, 0], [len(rows), 0]], np.int32)
+        return cls(rows, np.empty((0, STEP_FIELDS), np.int32), tiles, log_lanes)
+
+    @property
+    def is_shallow(self) -> bool:
+        return len(self.rows) > 0 and len(self.steps) == 0
 
 
 @helper

@@ -19,7 +19,7 @@ from .graph import Graph
 from .layout import WARPS
 from .steps import Limits
 
-BAND_DEPTH = WARPS
+DEEPEST_RIBBON = 64
 
 
 class Cells(NamedTuple):
@@ -33,17 +33,28 @@ def levels(graph: Graph, limits: Limits) -> Cells:
 
 
 def bands(graph: Graph, limits: Limits) -> Cells | None:
-    """Pieces of a band of stages, in the matrix's own order, which tends to keep neighbours close.
+    """A piece need not spread evenly over its stages, so it gets less than the full width."""
+    return _pieces(graph, WARPS, max(limits.passes - 1, 1))
 
-    A piece need not spread evenly over its stages, so it gets less than the full width.
-    """
+
+def ribbons(graph: Graph, limits: Limits) -> Cells | None:
+    """Bands whose pieces are one step wide, and as deep as then fills a tile."""
+    depth = min(limits.rows << graph.typical_log_lanes >> graph.log_slots, DEEPEST_RIBBON)
+    return None if graph.chained else _pieces(graph, depth, 1)
+
+
+def _pieces(graph: Graph, depth: int, passes: int) -> Cells | None:
+    """Pieces of a band of stages, in the matrix's order, which tends to keep neighbours close."""
     if graph.stages <= 2:
         return None
-    xp, band = array_module(graph.stage), graph.stage // BAND_DEPTH
-    room = (BAND_DEPTH * max(limits.passes - 1, 1)) << graph.log_slots
+    xp, band, room = (
+        array_module(graph.stage),
+        graph.stage // depth,
+        depth * passes << graph.log_slots,
+    )
     rows = taken(graph.order, stable_order(taken(band, graph.order)))
     lanes_before = starts_of(1 << taken(graph.log_lanes, rows))
-    band, every = taken(band, rows), xp.arange(graph.stages // BAND_DEPTH + 2, dtype=np.int32)
+    band, every = taken(band, rows), xp.arange(graph.stages // depth + 2, dtype=np.int32)
     first_lanes = taken(lanes_before, xp.searchsorted(band, every))
     pieces = (first_lanes[1:] - first_lanes[:-1] + (room - 1)) // room
     if int(pieces.max()) == 1:  # The same as levels.
@@ -80,5 +91,16 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
 TILINGS: dict[str, Callable[[Graph, Limits], Cells | None]] = {
     "boxes": boxes,
     "bands": bands,
+    "ribbons": ribbons,
     "levels": levels,
 }
+
+
+def worth_trying(graph: Graph) -> list[str]:
+    """Of bands and ribbons only one, since each costs a sort of the rows.
+
+    Ribbons have fewer hops along the path and more across it. Long rows make them deeper still.
+    """
+    width = (graph.sparsity.n >> graph.log_slots) // max(graph.stages, 1)
+    is_deep = not graph.chained and graph.stages << graph.typical_log_lanes > WARPS * width
+    return ["boxes", "ribbons" if is_deep else "bands", "levels"]
