@@ -1,7 +1,7 @@
 """The CUDA back end against cuSPARSE, on the current GPU: single solves, and whole jobs.
 
 Each case runs in a process of its own, so that a hang or a crash costs only the rest of that case.
-Time may run out, so the cases go by what they teach, and the triangles' details come last.
+Time may run out, so the matrices that users bring come first, and the triangles' details last.
 """
 
 import json
@@ -11,32 +11,18 @@ from pathlib import Path
 
 import cases
 import report
-from gpu_tables import FAULT, mishaps, summarise
-from isolation import isolated
+import scipy.io
+from gpu_tables import FAULT, mishaps, record, summarise
+from isolation import emulate, isolated
 
-# Hops and bulk at once, the job, hops alone, bulk alone, chains, and a job that has to converge.
-FIRST = (
-    "3-D 7-point 100^3",
-    f"{cases.JOB}3-D 7-point 100^3",
-    "2-D 5-point 1000^2",
-    "red-black 1000^2",
-    "L of splu 300^2",
-    f"{cases.JOB}3-D convection 100^3",
-    "G3_circuit",
-    f"{cases.JOB}G3_circuit",
-)
-LAST = "bidiagonal 10^6"  # Each call of cuSPARSE takes seconds.
+# Each call of cuSPARSE takes seconds on these.
+CHAINS = cases.CHAIN, cases.CHAIN_BEHIND
 
 
 def work(emit, args, name, details=False):
     """In a child: measure one case, or the machine if ``name`` is None."""
     if args.emulate:
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
-        import cusparse_peer
-        import emulator
-
-        emulator.install()
-        cusparse_peer.library = emulator.cusparse
+        emulate(Path(__file__).parents[1])
     import gpu_case
     import gpu_job
     import gpu_machine
@@ -56,17 +42,27 @@ def work(emit, args, name, details=False):
 def agenda(args):
     """(name, whether its details are meant) for each process, in turn."""
     files = cases.matrix_files(args.matrices)
-    names = [
-        *cases.generated(),
-        cases.BATCH,
-        *cases.jobs(),
-        *files,
-        *(cases.JOB + f for f in files),
-    ]
+    rows = {name: scipy.io.mminfo(path)[0] for name, path in files.items()}
+    small = [name for name in files if rows[name] < cases.FEWEST_ROWS]
+    brought = [name for name in (*files, *cases.meshes()) if name not in small]
+    generated = [name for name in (*cases.generated(), cases.BATCH) if name not in CHAINS]
+    names = [*brought, *generated, *(cases.JOB + name for name in brought), *cases.jobs()]
+    names += [*small, *(cases.JOB + name for name in small), *CHAINS]
     names = [n for n in names if args.only in n and (n == cases.LARGEST) == args.largest]
-    names.sort(key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST) + (name == LAST))
     details = [(name, True) for name in names if not name.startswith(cases.JOB)]
     return [(name, False) for name in names] + details
+
+
+def _finished(path, machine):
+    """The cases that an earlier run got through, less the time-outs that this one makes up for."""
+    earlier = json.loads(path.read_text())
+    if any(earlier[key] != machine[key] for key in ("device", "commit")):
+        sys.exit(f"{path} is of {earlier['commit']} on {earlier['device']}; leave out --resume.")
+    return {
+        case["name"]: case | {"stops": [stop for stop in case["stops"] if stop[1] != "timed_out"]}
+        for case in earlier["cases"]
+        if case.get("finished")
+    }
 
 
 def main(arguments=None):
@@ -75,6 +71,10 @@ def main(arguments=None):
     parser.add_argument("--largest", action="store_true", help=f"run {cases.LARGEST} instead")
     parser.add_argument("--case-seconds", type=float, default=90)
     parser.add_argument("--total-seconds", type=float, default=420)
+    parser.add_argument(
+        "--resume", type=Path, help="an earlier JSON, whose finished parts are kept"
+    )
+    parser.add_argument("--commit", help="what is being measured; by default git is asked")
     parser.add_argument("--emulate", action="store_true", help="the same, without a GPU")
     args = parser.parse_args(arguments)
     args.toy |= args.emulate
@@ -84,29 +84,37 @@ def main(arguments=None):
     machine = next(isolated("spawn", args.total_seconds, work, args, None))
     if "device" not in machine:
         sys.exit(f"No GPU could be measured: {machine}.")
+    machine |= {"commit": args.commit or report.commit(), "toy": args.toy}
     print(machine, flush=True)
-    found = {}
+    found = _finished(args.resume, machine) if args.resume else {}
+
+    def save():
+        results = {**machine, "cases": [*found.values()]}
+        report.save(args.out, f"{stem}.json", json.dumps(results, indent=1) + "\n")
+        return results
+
     for name, details in agenda(args):
-        if details and name not in found:
-            continue
         part = "details" if details else "set-up"
+        if (details and name not in found) or part in found.get(name, {}).get("finished", ()):
+            continue
         seconds = deadline - time.monotonic()
         seconds = seconds if args.largest else min(args.case_seconds, seconds)
+        stops = len(found.get(name, {}).get("stops", ()))
         reports = isolated("spawn", seconds, work, args, name, details)
         skipped = [{"timed_out": "before it began: the total time was spent"}]
         for figures in reports if seconds > 0 else skipped:
             case = found.setdefault(name, {"name": name, "stops": []})
-            for what in figures.keys() & {"crashed", "timed_out"}:
-                case["stops"].append((case.pop("running", None) or part, what, figures.pop(what)))
-            case |= figures
-            results = {**machine, "cases": [*found.values()]}
-            report.save(args.out, f"{stem}.json", json.dumps(results, indent=1) + "\n")
+            record(case, figures, part)
+            save()
+        if name in found and len(found[name]["stops"]) == stops:
+            found[name].setdefault("finished", []).append(part)
+            save()
         if not details and name in found:
             keys = "trisolve_ms", "cusparse_ms", "trisolve, natural", "cusparse, natural"
             print(name, {key: case[key] for key in keys if key in case}, flush=True)
     if not found:
         sys.exit(f"No case has {args.only!r} in its name and a full diagonal.")
-    summarise(results, args.out, stem)
+    summarise(save(), args.out, stem)
     if failed := [name for name, case in found.items() if FAULT in dict(mishaps(case))]:
         sys.exit(f"trisolve failed in: {', '.join(failed)}.")
 

@@ -1,8 +1,9 @@
 """A user's whole job on a GPU: from a CuPy matrix to the solution, by CuPy's own cg or gmres.
 
 Every side starts from the same matrix on the device, and pays for all that follows: analysis,
-factorisation, the check of its pivots, and a new array for each application. What they need not
-pay for is done beforehand for all: the matrix is put in order, and shifted if IC(0) needs that.
+factorisation, the check of its pivots, and a new array for each application. Both libraries are
+charged the same time for finding a colouring, with the download that it needs. Neither pays for
+putting the matrix in that order, or for shifting it if IC(0) needs that.
 """
 
 from functools import partial
@@ -12,15 +13,15 @@ import cupy
 import cusparse_peer
 import numpy as np
 from cupyx.scipy.sparse.linalg import cg, gmres
-from gpu_case import HANG_SECONDS, WrongResultError, attempt, device_csr
-from gpu_machine import median_ms, timed
+from gpu_machine import FEWEST, median_ms, timed
+from gpu_solves import HANG_SECONDS, WrongResultError, attempt, device_csr
 from isolation import watched
 from systems import MOST_RESIDUAL, RESTART, RTOL, System, residual
 
 import trisolve
+from trisolve._preconditioner.orderings import order_of, pattern_of
 
-MOST_STEPS = 6000
-REFACTORISATIONS = 3
+MOST_STEPS, APPLICATIONS = 6000, 50
 # Two factorisations that add up in different orders agree to rounding, times M's condition number.
 AGREEMENT = np.sqrt(np.finfo(float).eps)
 
@@ -67,19 +68,22 @@ class Job:
         first, quadrupled = device_csr(matrix), device_csr(4 * matrix)
         (M := build(first).with_values(first)).matvec(self.b)  # Kernels are compiled and loaded.
         self.check(M, expected)
-        set_up, M = timed(partial(build, first))
-        solving, (x, steps) = timed(partial(self.solve, M))
+        figures = {"application ms": median_ms(partial(M.matvec, self.b), APPLICATIONS)}
+        figures["set-up ms"] = median_ms(partial(build, first))
+        x, steps = self.solve(M := build(first))
         if (
             steps
             and not (error := residual(self.system.A, x.get(), self.system.b)) <= MOST_RESIDUAL
         ):
             raise WrongResultError(f"its residual is {error:g} after {steps} steps")
-        figures = {"steps": steps, "set-up ms": set_up, "solve ms": steps and solving}
+        figures |= {"steps": steps, "solve ms": steps and median_ms(partial(self.solve, M))}
         self.emit({key: figures})
 
-        again, M = timed(partial(M.with_values, quadrupled))
-        self.check(M, expected / 4)
-        later = median_ms(partial(M.with_values, first), REFACTORISATIONS)
+        again = np.median(
+            [timed(partial(build(first).with_values, first))[0] for _ in range(FEWEST)]
+        )
+        self.check(M := M.with_values(quadrupled), expected / 4)
+        later = median_ms(partial(M.with_values, first))
         self.emit({key: figures | {"first refactorisation ms": again, "refactorisation ms": later}})
 
     def run(self, ordering):
@@ -104,6 +108,11 @@ def run(matrix, emit):
     """In each of the orders, with one b."""
     system = System(matrix)
     emit({"solver": "cg" if system.cholesky else "gmres", "rows": len(system.b)})
-    for name, ordering in cases.GPU_ORDERINGS.items():
-        order = np.argsort(trisolve.ssor(matrix, ordering=ordering).perm_c) if ordering else None
-        Job(system if order is None else system.reordered(order), emit).run(name)
+    Job(system, emit).run(cases.NATURAL)
+    given = device_csr(matrix)
+
+    def colouring():
+        return order_of("multicolor", pattern_of(given), symmetric=system.cholesky)
+
+    emit({"colouring ms": median_ms(colouring)})
+    Job(system.reordered(colouring()), emit).run(cases.COLOURED)

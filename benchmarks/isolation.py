@@ -32,6 +32,16 @@ def isolated(start_method, seconds, work, *arguments):
         child.join(10)
 
 
+def emulate(checkout):
+    """Put this process on a checkout's emulated GPU, and on its stand-in for cuSPARSE."""
+    sys.path.insert(0, str(checkout / "tests"))
+    import cusparse_peer
+    import emulator
+
+    emulator.install()
+    cusparse_peer.library = emulator.cusparse
+
+
 @contextmanager
 def watched(seconds):
     """Crash with a traceback if this takes longer: a hang is a fault, and a slow host is none."""

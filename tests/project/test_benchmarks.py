@@ -1,7 +1,10 @@
 """The benchmarks' own logic, at toy size. No test here looks at a time."""
 
+import gc
 import json
 import os
+import re
+import shutil
 import signal
 import time
 from contextlib import nullcontext
@@ -10,8 +13,10 @@ from itertools import cycle
 from types import SimpleNamespace
 
 import cases
+import cost_model
 import cusparse_peer
 import gpu
+import gpu_compare
 import gpu_setup
 import gpu_tables
 import launch
@@ -19,6 +24,7 @@ import patterns
 import plans
 import precision
 import pytest
+import report
 import scaling
 import scipy.io
 import startup
@@ -40,15 +46,17 @@ def test_the_gpu_benchmark_measures_everything_and_outlives_a_failing_peer(tmp_p
         assert set(results[f"{hop}_hop_ns"]) == {"crowded", "quiet"}
     assert [key for key in case if key.endswith("error")] == ["cupyx_error"]
     assert [kind for kind, _ in gpu_tables.mishaps(case)] == [gpu_tables.PEER_FAULT]
-    missing = [name for name, ratio in gpu_tables.ratios(case, results).items() if not ratio]
-    assert missing == ["one-shot / cupyx"]
+    ratios = gpu_tables.ratios(case, results) | gpu_tables.format_ratios(case)
+    assert [name for name, ratio in ratios.items() if not ratio] == ["one-shot / cupyx"]
     timed = {key for key, value in case.items() if key.startswith("candidate") and value["ms"]}
     matrix = cases.triangle(case["name"], None, toy=True)
     assert timed == {
-        f"candidate {candidate.tiling} x{columns} for {k}"
+        f"candidate {candidate.tiling} x{columns} for {k} on {candidate.estimate.blocks}"
         for columns, k in [(1, 1), (1, 8), (8, 8)]
         for candidate in plans.candidates(matrix, columns)
     }
+    cost_model.main([f"--results={tmp_path / 'toy.json'}", f"--out={tmp_path}"])
+    assert (tmp_path / "cost_model.md").read_text().count("\n| U of splu") == len(timed)
     assert (tmp_path / "toy.png").exists()
     assert not list(tmp_path.glob("gpu.*"))
 
@@ -78,11 +86,12 @@ def test_a_job_is_measured_for_each_side_and_order(peer, name, solver, tmp_path)
     assert (case["solver"], [*gpu_tables.mishaps(case)]) == (solver, [])
     parts = [*gpu_tables.job_parts(case)]
     assert len(parts) == 6
-    assert all(all(row.values()) for row in [*parts, *gpu_tables.job_ratios(case)])
+    ratios = [gpu_tables.part_ratios(case, ordering) for ordering in cases.GPU_ORDERINGS]
+    assert all(all(row.values()) for row in [*parts, *ratios, gpu_tables.job_ratios(case)])
     for own, cusparse, diagonal in parts[:3], parts[3:]:
         assert 2 < own["steps"] == cusparse["steps"] <= diagonal["steps"]
-    gpu_tables.summarise({"device": "a GPU", "cases": [case]}, tmp_path, "toy")
-    assert (tmp_path / "toy.md").read_text().count("\n| job, ") == 2 + 6
+    gpu_tables.summarise({"device": "a GPU", "commit": "abc", "cases": [case]}, tmp_path, "toy")
+    assert (tmp_path / "toy.md").read_text().count("\n| job, ") == 3 + 6
 
 
 def test_a_job_gives_no_time_for_stale_factors_or_without_convergence(peer, monkeypatch):
@@ -93,9 +102,65 @@ def test_a_job_gives_no_time_for_stale_factors_or_without_convergence(peer, monk
     monkeypatch.setattr(gpu_job.Job.solve, "__defaults__", (15,))  # Too few steps for the diagonal.
     case = job("2-D 5-point 1000^2")
     assert [kind for kind, _ in gpu_tables.mishaps(case)] == [gpu_tables.PEER_FAULT] * 4
-    for row in gpu_tables.job_ratios(case):
-        assert row["cusparse"]
-        assert (row["diagonal"], row["cusparse, refactorisation"]) == (None, None)
+    assert gpu_tables.job_ratios(case)["cusparse"]
+    assert gpu_tables.job_ratios(case)["diagonal"] is None
+    for ordering in cases.GPU_ORDERINGS:
+        assert gpu_tables.part_ratios(case, ordering)["refactorisation"] is None
+
+
+def test_each_side_of_a_job_counts_in_its_best_order_and_pays_for_its_colouring():
+    def side(set_up, solve):
+        return {"set-up ms": set_up, "solve ms": solve}
+
+    case = {"name": "job", "colouring ms": 10}
+    case |= {"trisolve, natural": side(5, 15), "trisolve, multicolour": side(5, 10)}
+    case |= {"cusparse, natural": side(5, 95), "cusparse, multicolour": side(5, 25)}
+    case |= {"diagonal, natural": side(0, None), "diagonal, multicolour": side(1, 9)}
+    row = gpu_tables.job_ratios(case)
+    assert (row["job ms"], row["order"], row["cusparse's"]) == (20, "natural", "multicolour")
+    assert (row["cusparse"], row["diagonal"]) == (2, 0.5)
+
+
+def test_ordinary_triangles_complete_factors_and_chains_have_means_of_their_own(tmp_path):
+    speeds = {"a file": 2, "2-D mesh": 8, "a small file": 32, "red-black 1000^2": 8}
+    speeds |= {"L of splu 300^2": 20, cases.CHAIN: 30, cases.CHAIN_BEHIND: 120}
+    found = [
+        {"name": name, "rows": 10 if "small" in name else 10**5, "trisolve_ms": 1 / speed}
+        | {"cusparse_ms": 1}
+        for name, speed in speeds.items()
+    ]
+    results = {"device": "a GPU", "commit": "abc", "copy_gb_s": 1, "cases": found}
+    gpu_tables.summarise(results, tmp_path, "toy")
+    text = (tmp_path / "toy.md").read_text()
+    assert re.findall(r"\*\* \| - \| - \| (\d+) ", text) == ["8", "4", "20", "60"]
+    assert "takes 0.25 times as long" in text
+
+
+def test_the_recorded_tables_are_those_of_the_recorded_figures(tmp_path):
+    gpu_tables.summarise(json.loads((report.RESULTS / "gpu.json").read_text()), tmp_path, "gpu")
+    assert (tmp_path / "gpu.md").read_text() == (report.RESULTS / "gpu.md").read_text()
+
+
+def test_a_median_is_of_five_calls_at_least_with_the_collector_off(cuda, monkeypatch):
+    import gpu_machine
+
+    monkeypatch.setattr(gpu_machine, "LONG_CALL_MS", 0)
+    collecting = []
+    gpu_machine.median_ms(lambda: collecting.append(gc.isenabled()), 50)
+    assert (collecting, gc.isenabled()) == ([False] * 6, True)
+
+
+@pytest.mark.cuda_tools
+def test_the_comparison_runs_the_other_checkouts_kernels_and_outlives_their_fault(tmp_path):
+    for folder in "trisolve", "tests/emulator":
+        shutil.copytree(gpu_compare.HERE / folder, tmp_path / "other" / folder)
+    kernel = tmp_path / "other/trisolve/kernels/cuda/rows.cuh"
+    kernel.write_text(kernel.read_text().replace("finish(whole)", "finish(negated(whole))"))
+    gpu_compare.main([str(tmp_path / "other"), "--emulate", "--only=7-point", f"--out={tmp_path}"])
+    table, own, other = (tmp_path / "toy_compare.md").read_text().split("## ")
+    assert re.search(r"7-point 100\^3( \| [\d.]+){6} \| - \|", table)
+    assert "Faults of trisolve: 0" in own
+    assert "direct: WrongResultError" in other
 
 
 def test_a_batch_is_timed_as_one_by_a_pattern_and_as_one_matrix_by_the_peer(peer):
@@ -106,15 +171,34 @@ def test_a_batch_is_timed_as_one_by_a_pattern_and_as_one_matrix_by_the_peer(peer
     assert {"pattern_ms", "cusparse_update_ms"} <= figures.keys()
 
 
-def test_every_headline_comes_before_any_details_and_the_largest_case_runs_alone():
+def test_large_files_and_meshes_come_first_details_last_and_the_largest_case_alone(tmp_path):
     def agenda(largest):
-        return gpu.agenda(SimpleNamespace(matrices=None, only="", largest=largest))
+        return gpu.agenda(SimpleNamespace(matrices=tmp_path, only="", largest=largest))
 
+    for name, n in ("a", 5), ("b", cases.FEWEST_ROWS):
+        scipy.io.mmwrite(tmp_path / f"{name}.mtx", patterns.counting(n))
     names, details = zip(*agenda(False), strict=True)
-    assert names[:6] == gpu.FIRST[:6]
+    assert names[:4] == ("b", *cases.meshes())
     assert list(details) == sorted(details)
-    assert set(names) == {*cases.generated(), *cases.jobs(), cases.BATCH} - {cases.LARGEST}
+    brought = {prefix + name for name in ("a", "b", *cases.meshes()) for prefix in ("", cases.JOB)}
+    generated = {*cases.generated(), *cases.jobs(), cases.BATCH, cases.CHAIN_BEHIND}
+    assert set(names) == brought | generated - {cases.LARGEST}
     assert agenda(True) == [(cases.LARGEST, False), (cases.LARGEST, True)]
+
+
+def test_a_resumed_benchmark_runs_only_what_was_left(monkeypatch, tmp_path):
+    def run(*reports, options=()):
+        children = iter([iter([{"device": "a GPU", "copy_gb_s": 1}]), *reports])
+        monkeypatch.setattr(gpu, "isolated", lambda *_: next(children))
+        gpu.main(["--only=U of", f"--out={tmp_path}", "--commit=abc", *options])
+        return json.loads((tmp_path / "gpu.json").read_text())["cases"][0]
+
+    monkeypatch.setattr(gpu_tables, "find_spec", lambda name: None)
+    assert run([{"trisolve_ms": 1}], [{"timed_out": "so"}])["stops"]
+    case = run([{"trisolve_3_ms": 2}], options=[resume := f"--resume={tmp_path / 'gpu.json'}"])
+    assert (case["trisolve_ms"], case["trisolve_3_ms"], case["stops"]) == (1, 2, [])
+    with pytest.raises(SystemExit, match="is of abc"):
+        run(options=[resume, "--commit=def"])
 
 
 @pytest.mark.parametrize(
@@ -210,7 +294,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
 @pytest.mark.parametrize(
     ("script", "rows"),
     [
-        pytest.param(plans, 9 + 11 + 5 + 7, marks=pytest.mark.cuda_tools),
+        pytest.param(plans, 12 + 14 + 5 + 7 + 6 + 3, marks=pytest.mark.cuda_tools),
         (scaling, 4),
         (updates, 13),
         (precision, 8),
