@@ -62,6 +62,18 @@ def test_a_group_may_span_columns_and_broadcast_items(cuda, of_values, of_b, k, 
     assert_each_stable(TREE, values, solved(cuda, TREE, values, np.asfortranarray(b)), b)
 
 
+@pytest.mark.parametrize(
+    ("of_values", "of_b", "k", "dtype"),
+    [((101,), (101,), 1, "d"), ((3, 1), (7,), 3, "d"), ((21,), (), 1, "D"), ((), (21,), 1, "f")],
+)
+def test_a_batch_of_shallow_triangles_takes_a_shallow_plan(cuda, of_values, of_b, k, dtype):
+    A = cases.red_black(35)
+    values, b = batch_of(A, of_values, dtype), patterns.numbers((*of_b, 35**2, k)).astype(dtype)
+    x = trisolve.Pattern(A).solve(cuda.array(values), cuda.array(b)).get()
+    assert cuda.kind == "gpu" or any("_shallow" in what for what, _ in cuda.emulator.log)
+    assert_each_stable(A, values, x, b, precision=values.real.dtype.name)
+
+
 @pytest.mark.parametrize("A", [cases.river(256), patterns.triangle("ragged", 150)])
 def test_items_of_several_tiles_keep_their_nans_to_themselves(cuda, A):
     n = A.shape[0]

@@ -23,7 +23,7 @@ from plan_model import modelled_time
 
 import trisolve
 from trisolve._backends.cuda.planner import choose
-from trisolve._backends.cuda.planner.cost import FITTED
+from trisolve._backends.cuda.planner.cost import FITTED, PROCESSORS, TIE
 from trisolve._backends.cuda.planner.layout import (
     CHAIN,
     ENTRY,
@@ -231,6 +231,27 @@ def test_the_fitted_model_is_within_a_quarter_of_each_recorded_time():
     ratios = [row["predicted / measured"] for row in rows if row["case"] != cost_model.SCATTERED]
     assert len(ratios) >= 50
     assert 0.75 <= min(ratios) <= max(ratios) <= 1.25
+
+
+@pytest.mark.slow
+def test_the_planner_chooses_what_was_the_fastest_on_a_gpu():
+    """Among the tilings that were timed for one group."""
+    for case in json.loads((report.RESULTS / "gpu.json").read_text())["cases"]:
+        records = [record for key, record in case.items() if key.startswith("candidate ")]
+        for k in 1, 8:
+            times = {r["tiling"]: r["ms"] for r in records if r["k"] == r["columns at a time"] == k}
+            if len(times) > 1 and case["name"] in cases.generated():
+                chosen = plans.planner(cases.triangle(case["name"], None))(k).tiling
+                assert chosen not in times or times[chosen] <= TIE * min(times.values())
+
+
+def test_blocks_share_processors_for_bulk_but_not_beside_a_long_chain():
+    chain, bulk = cases.chain_behind(100_000, 300_000), cases.random_triangle(10**6)
+    assert (
+        plans.planner(chain)(1).estimate.blocks
+        <= PROCESSORS
+        < plans.planner(bulk)(1).estimate.blocks
+    )
 
 
 def test_a_few_columns_take_one_pass_where_their_bulk_sets_the_time():

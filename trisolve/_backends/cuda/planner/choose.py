@@ -9,7 +9,7 @@ from ...._data.arrays import to_host
 from ...._data.indexing import largest_of, stable_order
 from ...._data.sparsity import Sparsity
 from ...boxes import Space, find_space
-from .cost import COSTS, LAUNCH, Costs, Estimate, estimate, estimate_shallow
+from .cost import COSTS, LAUNCH, TIE, Costs, Estimate, estimate, estimate_shallow
 from .graph import Graph, SpaceFinder, chained_graph, plain_graph
 from .layout import (
     BATCH,
@@ -31,12 +31,9 @@ MANY_GROUPS = 8
 LEAD = {False: 5, True: 2}
 CHAINS_PAY = 3  # A stage of chains has two waits and a round, so it must replace this many levels.
 SHALLOW_LEVELS = 64  # With more, most of the threads that a shallow plan keeps resident would poll.
-GRID_SLACK = 2  # Boxes that fit a grid come this near to the floor, and no tiling does better.
+GRID_SLACK = 2.5  # Boxes that fit a grid come this near to the floor, and no tiling does better.
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
-# Times this close count as equal. The model lets the path and the bulk overlap perfectly, on a
-# large GPU, so it flatters the plan whose bulk is the greater.
-TIE = 1.1
 
 
 class _Estimated(Protocol):
@@ -58,7 +55,7 @@ class Candidate(NamedTuple):
     def is_good_enough(self, stages: int) -> bool:
         """Whether to try no further tiling of a graph with so many stages."""
         slack = GRID_SLACK if self.fits_a_grid and stages == self.graph.stages else 1
-        return self.time <= slack * self.estimate.floor(stages)
+        return self.estimate.time(self.estimate.columns) <= slack * self.estimate.floor(stages)
 
     @property
     def time(self) -> float:
@@ -124,6 +121,7 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
     """The candidate that the model finds fastest; of equals, the first tiling, with whole cells.
 
     To save time, no tiles are tried if a shallow plan's hops hide behind its bulk or its launch.
+    After chains, only one tiling is tried without them; and boxes only if they were the best.
     """
     plain, best = plain_graph(sparsity, columns, space_finder), None
     if _may_be_shallow(plain, columns):
@@ -131,12 +129,16 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
         if best.estimate.path <= max(best.estimate.bulk(columns), LAUNCH):
             return best
     for graph in graphs(plain, columns):
-        for tiling in worth_trying(graph):
+        chained = best.tiling if best and best.graph.chained else None
+        for tiling in worth_trying(graph)[bool(chained and "boxes" not in chained) :]:
             if best and best.is_good_enough(graph.stages):
                 break
-            for candidate in reversed([*_tiled_candidates(graph, tiling, plain.space, columns)]):
+            found = [*_tiled_candidates(graph, tiling, plain.space, columns)]
+            for candidate in reversed(found):
                 if best is None or candidate.time < best.time:
                     best = candidate
+            if chained and found:
+                break
     assert best is not None  # Any graph has levels.
     return best
 

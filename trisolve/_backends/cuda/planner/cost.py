@@ -22,6 +22,8 @@ PROCESSORS = 132
 RESIDENT_TILES, RESIDENT_SHALLOW_BLOCKS = 2 * PROCESSORS, 3 * PROCESSORS
 BYTES_PER_NS = 2500
 LAUNCH = 6000  # Nanoseconds for the memset and the launch, with nothing to do.
+TIE = 1.1  # The model cannot tell times apart that are this close.
+BUSY = 0.25  # The share of the GPU that a plan with much to load keeps at work.
 LOOKAHEAD = 1.5  # Blocks for each tile that is at work: the others load their entries meanwhile.
 
 
@@ -177,7 +179,10 @@ def estimate(
     at_work = np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, "right")
     if (wanted := math.ceil(LOOKAHEAD * at_work.max(initial=0))) <= PROCESSORS:
         return alone._replace(blocks=wanted)
-    return min(alone, played(RESIDENT_TILES)[0], key=lambda own: own.path)
+    crowded = played(RESIDENT_TILES)[0]
+    # More blocks keep more loads under way, so they win a tie where there is much to load.
+    is_busy = BUSY * alone.path <= alone.occupancy
+    return crowded if crowded.path < alone.path * (TIE if is_busy else 1 / TIE) else alone
 
 
 def estimate_shallow(

@@ -16,7 +16,7 @@ from ...._data.indexing import counts_of, inverted, stable_order, starts_of, tak
 from ...._types import Array
 from ...boxes import best_sides, cross_section, find_boxes
 from .graph import Graph
-from .layout import WARPS
+from .layout import WARP, WARPS
 from .steps import Limits
 
 DEEPEST_RIBBON = 64
@@ -100,7 +100,9 @@ def worth_trying(graph: Graph) -> list[str]:
     """Of bands and ribbons only one, since each costs a sort of the rows.
 
     Ribbons have fewer hops along the path and more across it. Long rows make them deeper still.
+    Chains need several steps side by side, and a group of columns leaves a step too few rows.
     """
-    width = (graph.sparsity.n >> graph.log_slots) // max(graph.stages, 1)
-    is_deep = not graph.chained and graph.stages << graph.typical_log_lanes > WARPS * width
-    return ["boxes", "ribbons" if is_deep else "bands", "levels"]
+    width = graph.sparsity.n // WARP // max(graph.stages, 1)
+    is_deep = graph.stages << graph.typical_log_lanes > WARPS * width
+    suits = is_deep and not graph.chained and 1 << graph.log_slots == WARP
+    return ["boxes", "ribbons" if suits else "bands", "levels"]
