@@ -26,13 +26,15 @@ from .kernels.cpu.cache import folder
 
 FORMATS = "float64", "float32", "float16", "bfloat16"
 SMALL, LARGE = (30, 2), (70, 3)  # A grid's side and dimensions. The first is large enough to plan.
+SHALLOW = 2, 2, 512  # So many copies of a grid.
 
 
-def _system(side: int, dimensions: int) -> tuple[sp.csr_array, HostArray]:
+def _system(side: int, dimensions: int, copies: int = 1) -> tuple[sp.csr_array, HostArray]:
     """The lower triangle of a grid, with fours on its diagonal; and a solution."""
     line = sp.diags_array([-1.0], offsets=[-1], shape=(side, side))
-    x = np.arange(side**dimensions) % 7 + 1.0
-    return sp.csr_array(reduce(sp.kronsum, [line] * dimensions) + 4 * sp.eye_array(len(x))), x
+    grid = sp.block_diag([reduce(sp.kronsum, [line] * dimensions)] * copies)
+    x = np.arange(grid.shape[0]) % 7 + 1.0
+    return sp.csr_array(grid + 4 * sp.eye_array(len(x))), x
 
 
 def _placed(A: sp.csr_array, device: str) -> Matrix:
@@ -43,7 +45,7 @@ def _placed(A: sp.csr_array, device: str) -> Matrix:
         return import_module("cupyx.scipy.sparse").csr_matrix(sp.csr_matrix(A))
 
 
-def _solves(device: str, dtype: str, grid: tuple[int, int]) -> bool:
+def _solves(device: str, dtype: str, grid: tuple[int, ...]) -> bool:
     L, x = _system(*grid)
     precision = None if dtype == "float64" else dtype
     solver = trisolve.TriangularSolver(own := _placed(L, device), precision=precision)
@@ -72,6 +74,8 @@ def _checks(device: str) -> Iterator[tuple[str, Callable[[], bool]]]:
     yield "preconditioner, in cg", partial(_preconditions, device)
     if device == "cpu":
         yield "solves for threads", partial(_solves, device, "float64", LARGE)
+    else:
+        yield "shallow solves", partial(_solves, device, "float64", SHALLOW)
 
 
 def _devices() -> Iterator[tuple[str, str]]:
