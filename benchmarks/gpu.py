@@ -1,7 +1,7 @@
 """The CUDA back end against cuSPARSE, on the current GPU: single solves, and whole jobs.
 
 Each case runs in a process of its own, so that a hang or a crash costs only the rest of that case.
-Time may run out, so the matrices that users bring come first, and the triangles' details last.
+Time may run out, so the matrices that users bring come first, and the chains last.
 """
 
 import json
@@ -15,8 +15,8 @@ import scipy.io
 from gpu_tables import FAULT, mishaps, record, summarise
 from isolation import emulate, isolated
 
-# Each call of cuSPARSE takes seconds on these.
-CHAINS = cases.CHAIN, cases.CHAIN_BEHIND
+CHAINS = cases.CHAIN_BEHIND, cases.CHAIN  # Each call of cuSPARSE takes seconds on a chain.
+SPENT = ": the total time was spent"
 
 
 def work(emit, args, name, details=False):
@@ -36,7 +36,10 @@ def work(emit, args, name, details=False):
         items = cases.batch_items(args.toy) if name == cases.BATCH else 1
         if (matrix := cases.triangle(name, args.matrices, args.toy)) is not None:
             case = gpu_case.Case(matrix, emit, args.toy, items)
-            case.details() if details else case.headline()
+            if name == cases.CHAIN_BEHIND:  # Its only peer is the chain alone.
+                case.candidates(case.b) if details else case.own("trisolve", case.build, case.b)
+            else:
+                case.details() if details else case.headline()
 
 
 def agenda(args):
@@ -46,22 +49,26 @@ def agenda(args):
     small = [name for name in files if rows[name] < cases.FEWEST_ROWS]
     brought = [name for name in (*files, *cases.meshes()) if name not in small]
     generated = [name for name in (*cases.generated(), cases.BATCH) if name not in CHAINS]
-    names = [*brought, *generated, *(cases.JOB + name for name in brought), *cases.jobs()]
-    names += [*small, *(cases.JOB + name for name in small), *CHAINS]
-    names = [n for n in names if args.only in n and (n == cases.LARGEST) == args.largest]
-    details = [(name, True) for name in names if not name.startswith(cases.JOB)]
-    return [(name, False) for name in names] + details
+    first = [*brought, *generated, *(cases.JOB + name for name in brought), *cases.jobs()]
+    found = []
+    for names in first, [*small, *(cases.JOB + name for name in small), *CHAINS]:
+        names = [n for n in names if args.only in n and (n == cases.LARGEST) == args.largest]
+        found += [(name, False) for name in names]
+        found += [(name, True) for name in names if not name.startswith(cases.JOB)]
+    return found
 
 
-def _finished(path, machine):
-    """The cases that an earlier run got through, less the time-outs that this one makes up for."""
+def _earlier(path, machine):
+    """Name -> case, for an earlier run of the same code on the same kind of GPU.
+
+    What the total time cut short is run again, so it no longer counts as a time-out.
+    """
     earlier = json.loads(path.read_text())
     if any(earlier[key] != machine[key] for key in ("device", "commit")):
         sys.exit(f"{path} is of {earlier['commit']} on {earlier['device']}; leave out --resume.")
     return {
-        case["name"]: case | {"stops": [stop for stop in case["stops"] if stop[1] != "timed_out"]}
+        case["name"]: case | {"stops": [own for own in case["stops"] if not own[2].endswith(SPENT)]}
         for case in earlier["cases"]
-        if case.get("finished")
     }
 
 
@@ -71,9 +78,7 @@ def main(arguments=None):
     parser.add_argument("--largest", action="store_true", help=f"run {cases.LARGEST} instead")
     parser.add_argument("--case-seconds", type=float, default=90)
     parser.add_argument("--total-seconds", type=float, default=420)
-    parser.add_argument(
-        "--resume", type=Path, help="an earlier JSON, whose finished parts are kept"
-    )
+    parser.add_argument("--resume", type=Path, help="an earlier JSON to go on from")
     parser.add_argument("--commit", help="what is being measured; by default git is asked")
     parser.add_argument("--emulate", action="store_true", help="the same, without a GPU")
     args = parser.parse_args(arguments)
@@ -86,7 +91,7 @@ def main(arguments=None):
         sys.exit(f"No GPU could be measured: {machine}.")
     machine |= {"commit": args.commit or report.commit(), "toy": args.toy}
     print(machine, flush=True)
-    found = _finished(args.resume, machine) if args.resume else {}
+    found = _earlier(args.resume, machine) if args.resume else {}
 
     def save():
         results = {**machine, "cases": [*found.values()]}
@@ -95,19 +100,19 @@ def main(arguments=None):
 
     for name, details in agenda(args):
         part = "details" if details else "set-up"
-        if (details and name not in found) or part in found.get(name, {}).get("finished", ()):
+        if (details and name not in found) or part in found.get(name, {}).get("ended", ()):
             continue
         seconds = deadline - time.monotonic()
-        seconds = seconds if args.largest else min(args.case_seconds, seconds)
-        stops = len(found.get(name, {}).get("stops", ()))
+        is_short, is_cut = args.largest or seconds < args.case_seconds, False
+        seconds = seconds if is_short else args.case_seconds
         reports = isolated("spawn", seconds, work, args, name, details)
-        skipped = [{"timed_out": "before it began: the total time was spent"}]
-        for figures in reports if seconds > 0 else skipped:
-            case = found.setdefault(name, {"name": name, "stops": []})
-            record(case, figures, part)
+        for figures in reports if seconds > 0 else [{"timed_out": "before it began"}]:
+            if is_cut := is_short and "timed_out" in figures:
+                figures["timed_out"] += SPENT
+            record(case := found.setdefault(name, {"name": name, "stops": []}), figures, part)
             save()
-        if name in found and len(found[name]["stops"]) == stops:
-            found[name].setdefault("finished", []).append(part)
+        if name in found and not is_cut:  # Another run would get no further.
+            found[name].setdefault("ended", []).append(part)
             save()
         if not details and name in found:
             keys = "trisolve_ms", "cusparse_ms", "trisolve, natural", "cusparse, natural"

@@ -171,7 +171,7 @@ def test_a_batch_is_timed_as_one_by_a_pattern_and_as_one_matrix_by_the_peer(peer
     assert {"pattern_ms", "cusparse_update_ms"} <= figures.keys()
 
 
-def test_large_files_and_meshes_come_first_details_last_and_the_largest_case_alone(tmp_path):
+def test_large_files_and_meshes_come_first_chains_last_and_the_largest_case_alone(tmp_path):
     def agenda(largest):
         return gpu.agenda(SimpleNamespace(matrices=tmp_path, only="", largest=largest))
 
@@ -179,7 +179,9 @@ def test_large_files_and_meshes_come_first_details_last_and_the_largest_case_alo
         scipy.io.mmwrite(tmp_path / f"{name}.mtx", patterns.counting(n))
     names, details = zip(*agenda(False), strict=True)
     assert names[:4] == ("b", *cases.meshes())
-    assert list(details) == sorted(details)
+    late = names.index("a")
+    assert all(list(own) == sorted(own) for own in (details[:late], details[late:]))
+    assert {*names[late:]} == {"a", f"{cases.JOB}a", *gpu.CHAINS}
     brought = {prefix + name for name in ("a", "b", *cases.meshes()) for prefix in ("", cases.JOB)}
     generated = {*cases.generated(), *cases.jobs(), cases.BATCH, cases.CHAIN_BEHIND}
     assert set(names) == brought | generated - {cases.LARGEST}
@@ -194,9 +196,12 @@ def test_a_resumed_benchmark_runs_only_what_was_left(monkeypatch, tmp_path):
         return json.loads((tmp_path / "gpu.json").read_text())["cases"][0]
 
     monkeypatch.setattr(gpu_tables, "find_spec", lambda name: None)
-    assert run([{"trisolve_ms": 1}], [{"timed_out": "so"}])["stops"]
-    case = run([{"trisolve_3_ms": 2}], options=[resume := f"--resume={tmp_path / 'gpu.json'}"])
-    assert (case["trisolve_ms"], case["trisolve_3_ms"], case["stops"]) == (1, 2, [])
+    resume, late = f"--resume={tmp_path / 'gpu.json'}", [{"timed_out": "so"}]
+    assert len(run([{"trisolve_ms": 1}, *late], [], options=["--total-seconds=60"])["stops"]) == 1
+    case = run([{"cusparse_ms": 2}, {"timed_out": "in full"}], options=[resume])
+    assert (case["trisolve_ms"], case["cusparse_ms"]) == (1, 2)
+    assert case["stops"] == [["set-up", "timed_out", "in full"]]
+    assert run(options=[resume]) == case
     with pytest.raises(SystemExit, match="is of abc"):
         run(options=[resume, "--commit=def"])
 

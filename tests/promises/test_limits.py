@@ -176,7 +176,7 @@ def test_the_planned_kernel_reaches_rows_times_columns_past_2_31(emulated, monke
 @pytest.mark.huge
 @pytest.mark.parametrize("path", ["planned", "shallow", "direct"])
 def test_a_whole_solve_reaches_rows_times_columns_past_2_31(cuda, path):
-    """On a real GPU, where it takes up to 20 GB. The emulated one only rehearses it."""
+    """On a real GPU, where it takes about 30 GB. The emulated one only rehearses it."""
     import cupy
 
     blocks, k = (2**14, 2**16) if cuda.kind == "gpu" else (50, 20)
@@ -193,6 +193,9 @@ def test_a_whole_solve_reaches_rows_times_columns_past_2_31(cuda, path):
     expected = np.tile([[one], [2 * one], [2 * one + one]], k)
     for first in 0, 3 * (2 * blocks // 3), 3 * (blocks - 1):  # The second straddles 2^31.
         assert_array_equal(x[first : first + 3].get(), expected)
+    if cuda.kind == "emulated":
+        (kernel,) = (what for what, _ in cuda.emulator.log if "float16" in what)
+        assert path in kernel
     del x, rhs
     cupy.get_default_memory_pool().free_all_blocks()
 
