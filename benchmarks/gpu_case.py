@@ -66,10 +66,8 @@ class Case(Solves):
 
     def candidate(self, candidate, b):
         """A plan's time on the GPU alone, with what ``cost_model.py`` needs to make it again."""
-        k, (columns, blocks) = (
-            b.size // len(b),
-            (candidate.estimate.columns, candidate.estimate.blocks),
-        )
+        k = b.size // len(b)
+        columns, blocks = candidate.estimate.columns, candidate.estimate.blocks
         with self.attempt(key := f"{candidate.tiling} x{columns} for {k} on {blocks}"):
             call = partial(plans.solver_with(self.matrix, candidate).solve, cupy.asarray(b))
             with watched(HANG_SECONDS):

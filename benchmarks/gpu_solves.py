@@ -43,10 +43,8 @@ class Solves:
 
     def __init__(self, matrix, emit, toy):
         self.matrix, self.emit, self.toy, self.lower = matrix, emit, toy, cases.is_lower(matrix)
-        self.attempt, (self.repeats, self.races) = (
-            partial(attempt, emit),
-            (1, 1) if toy else (50, 10),
-        )
+        self.attempt = partial(attempt, emit)
+        self.repeats, self.races = (1, 1) if toy else (50, 10)
         self.b, self.device_matrix = cases.right_hand_side(matrix), device_csr(matrix)
         self.build = partial(trisolve.TriangularSolver, self.device_matrix, self.lower)
 

@@ -156,12 +156,9 @@ def _triangle_tables(triangles, results):
 
 
 def _job_tables(jobs):
-    text = (
-        "\nWhole jobs with their set-up, each side in its best order. Colouring is charged where "
-    )
-    text += (
-        f"it has a time. A side that has not converged has none.\n\n{_by_kind(jobs, job_ratios, 5)}"
-    )
+    text = "\nWhole jobs with their set-up, each side in its best order. "
+    text += "Colouring is charged where it has a time. A side that has not converged has none."
+    text += f"\n\n{_by_kind(jobs, job_ratios, 5)}"
     for ordering in cases.GPU_ORDERINGS:
         table = _by_kind(jobs, partial(part_ratios, ordering=ordering), 1)
         text += f"\nTheir parts over cuSPARSE's, in {ordering} order.\n\n{table}"

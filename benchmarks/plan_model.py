@@ -54,10 +54,8 @@ def modelled_time(candidate, arrays):
     rounds, solving = np.zeros(len(graph.tile), int), graph.kind != SUM
     if len(arrays.links):
         rounds[solving] = np.maximum.reduceat(np.frexp(arrays.links)[1], graph.place[solving])
-    values, blocks = (
-        np.diff(arrays.tiles[:, PLACE]) * estimate.columns,
-        max(estimate.blocks, PROCESSORS),
-    )
+    values = np.diff(arrays.tiles[:, PLACE]) * estimate.columns
+    blocks = max(estimate.blocks, PROCESSORS)
     ends, lengths = _tile_times(graph, rounds, values, costs := COSTS.on(blocks), blocks)
     exact = {"path": ends.max(), "occupancy": costs.occupancy(lengths.sum())}
     return candidate._replace(estimate=estimate._replace(**exact)).time

@@ -24,11 +24,8 @@ class CudaPlan(Plan):
         if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
             order = like(arrays.rows, sparsity.permutation.order)
             arrays = arrays._replace(rows=order[arrays.rows])
-        self._arrays, space, cut = (
-            Arrays(*gpu.all_persistent(arrays)),
-            candidate.space,
-            candidate.cut,
-        )
+        self._arrays = Arrays(*gpu.all_persistent(arrays))
+        space, cut = candidate.space, candidate.cut
         self._shallow, self._log_lanes = cut.is_shallow, cut.log_lanes
         # What tickets are taken for. A shallow plan has one for each block that its rows fill.
         self._tiles = self.estimate.blocks if cut.is_shallow else len(arrays.tiles) - 1

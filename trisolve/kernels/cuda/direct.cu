@@ -26,8 +26,7 @@ struct Csr {
     INLINE int direction() const { return lower ? 1 : -1; }
 };
 
-// One lane's share of a row, from the farthest entry on: those at `at`, a stride further, and so
-// on.
+// One lane's share of a row, from the farthest entry on: those at `at`, and a stride apart.
 struct Share {
     const Csr &A;
     int lanes;

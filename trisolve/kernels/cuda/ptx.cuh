@@ -19,8 +19,7 @@ typedef long long i64;
 #define PROCESSOR_THREADS 1536
 #endif
 
-// Whether float64 is nearly as fast as float32. Elsewhere it has a thirty-second of the speed or
-// less.
+// Whether float64 is nearly as fast as float32. Elsewhere it is 32 times as slow or more.
 #define FAST_FLOAT64 (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
 
 // Polls and publishes. A pointer reaches shared and global memory alike, in the device's scope,
@@ -82,8 +81,7 @@ UNARY(float_to_double, "cvt.f64.f32", double, "d", float, "f")
 UNARY(double_to_float, "cvt.rn.f32.f64", float, "f", double, "d")
 UNARY(half_to_float, "cvt.f32.f16", float, "f", u16, "h")
 
-// From sm_80 on, two numbers can be rounded at once, and sooner than one. The first is the high
-// half.
+// From sm_80 on, two numbers can be rounded at once, and sooner than one. The first goes on top.
 #if __CUDA_ARCH__ >= 800
 #define ROUNDS_PAIRS
 BINARY(floats_to_halves, "cvt.rn.f16x2.f32", u32, "r", float, "f")

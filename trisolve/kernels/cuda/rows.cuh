@@ -2,8 +2,7 @@
 // which take its entries in turn. Rows of one warp may depend on each other, so all its lanes go
 // round one loop.
 
-// The threads of a row: 2^log_lanes lanes for each of 2^log_columns columns, which lie side by
-// side.
+// The threads of a row: 2^log_lanes lanes for each of 2^log_columns columns, side by side.
 struct Team {
     int log_columns, log_lanes;
     u32 thread;

@@ -47,11 +47,8 @@ def _pieces(graph: Graph, depth: int, passes: int) -> Cells | None:
     """Pieces of a band of stages, in the matrix's order, which tends to keep neighbours close."""
     if graph.stages <= 2:
         return None
-    xp, band, room = (
-        array_module(graph.stage),
-        graph.stage // depth,
-        depth * passes << graph.log_slots,
-    )
+    xp, band = array_module(graph.stage), graph.stage // depth
+    room = depth * passes << graph.log_slots
     rows = taken(graph.order, stable_order(taken(band, graph.order)))
     lanes_before = starts_of(1 << taken(graph.log_lanes, rows))
     band, every = taken(band, rows), xp.arange(graph.stages // depth + 2, dtype=np.int32)
