@@ -1,6 +1,7 @@
 """Matrices from the SuiteSparse collection, read from the folder that ``--matrices`` names."""
 
 from functools import lru_cache
+from itertools import product
 
 import cases
 import krylov
@@ -86,8 +87,14 @@ def test_both_triangles_are_backward_stable_in_every_format(solve, A, name, lowe
         assert_stable(triangle, solve(triangle, b, lower, precision=dtype, scale=False), b, dtype)
 
 
-@pytest.mark.parametrize("lower", [True, False])
-@pytest.mark.parametrize("name", LARGE + SINGULAR)
+@pytest.mark.parametrize(
+    ("name", "lower"),
+    [
+        *product(LARGE[:-1] + SINGULAR, [True, False]),
+        ("G3_circuit", True),
+        pytest.param("G3_circuit", False, marks=pytest.mark.large),  # Each takes two minutes.
+    ],
+)
 def test_the_other_patterns_pass_through_the_planned_kernel(cuda, A, name, lower):
     """With a dominant diagonal, and in one format, which the emulated device has time for."""
     strict = sp.tril(A, -1) if lower else sp.triu(A, 1)
