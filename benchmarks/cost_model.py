@@ -4,7 +4,7 @@ Each plan is made again from its record, and played on the blocks that it ran on
 """
 
 import json
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import cases
@@ -46,14 +46,16 @@ def recorded(results, folder):
         *cases.matrix_files(folder),
     }
     for case in (case for case in results["cases"] if case["name"] in known):
-        matrix = cache(partial(cases.triangle, case["name"], folder, results.get("toy", False)))
-        for key, record in case.items():
-            if key.startswith("candidate "):
-                yield case["name"], record, _model(matrix(), record)
+        if records := [record for key, record in case.items() if key.startswith("candidate ")]:
+            matrix = cases.triangle(case["name"], folder, results.get("toy", False))
+            yield from ((case["name"], record, _model(matrix, record)) for record in records)
 
 
 def fitted(timings):
-    """The costs with the least squared logarithms of the errors, held loosely to today's."""
+    """The costs with the least fourth powers of log(predicted / measured), held loosely to today's.
+
+    Such powers make the worst misses count most.
+    """
 
     def costs(logs):
         return Costs(*(FITTED * np.exp(logs)).tolist())

@@ -22,7 +22,7 @@ SPENT = ": the total time was spent"
 def work(emit, args, name, details=False):
     """In a child: measure one case, or the machine if ``name`` is None."""
     if args.emulate:
-        emulate(Path(__file__).parents[1])
+        emulate()
     import gpu_case
     import gpu_job
     import gpu_machine

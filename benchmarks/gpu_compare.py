@@ -13,9 +13,8 @@ import cases
 import report
 import scipy.sparse as sp
 from gpu_tables import FAULT, mishap_lists, mishaps, record, starvation
-from isolation import emulate, isolated
+from isolation import HERE, emulate, isolated
 
-HERE = Path(__file__).resolve().parents[1]
 # Time may run out, so they go by what they teach. A kernel that starves stops at the last.
 NAMES = (
     "3-D 7-point 100^3",

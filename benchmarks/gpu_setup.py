@@ -7,15 +7,14 @@ empty pool grows to.
 """
 
 import gc
-import sys
 import warnings
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import cases
 import numpy as np
 import report
+from isolation import emulate
 
 import trisolve
 from trisolve._backends.boxes import find_space
@@ -102,10 +101,7 @@ def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
     args = parser.parse_args(arguments)
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    import emulator
-
-    machine, rows = emulator.install(), []
+    machine, rows = emulate(), []
     warnings.filterwarnings("ignore", "the factors .* are unstable")
     for name in (*cases.jobs(), *cases.matrix_files(args.matrices)):
         if args.only in name and (whole := cases.whole(name, args.matrices, args.toy)) is not None:

@@ -5,6 +5,9 @@ import multiprocessing
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parents[1]  # This checkout.
 
 
 def _child(pipe, work, arguments):
@@ -32,14 +35,14 @@ def isolated(start_method, seconds, work, *arguments):
         child.join(10)
 
 
-def emulate(checkout):
-    """Put this process on a checkout's emulated GPU, and on its stand-in for cuSPARSE."""
+def emulate(checkout=HERE):
+    """Put this process on a checkout's stand-ins for cuSPARSE and a GPU, and return the GPU."""
     sys.path.insert(0, str(checkout / "tests"))
     import cusparse_peer
     import emulator
 
-    emulator.install()
     cusparse_peer.library = emulator.cusparse
+    return emulator.install()
 
 
 @contextmanager

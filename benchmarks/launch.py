@@ -4,13 +4,12 @@ The peer is the least that CuPy needs for any kernel: one allocation and one lau
 the emulated runtime's own Python, and neither says anything of time on a GPU.
 """
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import cases
 import numpy as np
 import report
+from isolation import emulate
 
 import trisolve
 
@@ -31,10 +30,7 @@ def calls():
 
 def main(arguments=None):
     args = report.parser(__doc__, matrices=False).parse_args(arguments)
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    import emulator
-
-    with emulator.install().stubbed():
+    with emulate().stubbed():
         times = report.interleaved(calls(), 0.01 if args.toy else 5, rounds=25)
     peer = times.pop("peer")
     rows = [
