@@ -18,13 +18,13 @@ from .._data.arrays import to_host
 from .._data.formats import component, limits
 from .._data.indexing import inverted
 from .._data.maps import EntryMap
+from .._data.noise import with_random_signs
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix, canonical
 from .._types import Array, ArrayLike, HostArray, Matrix
 from .factorise import Factors
 from .frame import Frame, Sides
-from .stability import with_random_signs
 
 _INCOMPLETE = 0.25  # The share of A's entries that dropping may miss, in the mean of the rows.
 _COMPLETE, _SHIFT = 1e-3, 0.02  # If nothing was dropped: beside the diagonal and on it, in any row.

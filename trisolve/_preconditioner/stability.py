@@ -13,6 +13,7 @@ from .._data.arrays import array_module, like, on_device
 from .._data.formats import FLOAT64, component, promote
 from .._data.indexing import inverted
 from .._data.maps import EntryMap
+from .._data.noise import with_random_signs
 from .._data.options import Options
 from .._data.validation import working_dtype
 from .._solve.reading import Source
@@ -24,17 +25,6 @@ from .structure import Structure
 from .units import units_of
 
 _SUSPECT = 100
-
-
-def with_random_signs(units: Array) -> Array:
-    """Each times a number of either sign, from 1 to 2 in size. It is the same on either device."""
-    xp = array_module(units)
-    bits = xp.arange(1, len(units) + 1, dtype=np.uint64)
-    for _ in range(2):
-        bits *= np.uint64(0x9E3779B97F4A7C15)
-        bits ^= bits >> np.uint64(32)
-    numbers = bits.view(np.int64) * 2.0**-63
-    return units * (numbers + xp.copysign(1.0, numbers))
 
 
 def pivots_of(factors: Factors) -> Array:

@@ -9,10 +9,11 @@ from .._backends.base import Compressed
 from .._backends.cpu.direct import DirectPlan
 from .._data.arrays import real_dot
 from .._data.indexing import inverted, taken
+from .._data.noise import with_random_signs
 from .._solve.reading import Source
 from .._types import HostArray
 from .factorise import Factors
-from .stability import most_instability, pivots_of, probe_of, size_of, with_random_signs
+from .stability import most_instability, pivots_of, probe_of, size_of
 from .structure import Structure
 
 _RTOL, _RESTART, _CYCLES = 1e-8, 20, 15

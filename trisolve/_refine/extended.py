@@ -13,6 +13,7 @@ from operator import add
 
 import numpy as np
 
+from .._data.noise import scattered
 from .._types import Array
 from .judge import largest
 from .system import Column, Iterate, System
@@ -20,7 +21,6 @@ from .system import Column, Iterate, System
 _NEGLIGIBLE = 2.0**-30  # The share of a correction's entry that x need not hold.
 _MOST_PARTS = 40  # They span the range of float64.
 _EXACT_PRODUCT = 2.0**-960  # No bit of a larger product lies below the smallest subnormal.
-_MIXERS = np.array([0x9E3779B97F4A7C15, 0xD1342543DE82EF95, 0xDA942042E4DD58B5], np.uint64)
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -87,7 +87,4 @@ class ExtendedSystem(System):
 
     def random_column(self) -> Column:
         """A right-hand side of scattered numbers in [-1, 1], the same in every call and memory."""
-        bits = self.xp.arange(1, self._n + 1, dtype=np.uint64)
-        for mixer in _MIXERS:
-            bits = (bits ^ (bits >> np.uint64(32))) * mixer
-        return self.column(bits.view(np.int64) * 2.0**-63, rows_scaled=True)
+        return self.column(scattered(self._n, self.xp), rows_scaled=True)
