@@ -11,8 +11,8 @@ import pytest
 import trisolve
 
 ERRORS = ValueError, TypeError, OverflowError, MemoryError, pickle.UnpicklingError
-# They reach users through `explaining`.
-BREAKDOWNS = "BreakdownError", "out_of_range", "broken_down", "zero_pivot"
+# They reach users through `explained`, and a test of their own sees that each cause has a case.
+FACTS = "FactorError", "out_of_range", "bad_pivot", "too_much_fill"
 OF_FRAMEWORKS = {"torch.py", "jax.py", "_frameworks", "foreign.py", "keys.py"}
 
 
@@ -34,7 +34,7 @@ def messages_without(cases, of_frameworks):
             if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
                 name, place = ast.unparse(node.exc.func), (str(path), node.lineno)
                 of_a_gpu = re.search("CuPy|CUDA", ast.unparse(node))
-                if name not in (*BREAKDOWNS, "AttributeError") and not of_a_gpu:
+                if name not in (*FACTS, "AttributeError") and not of_a_gpu:
                     messages[place] = place if name.endswith("Error") else name
     assert messages
     reached = set()

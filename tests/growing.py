@@ -85,3 +85,9 @@ GRAPHS = {
     "scale-free": lambda n: scale_free(n, 2),
     "denser and scale-free": lambda n: scale_free(n, 5),
 }
+
+
+def lopsided_flow(n):
+    """With one entry more, no scaling makes it symmetric, and its ties are broken in any order."""
+    A = flow(n)
+    return A + sp.csr_array(([1e-3], ([0], [2])), A.shape)

@@ -210,17 +210,16 @@ def test_factors_that_the_bounds_leave_useless_are_refused_and_the_advice_works(
     assert steps(A, trisolve.ilu(A, drop=1e-3, ordering="amd")) < 30
 
 
-@pytest.mark.parametrize("build", [trisolve.preconditioner, trisolve.ic0])
-def test_a_matrix_with_no_sparse_factors_takes_bounded_work(build, tries, monkeypatch):
-    """An error, which a program may catch, takes less. A try may pass its share by a pause."""
+def test_a_matrix_with_no_sparse_factors_takes_bounded_work(tries, monkeypatch):
+    """A try may pass its share by a pause."""
     monkeypatch.setattr(choice, "WORK_FLOOR", 0)
     rng = np.random.default_rng(0)
     A = plus(
         sp.random_array((10**4,) * 2, density=4e-4, rng=rng, data_sampler=rng.standard_normal), 1
     )
     with suppress(LinAlgError):
-        build(A)
-    most = 3 * 10**8 if build is trisolve.ic0 else choice.WORK_RATIO * A.nnz
+        trisolve.preconditioner(A)
+    most = choice.WORK_RATIO * A.nnz
     assert most / 2 < sum(budget.spent for _, budget in tries) < 1.1 * most
 
 

@@ -102,7 +102,7 @@ def test_a_breakdown_that_rounding_causes_is_cured_by_a_shift(dtype):
     assert trisolve.ic(A, storage=dtype).shift == 0 < M.shift <= 4 * roundoff(dtype)
     shifted = sp.csr_array(A + M.shift * np.eye(2))
     assert_array_equal([M.L.toarray()], by_the_loop("ic", shifted, 0, dtype))
-    with pytest.raises(LinAlgError, match="succeeds without factor_precision"):
+    with pytest.raises(LinAlgError, match="Leave out factor_precision"):
         trisolve.ic(A, shift=0, factor_precision=dtype)
 
 
@@ -117,7 +117,7 @@ def test_modification_changes_nothing_where_nothing_is_dropped(name, dtype):
 
 @pytest.mark.parametrize("size", [1e9, 1e-9])
 def test_a_diagonal_that_the_format_cannot_hold_is_not_blamed_on_the_shift(size):
-    with pytest.raises(LinAlgError, match=r"range of float16\. It succeeds with scale=True"):
+    with pytest.raises(LinAlgError, match=r"range of float16\..* Pass scale=True"):
         trisolve.ic(size * system("ic"), shift=0, factor_precision="float16", scale=False)
 
 

@@ -16,7 +16,7 @@ from numpy.linalg import LinAlgError
 import trisolve
 from trisolve._preconditioner import choice, first, matching, orderings
 from trisolve._preconditioner.budget import Budget, OverBudgetError
-from trisolve._preconditioner.methods import BreakdownError
+from trisolve._preconditioner.faults import FactorError
 from trisolve._preconditioner.multigrid import Multigrid
 from trisolve._preconditioner.recipe import Recipe
 from trisolve._solve.reading import Source
@@ -60,30 +60,17 @@ def test_a_flow_without_vortices_is_matched_at_once_and_gets_stable_factors(dime
     assert steps(A, trisolve.ilu(A, drop=0.01, matching=True)) < 30
 
 
-def lopsided_flow(n):
-    """With one entry more, no scaling makes it symmetric, and its ties are broken in any order."""
-    A = growing.flow(n)
-    return A + sp.csr_array(([1e-3], ([0], [2])), A.shape)
-
-
 @pytest.mark.parametrize("n", [20_000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_factors_that_run_away_after_a_matching_are_given_up(n):
     """They would fill the band, in n^2 products. It is noticed within 1e9 of those."""
     A, recipe, budget = (
-        lopsided_flow(n),
+        growing.lopsided_flow(n),
         Recipe("ilu", drop=0.01, matching=True),
         Budget(10**9),
     )
-    with pytest.raises(BreakdownError, match="entries grow"):
+    with pytest.raises(FactorError, match="entries grow"):
         first.Prepared(source_of(A), recipe, budget).by_size(recipe, None, budget)
     assert budget.spent < 2000 * A.nnz
-
-
-def test_the_advice_for_factors_that_run_away_works():
-    A = lopsided_flow(20_000)
-    with pytest.raises(LinAlgError, match=r"entries grow to .* use preconditioner\(A\)"):
-        trisolve.ilu(A, drop=0.01, matching=True)
-    assert steps(A, trisolve.preconditioner(A)) < 30
 
 
 @pytest.mark.parametrize("n", SIZES)

@@ -185,12 +185,12 @@ def test_an_automatic_shift_is_the_first_that_cures_a_breakdown():
 @pytest.mark.parametrize(
     ("name", "A", "error", "message"),
     [
-        ("ic0", [[2, 1], [0, 2]], LinAlgError, "not Hermitian in row 0.*ilu0"),
+        ("ic0", [[2, 1], [0, 2]], LinAlgError, "not Hermitian in row 0.*lower=False"),
         ("ic0", [[2, 1j], [1j, 2]], LinAlgError, "not Hermitian"),
         ("ic0", [[2, 0], [0, 2j]], LinAlgError, "not Hermitian in row 1"),
-        ("ic0", [[2, 1], [1, 0]], LinAlgError, "row 1 is 0.*ilu0"),
+        ("ic0", [[2, 1], [1, 0]], LinAlgError, "row 1 is 0.*preconditioner"),
         ("ic0", [[-2, 0], [0, -2]], LinAlgError, "row 0.*-A"),
-        ("ic0", [[1, 1e9], [1e9, 1]], LinAlgError, "breaks down in row 1.*ilu0"),
+        ("ic0", [[1, 1e9], [1e9, 1]], LinAlgError, "breaks down in row 1.*preconditioner"),
         ("ilu0", [[0, 1], [1, 0]], LinAlgError, "zero pivot in row 0.*matching=True"),
         ("ilu0", [[1, 1], [1, 1]], LinAlgError, "zero pivot in row 1"),
         ("ilu0", [[1e-300, 1], [1e300, 1]], LinAlgError, "row 1.*range of float64"),

@@ -127,7 +127,9 @@ def test_no_units_make_ssor_seem_unstable(rows, columns):
 
 def test_factors_that_still_solve_are_legal_and_single_precision_bears_less():
     A, b = swept(60, 3), np.ones(3600)
-    with pytest.raises(LinAlgError, match="Pass A in double precision, or use preconditioner"):
+    with pytest.raises(
+        LinAlgError, match=r"Pass A in double precision\. Otherwise use preconditioner"
+    ):
         trisolve.ilu0(A.astype("float32"))
     M = trisolve.ilu0(A)
     assert M.info["instability"] > 1e7
@@ -159,18 +161,18 @@ def test_a_tiny_pivot_that_swamps_the_next_rows_is_unstable(device, tiny, keywor
 def test_an_error_never_advises_what_merely_factorises(build):
     A = hard_problems.optimal_control(30)
     assert steps(A, however_unstable()(trisolve.ilu0)(A)) == np.inf
-    with pytest.raises(LinAlgError, match=r"Instead use preconditioner\(A\), which here is ilu"):
+    with pytest.raises(LinAlgError, match=r"Use preconditioner\(A\)"):
         build(A)
     assert steps(A, trisolve.preconditioner(A)) < 50
 
 
-def test_a_zero_pivot_is_sent_to_matching_only_where_that_works():
+def test_a_zero_pivot_is_sent_to_matching_and_then_to_a_call_that_works_where_that_does_not():
     shuffled = patterns.system(hermitian=False)[::-1]
-    with pytest.raises(LinAlgError, match="Instead pass matching=True"):
+    with pytest.raises(LinAlgError, match="has zeros, pass matching=True"):
         trisolve.ilu(shuffled, 1, ordering="rcm")
     assert steps(shuffled, trisolve.ilu(shuffled, 1, ordering="rcm", matching=True)) < 50
     waves = hard_problems.helmholtz(40)[::-1]
     assert steps(waves, however_unstable()(trisolve.ilu)(waves, matching=True)) == np.inf
-    with pytest.raises(LinAlgError, match=r"zero pivot.*Instead use preconditioner\(A\)"):
+    with pytest.raises(LinAlgError, match=r"zero pivot.*Otherwise use preconditioner\(A\)"):
         trisolve.ilu0(waves)
     assert steps(waves, trisolve.preconditioner(waves)) < 50

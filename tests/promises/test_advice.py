@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import advice
+import growing
 import hard_problems
 import numpy as np
 import patterns
@@ -36,7 +37,7 @@ from trisolve import (
 from trisolve import TriangularSolver as Solver
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
-from trisolve._preconditioner.methods import BreakdownError
+from trisolve._preconditioner.faults import Cause
 
 L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
 STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
@@ -53,6 +54,7 @@ CANCELS = np.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])
 BACKWARDS = sp.coo_array(([4.0, 1, 2], ([1, 1, 0], [1, 0, 0])))
 UNIT, TURNED = np.array([[1, 0], [0.5, 1]]), np.array([[1, 0], [1j, 1]])
 SWAMPED, WAVES = np.array([[1e-17, 1, 1], [1, 4, 0], [1, 0, 4]]), hard_problems.helmholtz(40)
+SWEPT = sp.kronsum(*[sp.diags_array([-4.0, 2, 2], offsets=[-1, 0, 1], shape=(60, 60))] * 2)
 FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
@@ -120,12 +122,6 @@ def loaded(operator, **changes):
 
 def with_two_rows_at_most(call):
     with patch("trisolve._data.validation.MAX_ROWS", 2):
-        return call()
-
-
-def without_a_choice(call):
-    """As for a matrix on which all that ``preconditioner`` tries breaks down."""
-    with patch("trisolve._preconditioner.advice.Chooser.choose", side_effect=BreakdownError("")):
         return call()
 
 
@@ -424,19 +420,19 @@ CASES = {
     "upper half": (lambda: ic0(L.T), "pass lower=False", lambda: helps(ic0(L.T, lower=False), F)),
     "not Hermitian": (
         lambda: ic0(F + STRICT),
-        r"\d\. Instead use ilu0\(A\)$",
+        r"\d\. Try ilu0\(A\)",
         lambda: helps(ilu0(F + STRICT), F + STRICT),
     ),
     "negative definite": (lambda: ic0(-F), "pass -A", lambda: helps(ic0(F), -F)),
     "indefinite": (
         lambda: ic0(F - 3 * np.eye(2)),
-        r"that\. Instead use ilu0\(A\)$",
-        lambda: helps(ilu0(F - 3 * np.eye(2)), F - 3 * np.eye(2)),
+        r"that\. Use preconditioner\(A\)",
+        lambda: helps(preconditioner(F - 3 * np.eye(2)), F - 3 * np.eye(2)),
     ),
     "indefinite half": (
         lambda: ic0([[1, 0], [1e9, 1]], lower=True),
-        r"with both triangles in A, use ilu0\(A\)$",
-        lambda: helps(ilu0([[1, 1e9], [1e9, 1]]), [[1, 1e9], [1e9, 1]]),
+        r"Use preconditioner\(A\) with both triangles in A",
+        lambda: helps(preconditioner([[1, 1e9], [1e9, 1]]), [[1, 1e9], [1e9, 1]]),
     ),
     "small shift": (
         lambda: ic0(KERSHAW, 0.1),
@@ -445,8 +441,8 @@ CASES = {
     ),
     "diagonal that fills in": (
         lambda: ssor([[1, 1], [1, 0]]),
-        r"use ilu0\(A\)$",
-        lambda: helps(ilu0([[1, 1], [1, 0]]), [[1, 1], [1, 0]]),
+        r"Use preconditioner\(A\)",
+        lambda: helps(preconditioner([[1, 1], [1, 0]]), [[1, 1], [1, 0]]),
     ),
     "entries near the largest": (
         lambda: ilu0(np.float32([[3e38, 3e38], [-3e38, 3e38]])),
@@ -455,12 +451,12 @@ CASES = {
     ),
     "tiny pivot": (
         lambda: ilu0([[1e-310, 1], [1, 1]]),
-        "Otherwise pass matching=True to ilu",
-        lambda: helps(ilu([[1e-310, 1], [1, 1]], matching=True), [[1e-310, 1], [1, 1]]),
+        r"Otherwise use preconditioner\(A\)",
+        lambda: helps(preconditioner([[1e-310, 1], [1, 1]]), [[1e-310, 1], [1, 1]]),
     ),
     "singular": (
         lambda: ilu0(PATH),
-        r"if A is singular, factorise A \+ s \*",
+        r"If A is singular, factorise A \+ s \*",
         lambda: helps(shifted(ilu0, PATH), PATH),
     ),
     "empty column": (
@@ -484,19 +480,19 @@ CASES = {
     **{
         f"zero pivot in {name}": (
             lambda build=build: build(SWAP),
-            r"Instead use preconditioner\(A\), which here is ilu\(A, drop=0.003, matching=True",
+            r"[Uu]se preconditioner\(A\)",
             lambda: helps(preconditioner(SWAP), SWAP),
         )
         for name, build in [("ic0", ic0), ("ssor", ssor)]
     },
     "zero pivot in ilu0": (
         lambda: ilu0(SWAP),
-        "Instead pass matching=True to ilu",
+        "has zeros, pass matching=True to ilu",
         lambda: helps(ilu(SWAP, matching=True), SWAP),
     ),
     "zero pivot that only pivoting cures": (
-        lambda: without_a_choice(lambda: ilu(CANCELS, matching=True)),
-        r"Instead use from_superlu\(splu\(A\)\)",
+        lambda: ilu(CANCELS, matching=True),
+        r"if that fails too, from_superlu\(splu\(A\)\)",
         lambda: pivoted(CANCELS),
     ),
     "structurally singular": (
@@ -545,17 +541,17 @@ CASES = {
     ),
     "pivot that modification takes away": (
         lambda: ilu(STAR, modified=1),
-        "zero pivot in row 1. It succeeds with modified=0",
-        lambda: helps(ilu(STAR, modified=0), STAR),
+        "zero pivot in row 1. Leave out modified",
+        lambda: helps(ilu(STAR), STAR),
     ),
     "pivot that rounding takes away": (
         lambda: ilu([[1, 1], [1, 1.0001]], factor_precision="float16"),
-        "It succeeds without factor_precision",
+        "Leave out factor_precision",
         lambda: helps(ilu([[1, 1], [1, 1.0001]]), [[1, 1], [1, 1.0001]]),
     ),
     "factorisation out of range": (
         lambda: ilu(1e9 * F, factor_precision="float16", scale=False),
-        "range of float16. It succeeds with scale=True",
+        "range of float16. Leave out factor_precision. Pass scale=True",
         lambda: helps(ilu(1e9 * F, factor_precision="float16", scale=True), 1e9 * F),
     ),
     "packed factors": (
@@ -732,6 +728,21 @@ CASES = {
         r"Use preconditioner\(A\); or if that fails too, from_superlu",
         lambda: helps(preconditioner(SWAMPED), SWAMPED) and pivoted(SWAMPED),
     ),
+    "unstable factors in single precision": (
+        lambda: ilu0(SWEPT.astype("float32")),
+        "Pass A in double precision",
+        lambda: ilu0(SWEPT).info["instability"] > 1e4,
+    ),
+    "unstable solves in a narrow format": (
+        lambda: ilu0(SWEPT, precision="float16"),
+        "Leave out precision",
+        lambda: ilu0(SWEPT).info["instability"] > 1e4,
+    ),
+    "entries that run away": (
+        lambda: ilu(growing.lopsided_flow(20_000), drop=0.01, matching=True),
+        r"entries grow to .* Use preconditioner\(A\)",
+        lambda: helps(preconditioner(A := growing.lopsided_flow(20_000)), A),
+    ),
     "no useful factors": (
         lambda: without_room(lambda: preconditioner(WAVES)),
         r"Use ilu with a smaller drop and ordering='amd', or from_superlu",
@@ -808,6 +819,22 @@ def test_the_advice_works(name):
 def test_every_message_has_a_case():
     """Those about a GPU follow below, and ``test_environment`` has the one about the JIT."""
     assert advice.messages_without(CASES, of_frameworks=False) == set()
+
+
+def test_every_cause_of_a_failed_factorisation_has_a_case():
+    causes = set()
+    for fails, _, _ in CASES.values():
+        with pytest.raises(advice.ERRORS) as caught:
+            fails()
+        causes.add(getattr(caught.value.__context__, "cause", None))
+    assert causes >= set(Cause)
+
+
+def test_wording_an_error_factorises_nothing(caplog):
+    with caplog.at_level("DEBUG", "trisolve.setup"), pytest.raises(np.linalg.LinAlgError):
+        ilu0(SWAP)
+    steps = [record.getMessage() for record in caplog.records]
+    assert sum(step.startswith(("computing", "matching")) for step in steps) == 1
 
 
 @pytest.mark.cuda_tools

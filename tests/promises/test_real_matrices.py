@@ -245,7 +245,7 @@ def test_a_longer_cycle_converges_where_the_default_gives_up(A, name):
 @pytest.mark.parametrize("build", [trisolve.ic0, trisolve.ilu0, trisolve.ssor])
 @pytest.mark.parametrize("name", ["west0479", "bayer10"])
 def test_a_zero_pivot_is_sent_to_a_factorisation_that_works(A, name, build):
-    with pytest.raises(LinAlgError, match=r"Instead use preconditioner\(A\), .*matching=True"):
+    with pytest.raises(LinAlgError, match=r"[Uu]se preconditioner\(A\)"):
         build(A)
     assert krylov.steps(A, trisolve.preconditioner(A)) <= krylov.MOST_STEPS
 

@@ -1,101 +1,84 @@
-"""The error for a breakdown, with a remedy that was tried here, on the host."""
+"""The error that users see for a factorisation that failed: its facts, and what to do instead.
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+The remedies follow from the cause and the keywords alone. The tests try each of them.
+"""
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from .._backends.choose import backend_at
-from .._data.arrays import to_host
-from .._solve.reading import Source
-from .._types import HostArray
-from .choice import Chooser
-from .factor_map import FactorMap
-from .factorise import factorise, refuse_empty, source_of
-from .first import First, first_step
-from .methods import BreakdownError, check_finite, hermitian_from
+from .._data.formats import FLOAT64
+from .._data.options import Options
+from .._types import Matrix
+from .factorise import refuse_empty, source_of
+from .faults import Cause, FactorError
+from .methods import check_finite, hermitian_from
 from .recipe import REGULARISE, Recipe
-from .trial import Trial
 
 _PIVOTING = "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider"
-_IF_SINGULAR = f"; if A is singular, {REGULARISE}"
+_UNSTABLE = Cause.UNSTABLE, Cause.UNSTABLE_IN_SINGLE
+_ONE_TRIANGLE = "If the triangle that is stored stands for a Hermitian matrix, pass lower="
+_HINTS = {
+    Cause.ONLY_LOWER: f"{_ONE_TRIANGLE}True",
+    Cause.ONLY_UPPER: f"{_ONE_TRIANGLE}False",
+    Cause.NOT_HERMITIAN: "Try ilu0(A), which needs no symmetry",
+    Cause.NEGATIVE: "If it is negative definite, pass -A",
+    Cause.RANGE: "If A's entries lie near the ends of that range, scale them toward 1",
+    Cause.UNSTABLE_IN_SINGLE: "Pass A in double precision",
+}
 
 
-def _products(source: Source) -> int:
-    """What a remedy may cost to try. An error that a program catches must not take long."""
-    return max(1000 * len(source.indices), 3 * 10**8)
+def _hint(cause: Cause, recipe: Recipe, options: Options) -> str | None:
+    """A remedy that keeps to the method."""
+    if cause is Cause.RANGE and recipe.precision is not None and not options.scale:
+        return "Pass scale=True"
+    if cause is Cause.PIVOT and recipe.method == "ic" and recipe.parameter != "auto":
+        return "If A is positive definite, pass a larger shift or shift='auto'"
+    if cause is Cause.PIVOT and recipe.method == "ilu" and not recipe.matching:
+        return "If A's diagonal has zeros, pass matching=True to ilu"
+    return _HINTS.get(cause)
 
 
-@np.errstate(all="ignore")
-def helps(source: Source, recipe: Recipe, first: First, scale: bool = True) -> bool:
-    """Whether the factors exist and make gmres converge. That they exist would not be enough."""
-    structure, factors = first
-    factors = factors or factorise(source, FactorMap.of(source, structure, recipe), recipe, scale)
-    if recipe.reads_lower is not None:
-        source = _whole(source, recipe)
-    return Trial(source, structure, factors).helps()
-
-
-def _works(source: Source, recipe: Recipe, order: HostArray | None, scale: bool = True) -> bool:
-    try:
-        first = first_step(source, recipe, recipe.ordering or order, _products(source))
-        return helps(source, recipe, first, scale)
-    except LinAlgError:  # A is structurally singular, which is the plainer fault.
-        raise
-    except (BreakdownError, ValueError):  # The latter is for too much fill.
-        return False
-
-
-def _whole(source: Source, recipe: Recipe) -> Source:
-    matrix = hermitian_from(source.to_scipy(), recipe.reads_lower)
-    return source_of(matrix, recipe, backend_at(None))._replace(dtype=source.dtype)
-
-
-def _other_call(source: Source, recipe: Recipe, order: HostArray | None) -> str:
-    """The plainest call that helps, for a whole matrix."""
-    matched = recipe._replace(matching=True)
-    if recipe.method == "ilu" and not recipe.matching and _works(source, matched, order):
-        return f"pass matching=True to ilu{_IF_SINGULAR}"
-    if _works(source, Recipe("ilu"), None):
-        return "use ilu0(A)"
-    with suppress(BreakdownError):
-        chosen, first, _ = (chooser := Chooser(source, _products(source))).choose()
-        if not chooser.ran_out and helps(source, chosen, first):
-            return f"use preconditioner(A), which here is {chosen.call()}{_IF_SINGULAR}"
-    return f"use {_PIVOTING}{_IF_SINGULAR}"
-
-
-@np.errstate(all="ignore")
-def _explained(
-    error: BreakdownError, source: Source, recipe: Recipe, order: HostArray | None, scale: bool
-) -> LinAlgError:
-    """A plainer fault raises."""
-    check_finite(source.to_scipy(), recipe.reads_lower)
-    refuse_empty((whole := _whole(source, recipe)).to_scipy().tocoo())
-    changes = {
-        "with scale=True": (recipe, recipe.precision is not None),
-        "without factor_precision": (recipe._replace(precision=None), scale),
-        "with modified=0": (recipe._replace(modified=0.0), scale),
+def _suspects(cause: Cause, recipe: Recipe, options: Options) -> str:
+    """The keywords of the call that can make a sound factorisation fail in this way."""
+    is_numeric = cause in (Cause.PIVOT, Cause.RANGE, Cause.GROWTH, *_UNSTABLE)
+    keywords = {
+        "modified": is_numeric and recipe.modified,
+        "factor_precision": is_numeric and recipe.precision is not None,
+        "precision": cause in _UNSTABLE and options.precision not in (None, FLOAT64),
     }
-    for change, (other, scaled) in changes.items():
-        if (other != recipe or scaled > scale) and _works(source, other, order, scaled):
-            error.hint = f"It succeeds {change}"
-            break
-    advice = f"{error.hint}. Otherwise" if error.hint else "Instead"
-    if recipe.reads_lower is not None:
-        advice += ", with both triangles in A,"
-    remedy = _other_call(whole, recipe, order)
-    return LinAlgError(f"{error.fault}. {advice} {remedy}")
+    return " and ".join(name for name, is_suspect in keywords.items() if is_suspect)
 
 
-@contextmanager
-def explaining(
-    source: Source, recipe: Recipe, ordering: str | HostArray | None, scale: bool
-) -> Iterator[None]:
-    """Turn a breakdown into the error that users see."""
-    try:
-        yield
-    except BreakdownError as error:
-        order = None if isinstance(ordering, str) else ordering
-        raise _explained(error, source.moved(to_host), recipe, order, scale) from None
+@np.errstate(all="ignore")
+def _refuse_plain_faults(A: Matrix, recipe: Recipe) -> None:
+    """Raise for a non-finite entry or an empty row, which a kernel reports as a breakdown."""
+    matrix = source_of(A, recipe, backend_at(None)).to_scipy()
+    check_finite(matrix, recipe.reads_lower)
+    refuse_empty(hermitian_from(matrix, recipe.reads_lower).tocoo())
+
+
+def explained(
+    error: FactorError, A: Matrix, recipe: Recipe | None, options: Options, is_update: bool = False
+) -> ValueError:
+    """The error for a builder or ``with_values`` to raise. ``preconditioner`` has no recipe."""
+    fault, cause = str(error), error.cause
+    if cause is Cause.TOO_FULL:
+        less = "a lower fill" if recipe and recipe.fill else "a larger drop"
+        return ValueError(
+            f"{fault}. Pass {less}, or an ordering that puts dense rows and columns last, as 'amd' "
+            "does and 'rcm' tends to"
+        )
+    if cause not in _UNSTABLE:
+        _refuse_plain_faults(A, recipe or Recipe("ilu"))
+    if recipe:
+        suspects = _suspects(cause, recipe, options)
+        hints = [suspects and f"Leave out {suspects}", _hint(cause, recipe, options)]
+        whole = "" if recipe.reads_lower is None else " with both triangles in A"
+        others = f"preconditioner(A){whole}; or if that fails too, {_PIVOTING}"
+    else:
+        hints, others = [], f"ilu with a smaller drop and ordering='amd', or {_PIVOTING}"
+    keep = "Keep the old M, or build anew" if is_update and cause in _UNSTABLE else None
+    lead = "Otherwise use" if any(hints) else "Use"
+    sentences = fault, keep, *hints, f"{lead} {others}", f"If A is singular, {REGULARISE}"
+    return LinAlgError(". ".join(filter(None, sentences)))

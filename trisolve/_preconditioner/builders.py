@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
 from .._backends.base import Answer, Backend
@@ -11,15 +10,17 @@ from .._data.options import Options
 from .._data.validation import as_matrix
 from .._solve.reading import Source, is_read_on_gpu
 from .._types import ArrayLike, HostArray, Matrix
-from .advice import explaining, helps
+from .advice import explained
 from .choice import Chooser
 from .contents import Contents
 from .factor_map import nonzero_among
 from .factorise import Factors, factorise, refuse_unread, source_of
+from .faults import Cause, FactorError
 from .first import First, first_step
 from .operator import Preconditioner
 from .orderings import as_ordering
 from .recipe import Recipe
+from .trial import helps
 from .update import Refactoriser
 
 
@@ -44,17 +45,16 @@ def _built(
     backend: Backend,
 ) -> Preconditioner:
     """Call it inside ``backend.active()``. ``first`` is for a caller that has taken that step."""
-    with explaining(source, recipe, ordering, options.scale):
-        structure, factors = first or first_step(source, recipe, ordering)
-        if not recipe.needs_host and is_read_on_gpu(A, backend):  # New values will be read there.
-            structure = structure.moved(backend.fetched)
-        frame = structure.frame
-        shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
-        del structure  # Planning needs the memory.
-        _held = shared.transposition()  # So that all the steps below share it.
-        factors, is_read = shared.plan_beside(
-            partial(_numeric_step, source, factors, shared, options.scale)
-        )
+    structure, factors = first or first_step(source, recipe, ordering)
+    if not recipe.needs_host and is_read_on_gpu(A, backend):  # New values will be read there.
+        structure = structure.moved(backend.fetched)
+    frame = structure.frame
+    shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
+    del structure  # Planning needs the memory.
+    _held = shared.transposition()  # So that all the steps below share it.
+    factors, is_read = shared.plan_beside(
+        partial(_numeric_step, source, factors, shared, options.scale)
+    )
     refuse_unread(source, recipe, is_read)
     probed = source if recipe.may_be_unstable and factors.lower.n else None
     del source
@@ -72,7 +72,10 @@ def _from_matrix(
         reader = backend_at(None) if recipe.reads_values else backend
         return _built(A, source_of(A, recipe, reader), recipe, order, None, options, backend)
 
-    return set_up(backend, build)
+    try:
+        return set_up(backend, build)
+    except FactorError as error:
+        raise explained(error, A, recipe, options) from None
 
 
 def preconditioner(
@@ -120,15 +123,17 @@ def preconditioner(
     options, A = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
     backend, plain = backend_for(options, A), Recipe("ilu")
     source = source_of(A, plain, backend_at(None))
-    with explaining(source, plain, None, options.scale):
+    try:
         recipe, first, is_in_doubt = Chooser(source).choose()
         if is_in_doubt and not helps(source, recipe, first):
-            raise LinAlgError(
+            raise FactorError(
                 "no useful factors of A were found within the bounds on fill and work; the last "
-                f"try was {recipe.call()}. Use ilu with a smaller drop and ordering='amd', or "
-                "from_superlu(splu(A)), which pivots"
+                f"try was {recipe.call()}",
+                Cause.NO_CHOICE,
             )
-    return set_up(backend, partial(_built, A, source, recipe, None, first, options))
+        return set_up(backend, partial(_built, A, source, recipe, None, first, options))
+    except FactorError as error:
+        raise explained(error, A, None, options) from None
 
 
 def ic(

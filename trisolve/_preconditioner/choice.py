@@ -13,8 +13,8 @@ from .._data.indexing import inverted
 from .._solve.reading import Source
 from .._types import HostArray
 from .budget import Budget, OverBudgetError
+from .faults import Cause, FactorError
 from .first import First, Prepared, first_step
-from .methods import BreakdownError
 from .recipe import Recipe
 from .trial import Trial
 from .units import norms
@@ -205,11 +205,13 @@ class Chooser:
                 if recipe.ordering == "amd":
                     too_full, recipe = _drop(recipe), _times(recipe, 10)
                 following: Recipe | None = recipe._replace(ordering="amd")
-            except BreakdownError as breakdown:
+            except FactorError as breakdown:
                 if recipe.method == "ic":
                     raise _IndefiniteError from None
                 following = _nearly_exact(recipe)
-                if breakdown.is_runaway and recipe.ordering == "amd":  # As for a wild error.
+                if (
+                    breakdown.cause is Cause.GROWTH and recipe.ordering == "amd"
+                ):  # As for a wild error.
                     following = recipe._replace(matching=not recipe.matching)
             else:
                 error, following = verdict = judge(recipe, first)
@@ -243,7 +245,7 @@ class Chooser:
         source, hermitian = self._source, None
         ones, diagonal = np.ones(len(source.indptr) - 1), abs(source.to_scipy().diagonal())
         sizes = norms(source, ones, ones, adds=True)
-        with suppress(BreakdownError):  # It is not Hermitian, or its diagonal is not positive.
+        with suppress(FactorError):  # It is not Hermitian, or its diagonal is not positive.
             hermitian = self._matrix(_IC)
         if (sizes < (1 + _EASY) * diagonal).all(axis=1).any():
             return self._without_fill(_IC if hermitian else _ILU)

@@ -16,7 +16,8 @@ from ..kernels.cpu import dropping
 from ..kernels.cpu.dropping import END
 from ..kernels.cpu.pauses import BREAKDOWN, DONE, NEEDS_ROOM, TOO_FULL
 from .budget import Budget, OverBudgetError
-from .methods import BreakdownError, broken_down, out_of_range, shifts_of, zero_pivot
+from .faults import Cause, FactorError, bad_pivot, out_of_range
+from .methods import shifts_of
 from .recipe import Recipe
 from .task import Result
 
@@ -113,7 +114,7 @@ def _run(
             return step, why
         if largest < np.inf and (size := sides[0].largest(first, step)) > largest:
             fault = f"the factors are unstable: their entries grow to {size:.0e} times A's"
-            raise BreakdownError(fault, is_runaway=True)
+            raise FactorError(fault, Cause.GROWTH)
         for lines in sides:
             lines.make_room(step)
 
@@ -145,7 +146,7 @@ def cholesky(
         if why == DONE:
             lower, values = upper.as_columns()
             return Dropped(lower, None, Result(values, None, shift))
-    raise broken_down(recipe, int(order[step]), shift)
+    raise bad_pivot(recipe, int(order[step]), shift)
 
 
 def lu(
@@ -171,6 +172,6 @@ def lu(
     )
     if why != DONE:
         row = int(rows[step])
-        raise zero_pivot(recipe, row) if why == BREAKDOWN else out_of_range(row, FLOAT64)
+        raise bad_pivot(recipe, row, None) if why == BREAKDOWN else out_of_range(row, FLOAT64)
     (left, below), (right, above) = lower.as_columns(), upper.as_rows()
     return Dropped(left, right, Result(below, above, replaced=int(replaced[0])))

@@ -20,7 +20,8 @@ from .._solve.reading import Source, read_matrix
 from .._types import Array, DType, HostArray, Matrix
 from .equilibration import equilibrated
 from .factor_map import FactorMap, ignored
-from .methods import METHODS, BreakdownError, out_of_range
+from .faults import FactorError, out_of_range
+from .methods import METHODS
 from .recipe import REGULARISE, Recipe
 from .task import NO_CHECKS, Checks, Packing, Result, Task
 
@@ -135,7 +136,7 @@ def _underflows(factors: Factors, source: Source, factor_map: FactorMap, recipe:
     """Count the zeros of narrow factors that double precision, if it succeeds, does not have."""
     lost = [triangle.data == 0 for triangle in factors.triangles]
     if any(zeros.any() for zeros in lost):
-        with suppress(BreakdownError):
+        with suppress(FactorError):
             wide = recipe._replace(precision=None, parameter=factors.report.shift or 0.0)
             triangles = _attempt(source, factor_map, wide, scale=False).triangles
             lost = [zeros & (own.data != 0) for zeros, own in zip(lost, triangles, strict=True)]

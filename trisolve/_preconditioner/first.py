@@ -126,13 +126,11 @@ def scaled_anew(source: Source, recipe: Recipe, structure: Structure) -> Structu
     return structure._replace(scales=Prepared(source, recipe, Budget(), rows).scales)
 
 
-def first_step(
-    source: Source, recipe: Recipe, ordering: str | HostArray | None, products: float = np.inf
-) -> First:
+def first_step(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> First:
     """For a source on the host, if the recipe ``reads_values``."""
     if not recipe.reads_values or len(source.indptr) == 1:
         return First(structure_of(source, recipe, ordering, METHODS[recipe.method].hermitian))
-    budget = Budget(fill_limit(len(source.indices), len(source.indptr) - 1), products)
+    budget = Budget(fill_limit(len(source.indices), len(source.indptr) - 1))
     try:
         prepared = Prepared(source, recipe, budget)
         if recipe.drop is None:
@@ -142,5 +140,5 @@ def first_step(
         if is_replaced and not recipe.matching and not prepared.diagonal.all():
             match(source, budget)  # It raises if the cause is that A is structurally singular.
     except OverBudgetError:
-        raise too_much_fill(f"drop={recipe.drop!r}", budget.entries, "a larger drop") from None
+        raise too_much_fill(recipe, budget.entries) from None
     return first

@@ -24,20 +24,13 @@ from .._solve.reading import Source
 from .._types import Array, DType, HostArray
 from ..kernels.cpu import triangles
 from .factor_map import ignored, nonzero_among
+from .faults import Cause, FactorError, bad_pivot, out_of_range
 from .recipe import Recipe
 from .task import Result, Task, run_kernel
 from .units import norms
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
-
-
-class BreakdownError(Exception):
-    """What a method met, and perhaps an "If ..." that keeps to the method. Users never see it."""
-
-    def __init__(self, fault: str, hint: str | None = None, is_runaway: bool = False) -> None:
-        self.fault, self.hint = fault, hint
-        self.is_runaway = is_runaway  # Whether an LU was given up because its entries grew.
 
 
 def check_finite(matrix: sp.csr_array, reads_lower: bool | None) -> None:
@@ -52,27 +45,8 @@ def check_finite(matrix: sp.csr_array, reads_lower: bool | None) -> None:
         )
 
 
-def out_of_range(row: int, dtype: DType) -> BreakdownError:
-    return BreakdownError(
-        f"row {row} of a factor leaves the range of {dtype}",
-        "If A's entries lie near the ends of that range, scale them toward 1",
-    )
-
-
 def shifts_of(recipe: Recipe) -> tuple[float, ...]:
     return AUTO_SHIFTS if isinstance(recipe.parameter, str) else (recipe.parameter,)
-
-
-def broken_down(recipe: Recipe, row: int, shift: float) -> BreakdownError:
-    hint = "If A is positive definite, pass a larger shift or shift='auto'"
-    return BreakdownError(
-        f"{recipe.title} breaks down in row {row} with shift {shift:g}: the pivot is not positive",
-        None if isinstance(recipe.parameter, str) else hint,
-    )
-
-
-def zero_pivot(recipe: Recipe, row: int) -> BreakdownError:
-    return BreakdownError(f"{recipe.title} meets a zero pivot in row {row}")
 
 
 def hermitian_from(matrix: sp.csr_array, reads_lower: bool | None) -> sp.csr_array:
@@ -104,8 +78,8 @@ def _check_hermitian(matrix: sp.csr_array, diagonal: HostArray, tolerance: float
         f"entry {j, i} is {np.conj(matrix[j, i])}"
     )
     one_triangle = i != j and cut_triangle(matrix, i > j, matrix.dtype)[1] < 0
-    hint = f"If the triangle that is stored stands for a Hermitian matrix, pass lower={i > j}"
-    raise BreakdownError(fault, hint if one_triangle else None)
+    half = Cause.ONLY_LOWER if i > j else Cause.ONLY_UPPER
+    raise FactorError(fault, half if one_triangle else Cause.NOT_HERMITIAN)
 
 
 def refuse_incurable(source: Source, recipe: Recipe) -> HostArray:
@@ -116,10 +90,10 @@ def refuse_incurable(source: Source, recipe: Recipe) -> HostArray:
     compared = matrix if side is None else sp.diags_array(diagonal, format="csr")
     _check_hermitian(compared, diagonal, _tolerance(source.dtype))
     if (wrong := diagonal.real <= 0).any():
-        raise BreakdownError(
+        raise FactorError(
             f"A is not positive definite: the diagonal of row {wrong.argmax()} is "
             f"{diagonal.real[wrong.argmax()]}, and no shift cures that",
-            "If it is negative definite, pass -A" if (diagonal.real < 0).all() else None,
+            Cause.NEGATIVE if (diagonal.real < 0).all() else Cause.DIAGONAL,
         )
     return diagonal.real.astype(np.float64)
 
@@ -170,7 +144,7 @@ def _ic(task: Task) -> Result:
             _refuse_lost_diagonal(task)
         if (row := verdict.breakdown) < 0:
             return _in_range(verdict, task, Result(*out, shift=shift))
-    raise broken_down(recipe, factor_map.row(row), shift)
+    raise bad_pivot(recipe, factor_map.row(row), shift)
 
 
 def _floors(task: Task) -> tuple[Array, Array] | None:
@@ -195,7 +169,7 @@ def _ilu(task: Task) -> Result:
     row, precision = task.factor_map.row(row), task.recipe.precision
     if not verdict.is_finite:
         raise out_of_range(row, FLOAT64 if precision is None else precision)
-    raise zero_pivot(task.recipe, row)
+    raise bad_pivot(task.recipe, row, None)
 
 
 def _is_hermitian(task: Task) -> bool:
@@ -225,8 +199,9 @@ def _ssor(task: Task) -> Result:
     diagonal = lower[factor_map.lower.diagonal_offsets]
     if (zeros := diagonal == 0).any():
         row = factor_map.row(int(zeros.argmax()))
-        raise BreakdownError(
-            f"SSOR divides by the diagonal, and that of row {row} is zero or missing"
+        raise FactorError(
+            f"SSOR divides by the diagonal, and that of row {row} is zero or missing",
+            Cause.DIAGONAL,
         )
 
     def scale(values: Array, sparsity: Sparsity, scales: Array) -> None:

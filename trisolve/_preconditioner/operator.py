@@ -16,9 +16,11 @@ from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.reading import Source
 from .._solve.stages import Stage, Substitute
-from .._types import ArrayLike, HostArray
+from .._types import ArrayLike, HostArray, Matrix
+from .advice import explained
 from .contents import Contents, dump, load
 from .factorise import Factors
+from .faults import FactorError
 from .frame import Frame
 from .halves import Half
 from .methods import METHODS
@@ -75,7 +77,7 @@ class Preconditioner(Inverse):
         loaded, probe = shared.load(factors, options, is_first=True, probed=source)
         self._set_up(loaded, shared, frame, around)
         if probe:
-            self._set_instability(probe.instability(self.solve), is_update=False)
+            self._set_instability(probe.instability(self.solve))
 
     def _set_up(
         self, loaded: LoadedFactors, shared: Refactoriser, frame: Frame, around: Around
@@ -176,26 +178,32 @@ class Preconditioner(Inverse):
             raise TypeError(
                 f"this preconditioner was not built from a matrix; call {method} with new factors"
             )
+        A, options = as_matrix(A), self._values.options
         try:
-            with self._backend.active():
-                loaded, shared, source = self._shared.factorise(as_matrix(A), self._values.options)
-                new, frame, around = type(self).__new__(type(self)), self._frame, self._around
-                if shared.structure.scales is not self._shared.structure.scales:
-                    frame = shared.structure.frame
-                    around = frame.stages(self._backend, shared.is_folded)
-                new._set_up(loaded, shared, frame, around)
-                if shared.recipe.may_be_unstable and self._n:
-                    found = shared.gauge.estimate(new.solve, source, loaded.values[-1])
-                    new._set_instability(found, is_update=True)
+            try:
+                return self._with_values(A)
+            except FactorError as error:
+                raise explained(error, A, self._shared.recipe, options, is_update=True) from None
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)
             raise
+
+    def _with_values(self, A: Matrix) -> "Preconditioner":
+        with self._backend.active():
+            loaded, shared, source = self._shared.factorise(A, self._values.options)
+            new, frame, around = type(self).__new__(type(self)), self._frame, self._around
+            if shared.structure.scales is not self._shared.structure.scales:
+                frame = shared.structure.frame
+                around = frame.stages(self._backend, shared.is_folded)
+            new._set_up(loaded, shared, frame, around)
+            if shared.recipe.may_be_unstable and self._n:
+                new._set_instability(shared.gauge.estimate(new.solve, source, loaded.values[-1]))
         return new
 
-    def _set_instability(self, found: float, is_update: bool) -> None:
+    def _set_instability(self, found: float) -> None:
         """The last step in making an incomplete LU or SSOR. Only the former reports the figure."""
         recipe, report = self._shared.recipe, self._loaded.report
-        refuse_unstable(found, self.dtype, recipe, self._values.options, is_update)
+        refuse_unstable(found, self.dtype, recipe)
         if recipe.method == "ilu":
             self._loaded = self._loaded._replace(report=report._replace(instability=found))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
 from .._backends.choose import ops_for
 from .._backends.residual import exact_residual
@@ -14,12 +13,12 @@ from .._data.formats import FLOAT64, component, promote
 from .._data.indexing import inverted
 from .._data.maps import EntryMap
 from .._data.noise import with_random_signs
-from .._data.options import Options
 from .._data.validation import working_dtype
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array, DType
 from .factorise import Factors
+from .faults import Cause, FactorError
 from .recipe import Recipe
 from .structure import Structure
 from .units import units_of
@@ -96,28 +95,14 @@ def most_instability(dtype: DType) -> float:
     return 1e9 if component(working_dtype(dtype)) == FLOAT64 else 1e4
 
 
-def refuse_unstable(
-    found: float, dtype: DType, recipe: Recipe, options: Options, is_update: bool
-) -> None:
+def refuse_unstable(found: float, dtype: DType, recipe: Recipe) -> None:
     """Raise if factors of this dtype and instability are of no use."""
-    if not found > most_instability(dtype):
-        return
-    suspects = {
-        "modified": recipe.modified,
-        "factor_precision": recipe.precision is not None,
-        "precision": options.precision not in (None, FLOAT64),
-    }
-    first = " and ".join(name for name, is_set in suspects.items() if is_set)
-    lead = f"Leave out {first}, or use" if first else "Use"
-    if found <= most_instability(FLOAT64):
-        lead = f"Pass A in double precision, or {lead.lower()}"
-    if is_update:
-        lead = f"Keep the old M, or build anew. {lead}"
-    raise LinAlgError(
-        f"the factors of {recipe.title} are unstable: M @ A is off by a factor of {found:.0e} on a "
-        f"test vector. {lead} preconditioner(A); or if that fails too, from_superlu(splu(A)), "
-        "which pivots"
-    )
+    if found > most_instability(dtype):
+        raise FactorError(
+            f"the factors of {recipe.title} are unstable: M @ A is off by a factor of {found:.0e} "
+            "on a test vector",
+            Cause.UNSTABLE if found > most_instability(FLOAT64) else Cause.UNSTABLE_IN_SINGLE,
+        )
 
 
 class Gauge:

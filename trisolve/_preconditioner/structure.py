@@ -20,6 +20,7 @@ from .._solve.reading import Source
 from .._types import Array, HostArray
 from ..kernels.cpu import symbolic
 from ..kernels.cpu.pauses import NEEDS_ROOM, TOO_FULL
+from .faults import Cause, FactorError
 from .frame import Frame, Sides
 from .orderings import order_of, pattern_of
 from .recipe import Recipe
@@ -32,11 +33,12 @@ def fill_limit(nnz: int, n: int) -> int:
     return max(FILL_RATIO * nnz, FILL_FLOOR, nnz + n)
 
 
-def too_much_fill(setting: str, limit: int, remedy: str) -> ValueError:
-    return ValueError(
+def too_much_fill(recipe: Recipe, limit: int) -> FactorError:
+    setting = f"fill={recipe.fill}" if recipe.drop is None else f"drop={recipe.drop!r}"
+    return FactorError(
         f"{setting} would give factors of more than {limit:,} entries; the limit is {FILL_RATIO} "
-        f"times A's entries, or {FILL_FLOOR:,} if that is more. Pass {remedy}, or an ordering that "
-        "puts dense rows and columns last, as 'amd' does and 'rcm' tends to"
+        f"times A's entries, or {FILL_FLOOR:,} if that is more",
+        Cause.TOO_FULL,
     )
 
 
@@ -105,13 +107,13 @@ def _levels_up_to(
     return sp.csr_array((is_fill[:size], columns[:size], starts), shape=(n, n))
 
 
-def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.csr_array:
+def _filled(transpose: sp.csr_array, order: HostArray | None, recipe: Recipe) -> sp.csr_array:
     """Sorted CSR of L + U whose values say which entries are fill, from A's transpose.
 
     Entries of level l meet each other from level 2 l + 1 on, and where there are too many of them,
     that takes far longer than finding them. So such lower levels are tried first.
     """
-    n, graph = transpose.shape[0], graph_of(transpose, order)
+    n, graph, fill = transpose.shape[0], graph_of(transpose, order), recipe.fill
     limit, below = fill_limit(transpose.nnz, n), np.zeros(n, int)
     if fill:
         announce(transpose.nnz, "finding the fill up to level %d", fill)
@@ -121,7 +123,7 @@ def _filled(transpose: sp.csr_array, order: HostArray | None, fill: int) -> sp.c
         levels.insert(0, (levels[0] - 1) // 2)
     for level in levels:
         if (filled := _levels_up_to(level, graph, below, limit)) is None:
-            raise too_much_fill(f"fill={fill}", limit, "a lower fill")
+            raise too_much_fill(recipe, limit)
         if (found := filled).nnz == size:  # No higher level adds anything either.
             break
         size = found.nnz
@@ -169,7 +171,7 @@ def structure_of(
         pattern = _mirrored(pattern, recipe)
     order = order_of(ordering, pattern, hermitian)
     if not plain:
-        pattern = _filled(pattern if hermitian else pattern.T.tocsr(), order, recipe.fill)
+        pattern = _filled(pattern if hermitian else pattern.T.tocsr(), order, recipe)
     sides = [True] if hermitian else [True, False]
     parts = [cut_triangle(pattern, lower, pattern.dtype)[0] for lower in sides]
     is_fill = tuple(part.data for part in parts) if recipe.fill else ()

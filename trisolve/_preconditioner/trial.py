@@ -1,4 +1,4 @@
-"""Trying factors on the host, as they are and with no plan, before they are chosen or advised."""
+"""Trying factors on the host, as they are and with no plan, before they are chosen."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ from .._data.indexing import inverted, taken
 from .._data.noise import with_random_signs
 from .._solve.reading import Source
 from .._types import HostArray
-from .factorise import Factors
+from .factor_map import FactorMap
+from .factorise import Factors, factorise
+from .first import First
+from .recipe import Recipe
 from .stability import most_instability, pivots_of, probe_of, size_of
 from .structure import Structure
 
@@ -86,3 +89,11 @@ class Trial:
                 return bool(curvature < -_ROUNDING * real_dot(direction, diagonal * direction))
             residual -= size / curvature * product
         return False
+
+
+@np.errstate(all="ignore")
+def helps(source: Source, recipe: Recipe, first: First) -> bool:
+    """Whether the factors make gmres converge."""
+    structure, factors = first
+    factors = factors or factorise(source, FactorMap.of(source, structure, recipe), recipe, True)
+    return Trial(source, structure, factors).helps()

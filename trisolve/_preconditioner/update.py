@@ -24,7 +24,6 @@ from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array, DType, Matrix
-from .advice import explaining
 from .factor_map import FactorMap, nonzero_among
 from .factorise import Factors, Report, factorise, refuse_unread, source_of
 from .first import scaled_anew
@@ -228,12 +227,11 @@ class Refactoriser:
             shared, factor_map = self._in_units_of(source, known)
             scaled = factor_map.scaled(source)
         packs = METHODS[recipe.method].takes_packings and recipe.precision is None
-        with explaining(source, recipe, self.structure.order, options.scale):
-            if packs and _kept_as_written(source.data, options):
-                loaded = self._into_plans(scaled, factor_map, options, checks)
-            else:
-                factors = factorise(source, factor_map, recipe, options.scale, checks)
-                loaded, _ = self.load(factors, options, is_first=False)
+        if packs and _kept_as_written(source.data, options):
+            loaded = self._into_plans(scaled, factor_map, options, checks)
+        else:
+            factors = factorise(source, factor_map, recipe, options.scale, checks)
+            loaded, _ = self.load(factors, options, is_first=False)
         refuse_unread(source, recipe, is_read)
         return Update(loaded, shared, source)
 
