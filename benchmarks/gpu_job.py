@@ -19,7 +19,7 @@ from isolation import watched
 from systems import MOST_RESIDUAL, RESTART, RTOL, System, residual
 
 import trisolve
-from trisolve._preconditioner.orderings import order_of, pattern_of
+from trisolve._factor.orderings import order_of, pattern_of
 
 MOST_STEPS, APPLICATIONS = 6000, 50
 # Two factorisations that add up in different orders agree to rounding, times M's condition number.

@@ -3,9 +3,9 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
+from ._calls.builders import ic, ic0, ilu, ilu0, preconditioner, ssor
 from ._data.formats import is_nan_exact, sentinel
 from ._preconditioner import Preconditioner
-from ._preconditioner.builders import ic, ic0, ilu, ilu0, preconditioner, ssor
 from ._preconditioner.given import from_factors
 from ._preconditioner.superlu import from_superlu
 from ._refine.backward_error import backward_error

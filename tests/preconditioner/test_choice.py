@@ -18,8 +18,8 @@ from oracle import roundoff
 from scipy.sparse.csgraph import laplacian
 
 import trisolve
-from trisolve._preconditioner import choice
-from trisolve._preconditioner.first import Prepared
+from trisolve._calls import choice
+from trisolve._factor.prepared import Prepared
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -188,7 +188,7 @@ def test_a_small_budget_bounds_the_tries_and_the_factors(name, ratio, tries, mon
     monkeypatch.setattr(choice, "FILL_RATIO", ratio)
     monkeypatch.setattr(choice, "FILL_FLOOR", 0)
     A = (DEFINITE | GENERAL)[name]()
-    monkeypatch.setattr("trisolve._preconditioner.builders.helps", lambda *_: True)
+    monkeypatch.setattr("trisolve._calls.builders.helps", lambda *_: True)
     M = trisolve.preconditioner(A)
     assert 1 <= len(tries) <= choice.MOST_TRIES
     assert all(budget.entries <= ratio * A.nnz for _, budget in tries)

@@ -331,7 +331,7 @@ def test_an_arrow_whose_fill_is_dropped_is_not(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_limit_counts_the_entries_of_both_factors(name, monkeypatch):
-    monkeypatch.setattr("trisolve._preconditioner.structure.FILL_FLOOR", 400**2)
+    monkeypatch.setattr("trisolve._factor.symbolic.FILL_FLOOR", 400**2)
     assert build(name, patterns.arrow(400, 0), drop=0).L.nnz == 400 * 401 // 2
     with pytest.raises(ValueError, match="more than 160,000 entries"):
         build(name, patterns.arrow(401, 0), drop=0)

@@ -140,7 +140,7 @@ def test_too_much_fill_is_refused_in_bounded_memory(name, build, fill, entry_byt
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_limit_counts_the_entries_of_both_factors(name, monkeypatch):
-    monkeypatch.setattr("trisolve._preconditioner.structure.FILL_FLOOR", 400**2)
+    monkeypatch.setattr("trisolve._factor.symbolic.FILL_FLOOR", 400**2)
     assert getattr(trisolve, name)(patterns.arrow(400, 0), 1).L.nnz == 400 * 401 // 2
     with pytest.raises(ValueError, match="more than 160,000 entries"):
         getattr(trisolve, name)(patterns.arrow(401, 0), 1)

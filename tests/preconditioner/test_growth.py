@@ -14,11 +14,12 @@ from krylov import steps
 from numpy.linalg import LinAlgError
 
 import trisolve
-from trisolve._preconditioner import choice, first, matching, orderings
-from trisolve._preconditioner.budget import Budget, OverBudgetError
-from trisolve._preconditioner.faults import FactorError
-from trisolve._preconditioner.multigrid import Multigrid
-from trisolve._preconditioner.recipe import Recipe
+from trisolve._calls import choice
+from trisolve._factor import matching, orderings, prepared
+from trisolve._factor.budget import Budget, OverBudgetError
+from trisolve._factor.faults import FactorError
+from trisolve._factor.multigrid import Multigrid
+from trisolve._factor.recipe import Recipe
 from trisolve._solve.reading import Source
 
 SIZES = [10_000, pytest.param(100_000, marks=pytest.mark.slow)]
@@ -69,7 +70,7 @@ def test_factors_that_run_away_after_a_matching_are_given_up(n):
         Budget(10**9),
     )
     with pytest.raises(FactorError, match="entries grow"):
-        first.Prepared(source_of(A), recipe, budget).by_size(recipe, None, budget)
+        prepared.Prepared(source_of(A), recipe, budget).by_size(recipe, None, budget)
     assert budget.spent < 2000 * A.nnz
 
 

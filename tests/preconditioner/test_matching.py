@@ -18,7 +18,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import structural_rank
 
 import trisolve
-from trisolve._preconditioner import matching
+from trisolve._factor import matching
 
 
 def random_matrix(seed, n=60, full_rank=True):

@@ -16,7 +16,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 import trisolve
-from trisolve._preconditioner import orderings
+from trisolve._factor import orderings
 
 N = 90
 SHUFFLE = np.random.default_rng(5).permutation(N)

@@ -47,13 +47,13 @@ def test_the_bits_do_not_depend_on_the_threads(name):
 def test_the_plans_are_made_while_the_factorisation_runs(monkeypatch):
     """They have to meet."""
     meeting, plan = threading.Barrier(3, timeout=60), backend.CpuBackend.plan
-    factorise = trisolve._preconditioner.builders.factorise
+    factorise = trisolve._calls.builders.factorise
 
     def after_meeting(function):
         return lambda *arguments, **named: (meeting.wait(), function(*arguments, **named))[1]
 
     monkeypatch.setattr(backend.CpuBackend, "plan", after_meeting(plan))
-    monkeypatch.setattr("trisolve._preconditioner.builders.factorise", after_meeting(factorise))
+    monkeypatch.setattr("trisolve._calls.builders.factorise", after_meeting(factorise))
     assert trisolve.ilu0(A, threads=3).info["instability"] < 1
 
 

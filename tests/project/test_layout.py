@@ -15,9 +15,11 @@ HEIGHTS = {
     "_data": 1,
     "_backends": 2,
     "_solve": 3,
-    "_preconditioner": 4,
-    "_refine": 4,
     "_frameworks": 4,
+    "_factor": 4,
+    "_preconditioner": 5,
+    "_refine": 5,
+    "_calls": 6,
 }
 
 

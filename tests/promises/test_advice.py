@@ -37,7 +37,7 @@ from trisolve import (
 from trisolve import TriangularSolver as Solver
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
-from trisolve._preconditioner.faults import Cause
+from trisolve._factor.faults import Cause
 
 L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
 STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
@@ -126,7 +126,7 @@ def with_two_rows_at_most(call):
 
 
 def without_room(call):
-    with patch.multiple("trisolve._preconditioner.choice", FILL_RATIO=1, FILL_FLOOR=0):
+    with patch.multiple("trisolve._calls.choice", FILL_RATIO=1, FILL_FLOOR=0):
         return call()
 
 

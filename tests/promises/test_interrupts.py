@@ -16,7 +16,7 @@ from processes import python
 
 import trisolve
 from trisolve._backends.cpu import backend, pauses, threads, tilings
-from trisolve._preconditioner import matching
+from trisolve._factor import matching
 from trisolve.kernels.cpu import dropping, incomplete, jit, minimum_degree, symbolic
 
 GRID, FLOW = cases.poisson(40, 2), growing.flow(1600, noise=0.5)

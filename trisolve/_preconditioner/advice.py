@@ -9,11 +9,11 @@ from numpy.linalg import LinAlgError
 from .._backends.choose import backend_at
 from .._data.formats import FLOAT64
 from .._data.options import Options
+from .._factor.factorise import refuse_empty, source_of
+from .._factor.faults import Cause, FactorError
+from .._factor.methods import check_finite, hermitian_from
+from .._factor.recipe import REGULARISE, Recipe
 from .._types import Matrix
-from .factorise import refuse_empty, source_of
-from .faults import Cause, FactorError
-from .methods import check_finite, hermitian_from
-from .recipe import REGULARISE, Recipe
 
 _PIVOTING = "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider"
 _UNSTABLE = Cause.UNSTABLE, Cause.UNSTABLE_IN_SINGLE

@@ -7,15 +7,15 @@ import scipy.sparse as sp
 
 from .._data.indexing import inverted
 from .._data.validation import as_permutation, canonical
+from .._factor.factorise import Factors, Report
+from .._factor.frame import Frame, Sides
+from .._factor.methods import METHODS
+from .._factor.orderings import ORDERINGS
+from .._factor.recipe import Recipe
+from .._factor.symbolic import Structure
 from .._solve import pickling
 from .._solve.pickling import damaged, validating
-from .factorise import Factors, Report
-from .frame import Frame, Sides
-from .methods import METHODS
-from .orderings import ORDERINGS
 from .parts import as_scale
-from .recipe import Recipe
-from .structure import Structure
 
 # The keys of a state, in the order of the fields that they hold.
 _RECIPE = (

@@ -22,9 +22,9 @@ from .._data.noise import with_random_signs
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix, canonical
+from .._factor.factorise import Factors
+from .._factor.frame import Frame, Sides
 from .._types import Array, ArrayLike, HostArray, Matrix
-from .factorise import Factors
-from .frame import Frame, Sides
 
 _INCOMPLETE = 0.25  # The share of A's entries that dropping may miss, in the mean of the rows.
 _COMPLETE, _SHIFT = 1e-3, 0.02  # If nothing was dropped: beside the diagonal and on it, in any row.

@@ -16,15 +16,15 @@ from .._data.options import Options, as_flag
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix
+from .._factor.factorise import Factors
+from .._factor.frame import Frame
+from .._factor.recipe import Recipe
 from .._solve.reading import read_triangle
 from .._types import Array, ArrayLike, DType, HostArray
 from .contents import Contents
 from .conventions import Arguments, check_against, refuse_likely_mistakes
-from .factorise import Factors
-from .frame import Frame
 from .operator import Preconditioner
 from .parts import as_diagonal, as_orders, as_scales, shape_of
-from .recipe import Recipe
 
 
 def _in_dtype(triangle: Triangle, dtype: DType) -> Triangle:

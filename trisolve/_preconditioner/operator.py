@@ -12,6 +12,11 @@ from .._data.arrays import on_device
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
 from .._data.validation import as_matrix
+from .._factor.factorise import Factors
+from .._factor.faults import FactorError
+from .._factor.frame import Frame
+from .._factor.methods import METHODS
+from .._factor.symbolic import Structure
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.reading import Source
@@ -19,13 +24,8 @@ from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray, Matrix
 from .advice import explained
 from .contents import Contents, dump, load
-from .factorise import Factors
-from .faults import FactorError
-from .frame import Frame
 from .halves import Half
-from .methods import METHODS
 from .stability import refuse_unstable
-from .structure import Structure
 from .update import LoadedFactors, Refactoriser
 
 Around: TypeAlias = tuple[list[Stage], list[Stage]]  # The stages before the solves, and after.

@@ -15,8 +15,8 @@ from .._data.indexing import inverted
 from .._data.sparsity import entry_at, rows_of
 from .._data.validation import as_matrix, as_permutation, canonical, is_sparse, working_dtype
 from .._data.vectors import as_array
+from .._factor.frame import Sides
 from .._types import ArrayLike, HostArray
-from .frame import Sides
 
 
 def shape_of(given: Any) -> tuple[int, ...]:

@@ -14,14 +14,14 @@ from .._data.indexing import inverted
 from .._data.maps import EntryMap
 from .._data.noise import with_random_signs
 from .._data.validation import working_dtype
+from .._factor.equilibration import units_of
+from .._factor.factorise import Factors
+from .._factor.faults import Cause, FactorError
+from .._factor.recipe import Recipe
+from .._factor.symbolic import Structure
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array, DType
-from .factorise import Factors
-from .faults import Cause, FactorError
-from .recipe import Recipe
-from .structure import Structure
-from .units import units_of
 
 _SUSPECT = 100
 

@@ -11,13 +11,13 @@ from .._backends.choose import backend_for, set_up
 from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
 from .._data.options import Options
 from .._data.validation import as_permutation
+from .._factor.factorise import Factors
+from .._factor.frame import Frame
+from .._factor.recipe import Recipe
 from .._types import HostArray
 from .contents import Contents
-from .factorise import Factors
-from .frame import Frame
 from .given import read_factors
 from .operator import Preconditioner
-from .recipe import Recipe
 
 
 def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:

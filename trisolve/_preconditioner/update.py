@@ -19,20 +19,20 @@ from .._data.formats import FLOAT64, component, numeric
 from .._data.options import Options
 from .._data.sparsity import Permutation
 from .._data.triangle import check_size, outside_pattern
+from .._factor.equilibration import is_equilibrated
+from .._factor.factor_map import FactorMap, nonzero_among
+from .._factor.factorise import Factors, Report, factorise, refuse_unread, source_of
+from .._factor.methods import METHODS
+from .._factor.prepared import scaled_anew
+from .._factor.recipe import Recipe
+from .._factor.symbolic import Structure, with_upper_of
+from .._factor.task import Checks, Packing, Task
 from .._solve.analysis import PATTERN_ORDER, Analysis, Maps, Transposition
 from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
 from .._solve.values import Values
 from .._types import Array, DType, Matrix
-from .factor_map import FactorMap, nonzero_among
-from .factorise import Factors, Report, factorise, refuse_unread, source_of
-from .first import scaled_anew
-from .methods import METHODS
-from .recipe import Recipe
 from .stability import Gauge, Probe, first_probe
-from .structure import Structure, with_upper_of
-from .task import Checks, Packing, Task
-from .units import is_equilibrated
 
 Made = TypeVar("Made")
 

@@ -18,7 +18,7 @@ from .._types import Array, HostArray
 from ..kernels.cpu import symbolic
 from ..kernels.cpu.gather import ZERO
 from .recipe import Recipe
-from .structure import Structure, graph_of
+from .symbolic import Structure, graph_of
 
 
 def ignored(matrix: Source | sp.csr_array, reads_lower: bool) -> Array:

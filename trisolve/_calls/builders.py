@@ -8,20 +8,20 @@ from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, backend_for, set_up
 from .._data.options import Options
 from .._data.validation import as_matrix
+from .._factor.factor_map import nonzero_among
+from .._factor.factorise import Factors, factorise, refuse_unread, source_of
+from .._factor.faults import Cause, FactorError
+from .._factor.orderings import as_ordering
+from .._factor.prepared import First, first_step
+from .._factor.recipe import Recipe
+from .._preconditioner.advice import explained
+from .._preconditioner.contents import Contents
+from .._preconditioner.operator import Preconditioner
+from .._preconditioner.update import Refactoriser
 from .._solve.reading import Source, is_read_on_gpu
 from .._types import ArrayLike, HostArray, Matrix
-from .advice import explained
 from .choice import Chooser
-from .contents import Contents
-from .factor_map import nonzero_among
-from .factorise import Factors, factorise, refuse_unread, source_of
-from .faults import Cause, FactorError
-from .first import First, first_step
-from .operator import Preconditioner
-from .orderings import as_ordering
-from .recipe import Recipe
 from .trial import helps
-from .update import Refactoriser
 
 
 def _numeric_step(

@@ -18,10 +18,10 @@ from .._data.triangle import Triangle
 from .._data.validation import few_entries, first_missing, working_dtype
 from .._solve.reading import Source, read_matrix
 from .._types import Array, DType, HostArray, Matrix
-from .equilibration import equilibrated
 from .factor_map import FactorMap, ignored
 from .faults import FactorError, out_of_range
 from .methods import METHODS
+from .narrow import equilibrated
 from .recipe import REGULARISE, Recipe
 from .task import NO_CHECKS, Checks, Packing, Result, Task
 

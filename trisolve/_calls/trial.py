@@ -10,14 +10,14 @@ from .._backends.cpu.direct import DirectPlan
 from .._data.arrays import real_dot
 from .._data.indexing import inverted, taken
 from .._data.noise import with_random_signs
+from .._factor.factor_map import FactorMap
+from .._factor.factorise import Factors, factorise
+from .._factor.prepared import First
+from .._factor.recipe import Recipe
+from .._factor.symbolic import Structure
+from .._preconditioner.stability import most_instability, pivots_of, probe_of, size_of
 from .._solve.reading import Source
 from .._types import HostArray
-from .factor_map import FactorMap
-from .factorise import Factors, factorise
-from .first import First
-from .recipe import Recipe
-from .stability import most_instability, pivots_of, probe_of, size_of
-from .structure import Structure
 
 _RTOL, _RESTART, _CYCLES = 1e-8, 20, 15
 _ROUNDING = 1e-10  # Far more than that of p^H A p, as a share of p^H diag(A) p.

@@ -23,11 +23,11 @@ from .._data.triangle import arrays_of, cut_triangle
 from .._solve.reading import Source
 from .._types import Array, DType, HostArray
 from ..kernels.cpu import triangles
+from .equilibration import norms
 from .factor_map import ignored, nonzero_among
 from .faults import Cause, FactorError, bad_pivot, out_of_range
 from .recipe import Recipe
 from .task import Result, Task, run_kernel
-from .units import norms
 
 # shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
 AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))

@@ -15,14 +15,14 @@ from .._solve.reading import Source
 from .._types import HostArray
 from . import dropping
 from .budget import Budget, OverBudgetError
+from .equilibration import equilibrate, norms
 from .factorise import Factors, finished, refuse_empty
 from .frame import Sides
 from .matching import match
 from .methods import METHODS, check_finite, hermitian_from, refuse_incurable
 from .orderings import order_of, pattern_of
 from .recipe import Recipe
-from .structure import Structure, fill_limit, structure_of, too_much_fill
-from .units import equilibrate, norms
+from .symbolic import Structure, fill_limit, structure_of, too_much_fill
 
 
 class First(NamedTuple):

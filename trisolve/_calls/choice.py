@@ -10,14 +10,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.indexing import inverted
+from .._factor.budget import Budget, OverBudgetError
+from .._factor.equilibration import norms
+from .._factor.faults import Cause, FactorError
+from .._factor.prepared import First, Prepared, first_step
+from .._factor.recipe import Recipe
 from .._solve.reading import Source
 from .._types import HostArray
-from .budget import Budget, OverBudgetError
-from .faults import Cause, FactorError
-from .first import First, Prepared, first_step
-from .recipe import Recipe
 from .trial import Trial
-from .units import norms
 
 MOST_TRIES = 6
 # A try may have so many times A's entries, or these many if that is more.

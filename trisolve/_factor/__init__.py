@@ -1,0 +1,1 @@
+"""Incomplete factorisations: arrays in, factors out."""
