@@ -185,10 +185,10 @@ def test_every_builder_has_a_recipe(build):
 @pytest.mark.parametrize("name", ["a cube", "waves in a cube", "a saddle point"])
 def test_a_small_budget_bounds_the_tries_and_the_factors(name, ratio, tries, monkeypatch):
     """Where no drop fits, it ends with no fill."""
-    monkeypatch.setattr(choice, "FILL_RATIO", ratio)
-    monkeypatch.setattr(choice, "FILL_FLOOR", 0)
+    monkeypatch.setattr(choice, "TRY_FILL_RATIO", ratio)
+    monkeypatch.setattr(choice, "TRY_FILL_FLOOR", 0)
     A = (DEFINITE | GENERAL)[name]()
-    monkeypatch.setattr("trisolve._calls.builders.helps", lambda *_: True)
+    monkeypatch.setattr("trisolve._calls.trial.Trial.helps", lambda *_: True)
     M = trisolve.preconditioner(A)
     assert 1 <= len(tries) <= choice.MOST_TRIES
     assert all(budget.entries <= ratio * A.nnz for _, budget in tries)

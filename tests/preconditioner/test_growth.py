@@ -93,8 +93,8 @@ def test_minimum_degree_is_nearly_linear_with_hubs(name, n):
 @pytest.mark.parametrize("n", SIZES)
 def test_minimum_degree_stops_at_its_bound_in_a_core_that_fills_in(n, monkeypatch):
     """It passes the bound by the last pivot, which reads no list more than once."""
-    monkeypatch.setattr(orderings, "WORK_RATIO", 100)
-    monkeypatch.setattr(orderings, "WORK_FLOOR", 0)
+    monkeypatch.setattr(orderings, "AMD_WORK_RATIO", 100)
+    monkeypatch.setattr(orderings, "AMD_WORK_FLOOR", 0)
     A = growing.scale_free(n, 5)
     order = orderings.order_of("amd", orderings.pattern_of(A), True, budget := Budget())
     assert 100 * A.nnz <= budget.spent < 110 * A.nnz

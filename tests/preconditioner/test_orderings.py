@@ -117,7 +117,7 @@ def test_long_lists_that_rest_cost_little_fill(name, monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"_LONG_LIST": 0, "_LONG_RATIO": 0}, {"WORK_RATIO": 10, "WORK_FLOOR": 0}],
+    [{"_LONG_LIST": 0, "_LONG_RATIO": 0}, {"AMD_WORK_RATIO": 10, "AMD_WORK_FLOOR": 0}],
     ids=["all lists rest", "the work ends early"],
 )
 def test_amd_gives_a_permutation_however_it_saves_work(seed, settings, monkeypatch):

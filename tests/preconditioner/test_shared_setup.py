@@ -11,12 +11,14 @@ import cases
 import numpy as np
 import patterns
 import pytest
+import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 
 import trisolve
 from trisolve._backends.cpu import backend, threads
 from trisolve._data.sparsity import Sparsity
+from trisolve._factor.factor_map import FactorMap
 from trisolve.kernels.cpu.jit import COMPILER_LOCKS
 
 A = cases.poisson(30, 2)
@@ -44,17 +46,16 @@ def test_the_bits_do_not_depend_on_the_threads(name):
         assert M.info["instability"] == alone.info["instability"]
 
 
-def test_the_plans_are_made_while_the_factorisation_runs(monkeypatch):
+def test_the_triangles_are_tiled_while_the_matrix_is_mapped(monkeypatch):
     """They have to meet."""
-    meeting, plan = threading.Barrier(3, timeout=60), backend.CpuBackend.plan
-    factorise = trisolve._calls.builders.factorise
+    meeting, skewed = threading.Barrier(3, timeout=60), A + sp.eye_array(900, k=7) / 9
 
     def after_meeting(function):
         return lambda *arguments, **named: (meeting.wait(), function(*arguments, **named))[1]
 
-    monkeypatch.setattr(backend.CpuBackend, "plan", after_meeting(plan))
-    monkeypatch.setattr("trisolve._calls.builders.factorise", after_meeting(factorise))
-    assert trisolve.ilu0(A, threads=3).info["instability"] < 1
+    monkeypatch.setattr(backend.CpuBackend, "tile", after_meeting(backend.CpuBackend.tile))
+    monkeypatch.setattr(FactorMap, "of", after_meeting(FactorMap.of))
+    assert trisolve.ilu0(skewed, threads=3).info["instability"] < 1
 
 
 def test_one_thread_starts_no_helper_and_transposes_once(monkeypatch):

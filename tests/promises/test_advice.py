@@ -126,7 +126,7 @@ def with_two_rows_at_most(call):
 
 
 def without_room(call):
-    with patch.multiple("trisolve._calls.choice", FILL_RATIO=1, FILL_FLOOR=0):
+    with patch.multiple("trisolve._calls.choice", TRY_FILL_RATIO=1, TRY_FILL_FLOOR=0):
         return call()
 
 

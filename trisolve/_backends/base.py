@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
 from .._types import Array, DType, Out, SparseMatrix
+from .factorisation import Task, Transposed, Verdict
 
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
@@ -24,6 +25,11 @@ class Answer(Protocol):
     def __bool__(self) -> bool: ...
 
 
+class _Movable(Protocol):
+    def moved(self, move: Callable[[Array], Array]) -> Self: ...
+
+
+Movable = TypeVar("Movable", bound=_Movable)
 PlanSolve: TypeAlias = Callable[[Array, Array, Out], Array]  # (values, b, out) -> x
 
 
@@ -100,6 +106,10 @@ class Plan(ABC):
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""
 
     @abstractmethod
+    def slots(self, sparsity: Sparsity) -> tuple[Array, int]:
+        """For each entry of the sparsity, its offset among the plan's values; and their number."""
+
+    @abstractmethod
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         """Return the whole solve for such calls: it orders, scales and rounds b and x.
 
@@ -120,7 +130,11 @@ class ArrayOps(Protocol):
         On a GPU that is always a copy.
         """
 
-    def empty(self, size: int, dtype: DType, persistent: bool) -> Array: ...
+    def kept(self, record: Movable) -> Movable:
+        """The record with every array made ``persistent``; on a GPU, in one allocation."""
+
+    def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[Array]:
+        """Arrays for some plans' values, with zeros wherever a plan can have padding."""
 
     def packed(self, array: Array, dtype: DType) -> Array:
         """The array as kernels take it, in a dtype that holds its values; itself if it is so."""
@@ -192,6 +206,9 @@ class Backend(ArrayOps, Protocol):
     def sets_up(self, matrix: SparseMatrix | Sparsity) -> bool:
         """Whether this CSR, CSC or COO matrix, which need not be valid, is set up on a GPU."""
 
+    def on_host(self) -> Self:
+        """The same device, with all its set-up on the host; itself if it is so already."""
+
     def setup_stream(self) -> AbstractContextManager[object]:
         """A context for work on persistent arrays alone, which does not wait for the caller's."""
 
@@ -203,14 +220,28 @@ class Backend(ArrayOps, Protocol):
     def setup_threads(self, entries: int) -> int:
         """How many threads may share the set-up of a triangle with so many entries."""
 
-    def plan(self, sparsity: Sparsity, columns: int) -> Plan:
-        """Build the plan that takes so many right-hand sides at a time."""
+    def tile(self, sparsity: Sparsity, columns: int) -> Any:
+        """Choose the order and the tiles in which to take rows, for so many right-hand sides."""
+
+    def plan(self, sparsity: Sparsity, tiling: Any) -> Plan:
+        """Write out the plan for what ``tile`` gave."""
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Choose the plan for k right-hand sides of each of a batch's items.
 
         ``planned`` gives a plan by its columns. ``once`` says that the values serve no other solve.
         """
+
+    def schedule(
+        self, lower: Sparsity, upper: Sparsity, flip: Array | None, columns: Transposed, plan: Any
+    ) -> Any:
+        """What ``factorise`` needs to know of these positions, as a record that can be ``kept``.
+
+        ``flip`` is as in a ``Task``. Without one, ``columns`` is U's transpose. The plan is L's.
+        """
+
+    def factorise(self, task: Task) -> Verdict:
+        """Write the task's results. It waits once, and the task's answers come along."""
 
     def direct(self, matrix: Compressed, data: Array, b: Array, dtype: DType) -> Array:
         """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""

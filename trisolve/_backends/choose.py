@@ -1,7 +1,7 @@
 """Which back end a call gets."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, Self, TypeVar
 
 from .._data.arrays import device_of, on_device
 from .._data.options import Options
@@ -12,7 +12,14 @@ from .cpu.ops import HOST
 from .cuda.backend import CudaBackend
 from .cuda.runtime import NoGpuError
 
-Built = TypeVar("Built")
+
+class _Place(Protocol):
+    def on_host(self) -> Self:
+        """The same, with its set-up on the host; itself if it is so already."""
+
+
+Place = TypeVar("Place", bound=_Place)
+Result = TypeVar("Result")
 
 
 def backend_at(ordinal: int | None) -> Backend:
@@ -25,20 +32,23 @@ def ops_for(array: Array) -> ArrayOps:
     return CudaBackend(device_of(array)) if on_device(array) else HOST
 
 
-def set_up(backend: Backend, build: Callable[[Backend], Built]) -> Built:
-    """Return ``build(backend)``, from inside ``active()``.
+def where_room(work: Callable[[Place], Result], place: Place) -> Result:
+    """Return ``work(place)``; or if that is on a GPU which lacks the memory, let the host do it.
 
-    Set-up on a GPU needs several times the memory of its result. If that is lacking, the host
-    does the work.
+    Set-up on a GPU needs several times the memory of its result.
     """
+    try:
+        return work(place)
+    except MemoryError:
+        if (host := place.on_host()) is place:
+            raise
+    return work(host)
+
+
+def set_up(backend: Backend, build: Callable[[Backend], Result]) -> Result:
+    """Return ``build(backend)``, from inside ``active()`` and where there is room."""
     with backend.active():
-        try:
-            return build(backend)
-        except MemoryError:
-            if not isinstance(backend, CudaBackend):
-                raise
-            ordinal = backend.gpu.ordinal
-        return build(CudaBackend(ordinal, sets_up=False))
+        return where_room(build, backend)
 
 
 def backend_for(options: Options, A: object = None) -> Backend:

@@ -4,76 +4,29 @@ from functools import partial
 
 from numpy.typing import DTypeLike
 
-from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, backend_for, set_up
 from .._data.options import Options
 from .._data.validation import as_matrix
-from .._factor.factor_map import nonzero_among
-from .._factor.factorise import Factors, factorise, refuse_unread, source_of
 from .._factor.faults import Cause, FactorError
 from .._factor.orderings import as_ordering
-from .._factor.prepared import First, first_step
 from .._factor.recipe import Recipe
+from .._factor.validation import source_of
 from .._preconditioner.advice import explained
-from .._preconditioner.contents import Contents
+from .._preconditioner.build import from_matrix, from_outcome
 from .._preconditioner.operator import Preconditioner
-from .._preconditioner.update import Refactoriser
-from .._solve.reading import Source, is_read_on_gpu
-from .._types import ArrayLike, HostArray, Matrix
+from .._types import ArrayLike
 from .choice import Chooser
-from .trial import helps
-
-
-def _numeric_step(
-    source: Source, factors: Factors | None, shared: Refactoriser, scale: bool
-) -> tuple[Factors, Answer]:
-    """The factors, unless they are known; and the answer for ``refuse_unread``."""
-    if factors:
-        return factors, False
-    factor_map = shared.factor_map(source)
-    factors = factorise(source, factor_map, shared.recipe, scale)
-    return factors, nonzero_among(source, factor_map.probe)
+from .trial import Trial
 
 
 def _built(
-    A: Matrix,
-    source: Source,
-    recipe: Recipe,
-    ordering: str | HostArray | None,
-    first: First | None,
-    options: Options,
-    backend: Backend,
-) -> Preconditioner:
-    """Call it inside ``backend.active()``. ``first`` is for a caller that has taken that step."""
-    structure, factors = first or first_step(source, recipe, ordering)
-    if not recipe.needs_host and is_read_on_gpu(A, backend):  # New values will be read there.
-        structure = structure.moved(backend.fetched)
-    frame = structure.frame
-    shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
-    del structure  # Planning needs the memory.
-    _held = shared.transposition()  # So that all the steps below share it.
-    factors, is_read = shared.plan_beside(
-        partial(_numeric_step, source, factors, shared, options.scale)
-    )
-    refuse_unread(source, recipe, is_read)
-    probed = source if recipe.may_be_unstable and factors.lower.n else None
-    del source
-    return Preconditioner(Contents(factors, recipe, frame), options, backend, shared, probed)
-
-
-def _from_matrix(
     A: ArrayLike, recipe: Recipe, ordering: str | ArrayLike | None, options: Options
 ) -> Preconditioner:
     A = as_matrix(A)
     backend, order = backend_for(options, A), as_ordering(ordering, A.shape[0])
     recipe = recipe._replace(ordering=order if isinstance(order, str) else None)
-
-    def build(backend: Backend) -> Preconditioner:
-        reader = backend_at(None) if recipe.reads_values else backend
-        return _built(A, source_of(A, recipe, reader), recipe, order, None, options, backend)
-
     try:
-        return set_up(backend, build)
+        return Preconditioner(set_up(backend, partial(from_matrix, A, recipe, order, options)))
     except FactorError as error:
         raise explained(error, A, recipe, options) from None
 
@@ -121,17 +74,16 @@ def preconditioner(
     trisolve.ilu(A, drop=0.003, matching=True, ordering='rcm')
     """
     options, A = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
-    backend, plain = backend_for(options, A), Recipe("ilu")
-    source = source_of(A, plain, backend_at(None))
+    backend, source = backend_for(options, A), source_of(A, Recipe("ilu"), backend_at(None))
     try:
-        recipe, first, is_in_doubt = Chooser(source).choose()
-        if is_in_doubt and not helps(source, recipe, first):
+        outcome, is_in_doubt = Chooser(source).choose()
+        if is_in_doubt and not Trial(source, outcome).helps():
             raise FactorError(
                 "no useful factors of A were found within the bounds on fill and work; the last "
-                f"try was {recipe.call()}",
+                f"try was {outcome[0].recipe.call()}",
                 Cause.NO_CHOICE,
             )
-        return set_up(backend, partial(_built, A, source, recipe, None, first, options))
+        return Preconditioner(set_up(backend, partial(from_outcome, A, source, outcome, options)))
     except FactorError as error:
         raise explained(error, A, None, options) from None
 
@@ -202,7 +154,7 @@ def ic(
     """
     options = Options.checked(precision, storage, scale, device, threads)
     recipe = Recipe.checked("ic", shift, lower, fill, modified, factor_precision, drop)
-    return _from_matrix(A, recipe, ordering, options)
+    return _built(A, recipe, ordering, options)
 
 
 def ilu(
@@ -258,7 +210,7 @@ def ilu(
     """
     options = Options.checked(precision, storage, scale, device, threads)
     recipe = Recipe.checked("ilu", None, None, fill, modified, factor_precision, drop, matching)
-    return _from_matrix(A, recipe, ordering, options)
+    return _built(A, recipe, ordering, options)
 
 
 def ic0(
@@ -289,7 +241,7 @@ def ic0(
     array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    return _from_matrix(A, Recipe.checked("ic", shift, lower), None, options)
+    return _built(A, Recipe.checked("ic", shift, lower), None, options)
 
 
 def ilu0(
@@ -319,7 +271,7 @@ def ilu0(
            [0., 4.]])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    return _from_matrix(A, Recipe("ilu"), None, options)
+    return _built(A, Recipe("ilu"), None, options)
 
 
 def ssor(
@@ -362,4 +314,4 @@ def ssor(
     array([1., 1.])
     """
     options = Options.checked(precision, storage, scale, device, threads)
-    return _from_matrix(A, Recipe.checked("ssor", omega), ordering, options)
+    return _built(A, Recipe.checked("ssor", omega), ordering, options)

@@ -13,15 +13,16 @@ from .._data.indexing import inverted
 from .._factor.budget import Budget, OverBudgetError
 from .._factor.equilibration import norms
 from .._factor.faults import Cause, FactorError
-from .._factor.prepared import First, Prepared, first_step
+from .._factor.prepared import Outcome, Prepared
 from .._factor.recipe import Recipe
+from .._factor.symbolic import symbolic
 from .._solve.reading import Source
 from .._types import HostArray
 from .trial import Trial
 
 MOST_TRIES = 6
 # A try may have so many times A's entries, or these many if that is more.
-FILL_RATIO, FILL_FLOOR = 40, 10**7
+TRY_FILL_RATIO, TRY_FILL_FLOOR = 40, 10**7
 WORK_RATIO, WORK_FLOOR = 2 * 10**4, 10**10  # The same for the products of all the work together.
 _BANDED_SHARE = 4  # Past a quarter of those entries, minimum degree is the better order.
 
@@ -46,8 +47,7 @@ _THIN = 2  # The factors' entries over A's, below which more are cheap; for an L
 
 
 class Choice(NamedTuple):
-    recipe: Recipe
-    first: First
+    outcome: Outcome
     is_in_doubt: bool = False  # Whether the bounds ended the tries, and gmres may stall.
 
 
@@ -83,7 +83,7 @@ def _drop(recipe: Recipe) -> float:
     return recipe.drop
 
 
-def _times(recipe: Recipe, factor: float) -> Recipe:
+def _drop_times(recipe: Recipe, factor: float) -> Recipe:
     """With that multiple of its drop, to one digit."""
     return recipe._replace(drop=float(f"{_drop(recipe) * factor:.0e}"))
 
@@ -91,7 +91,7 @@ def _times(recipe: Recipe, factor: float) -> Recipe:
 def _nearly_exact(recipe: Recipe) -> Recipe:
     """What follows unstable factors. The order with the least fill is then the best."""
     factor = 0.01 if recipe.ordering == "amd" else max(_drop(recipe), 0.01)
-    return _times(recipe._replace(ordering="amd"), factor)
+    return _drop_times(recipe._replace(ordering="amd"), factor)
 
 
 class _Verdict(NamedTuple):
@@ -103,32 +103,31 @@ class _IndefiniteError(Exception):
     """A Hermitian A has turned out not to be positive definite."""
 
 
-def _judge_ic(source: Source, recipe: Recipe, first: First, is_dominant: bool) -> _Verdict:
+def _judge_ic(source: Source, outcome: Outcome, is_dominant: bool) -> _Verdict:
     """cg copes with a few large eigenvalues, so only the first error counts."""
-    structure, factors = first
+    structure, factors = outcome
     assert factors
     is_thin = 2 * structure.lower.nnz < _THIN * len(source.indices)
     if is_dominant and not is_thin:
         return _Verdict(0.0)
-    trial = Trial(source, structure, factors)
+    trial = Trial(source, outcome)
     if not is_dominant and trial.finds_negative_curvature(_CG_STEPS):
         raise _IndefiniteError
-    error, recipe = next(trial.errors()), recipe._replace(modified=0.0)
+    error, recipe = next(trial.errors()), structure.recipe._replace(modified=0.0)
     is_shifted = not is_dominant and (factors.report.shift or 0) > _drop(recipe) / 2
     if error > _POOR:
-        return _Verdict(error, _times(recipe, 0.03))
+        return _Verdict(error, _drop_times(recipe, 0.03))
     if is_thin and (is_shifted or error > 1):
-        return _Verdict(error, _times(recipe, 0.1))
+        return _Verdict(error, _drop_times(recipe, 0.1))
     if is_shifted and _drop(recipe) > _EXACT:  # Only factors that are all but exact need no shift.
         return _Verdict(error, recipe._replace(drop=_EXACT, ordering="amd"))
     return _Verdict(error)
 
 
-def _judge_ilu(source: Source, recipe: Recipe, first: First, needs_matching: bool) -> _Verdict:
-    structure, factors = first
-    assert factors and structure.upper
-    errors = []
-    for error in islice(Trial(source, structure, factors).errors(), _REPEATS):
+def _judge_ilu(source: Source, outcome: Outcome, needs_matching: bool) -> _Verdict:
+    structure, recipe, errors = outcome[0], outcome[0].recipe, []
+    assert structure.upper
+    for error in islice(Trial(source, outcome).errors(), _REPEATS):
         errors.append(error)
         if error < _GOOD:
             return _Verdict(errors[0])
@@ -141,7 +140,7 @@ def _judge_ilu(source: Source, recipe: Recipe, first: First, needs_matching: boo
         return _Verdict(errors[0], _nearly_exact(recipe))
     is_thin = structure.lower.nnz + structure.upper.nnz < 2 * _THIN * len(source.indices)
     is_weak = error > _WEAK or error > _STALLS * errors[-2]
-    return _Verdict(errors[0], _times(recipe, 0.1) if is_thin and is_weak else None)
+    return _Verdict(errors[0], _drop_times(recipe, 0.1) if is_thin and is_weak else None)
 
 
 class Chooser:
@@ -155,7 +154,7 @@ class Chooser:
 
     @contextmanager
     def _budget(self, entries: int = 0) -> Iterator[Budget]:
-        """Half of the products that are left. Those that it does not spend remain."""
+        """A budget for one step: half of the chooser's remaining products."""
         budget = Budget(entries, self._products / 2)
         try:
             yield budget
@@ -178,11 +177,11 @@ class Chooser:
     def _without_fill(self, recipe: Recipe) -> Choice:
         recipe = recipe._replace(drop=None, ordering=None)
         if recipe.matching:  # It has been found, and paid for.
-            return Choice(recipe, self._matrix(recipe).by_level(recipe, None))
-        return Choice(recipe, first_step(self._source, recipe, None))
+            return Choice((self._matrix(recipe).by_level(recipe, None), None))
+        return Choice((symbolic(self._source, recipe, None), None))
 
-    def _try(self, recipe: Recipe) -> First:
-        entries, prepared = max(FILL_RATIO * self._nnz, FILL_FLOOR), self._matrix(recipe)
+    def _try(self, recipe: Recipe) -> Outcome:
+        entries, prepared = max(TRY_FILL_RATIO * self._nnz, TRY_FILL_FLOOR), self._matrix(recipe)
         entries = entries if recipe.ordering == "amd" else entries // _BANDED_SHARE
         with self._budget(entries) as budget:
             return prepared.by_size(recipe, recipe.ordering, budget)
@@ -193,17 +192,20 @@ class Chooser:
         is_symmetric = is_switch and self._matrix(_ILU).has_symmetric_pattern()
         return recipe._replace(matching=False) if is_symmetric else recipe
 
-    def _follow(self, recipe: Recipe, judge: Callable[[Recipe, First], _Verdict]) -> Choice:
-        """Try what each verdict says. The last factors count, unless they are wilder than some."""
-        best: tuple[Recipe, First, _Verdict] | None = None
+    def _follow(self, recipe: Recipe, judge: Callable[[Outcome], _Verdict]) -> Choice:
+        """Try the recipe that each verdict names, and choose the last factors.
+
+        Factors whose error is above ``_WILD`` replace earlier ones only if those are no better.
+        """
+        best: tuple[Outcome, _Verdict] | None = None
         opening, tried, too_full = recipe, list[Recipe](), 0.0
         while len(tried) < MOST_TRIES and _drop(recipe) > too_full and recipe not in tried:
             tried.append(recipe)
             try:
-                first = self._try(recipe)
+                outcome = self._try(recipe)
             except OverBudgetError:
                 if recipe.ordering == "amd":
-                    too_full, recipe = _drop(recipe), _times(recipe, 10)
+                    too_full, recipe = _drop(recipe), _drop_times(recipe, 10)
                 following: Recipe | None = recipe._replace(ordering="amd")
             except FactorError as breakdown:
                 if recipe.method == "ic":
@@ -214,9 +216,9 @@ class Chooser:
                 ):  # As for a wild error.
                     following = recipe._replace(matching=not recipe.matching)
             else:
-                error, following = verdict = judge(recipe, first)
-                if best is None or error <= max(best[2].error, _WILD):
-                    best = recipe, first, verdict
+                error, following = verdict = judge(outcome)
+                if best is None or error <= max(best[1].error, _WILD):
+                    best = outcome, verdict
             if following is None:
                 break
             if following in tried and following.matching != recipe.matching:
@@ -224,10 +226,11 @@ class Chooser:
             recipe = self._after(recipe, following)
         if best is None:
             return self._without_fill(opening)._replace(is_in_doubt=opening.method == "ilu")
-        recipe, first, (error, following) = best
+        outcome, (error, following) = best
+        recipe = outcome[0].recipe
         is_coarse = _drop(recipe) > max(_drop(opening), _DROPS[0][1])
         is_in_doubt = is_coarse or (following is not None and (too_full > 0 or error > _POOR))
-        return Choice(recipe, first, is_in_doubt and recipe.method == "ilu")
+        return Choice(outcome, is_in_doubt and recipe.method == "ilu")
 
     def _definite(self, prepared: Prepared, sizes: HostArray) -> Choice:
         """For a Hermitian A with a positive diagonal, and the 1-norms of its rows."""
@@ -237,7 +240,7 @@ class Chooser:
         is_dominant, recipe = bool((sizes <= most).all()), _opening(prepared, _IC)
         has_smooth_errors = _drop(recipe) <= 0.01  # With few bands it has none to speak of.
         if is_dominant and has_smooth_errors and (sums + sizes <= most).all():
-            recipe = _times(recipe._replace(modified=_SHARE), 10 / 3)
+            recipe = _drop_times(recipe._replace(modified=_SHARE), 10 / 3)
         return self._follow(recipe, partial(_judge_ic, self._source, is_dominant=is_dominant))
 
     @np.errstate(all="ignore")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._types import DType
-from .formats import FLOAT64, Route, as_format, own_format, route
+from .formats import FLOAT64, Route, as_format, component, own_format, route
 
 
 def as_flag(value: object, name: str) -> bool:
@@ -78,6 +78,10 @@ class Options:
         if storage is None:
             return own_format(matrix) if precision is None else precision
         return storage
+
+    def keeps(self, values: DType) -> bool:
+        """Whether values of this dtype are stored as they are, with no rounding or scaling."""
+        return self.storage_for(values) == component(values) and not self.may_normalise
 
     def route(self, matrix: DType, b: DType) -> Route:
         return route(matrix, self.storage_for(matrix), self.precision, b, self.scale)

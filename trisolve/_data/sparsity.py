@@ -64,6 +64,9 @@ class Sparsity:
         indptr, indices = move(self.indptr), move(self.indices)
         return self if indices is self.indices else replace(self, indptr=indptr, indices=indices)
 
+    def on_host(self) -> "Sparsity":
+        return self.moved(to_host)
+
     @property
     def n(self) -> int:
         return len(self.indptr) - 1

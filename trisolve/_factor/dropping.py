@@ -1,7 +1,7 @@
 """The first factorisation that drops by size, which finds its pattern as it goes, on the host."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,29 +9,24 @@ import scipy.sparse as sp
 from .._backends.cpu.pauses import resumed
 from .._data.arrays import grown
 from .._data.formats import FLOAT64
-from .._data.indexing import inverted, taken
+from .._data.indexing import taken
 from .._data.sparsity import Sparsity
 from .._types import DType, HostArray
 from ..kernels.cpu import dropping
 from ..kernels.cpu.dropping import END
 from ..kernels.cpu.pauses import BREAKDOWN, DONE, NEEDS_ROOM, TOO_FULL
 from .budget import Budget, OverBudgetError
+from .factors import Factors, Report
 from .faults import Cause, FactorError, bad_pivot, out_of_range
-from .methods import shifts_of
+from .frame import Frame
 from .recipe import Recipe
-from .task import Result
+from .symbolic import Structure
 
 _COSTLY = 10**9  # Products: about a second's. After so many, the fill so far is a forecast.
 # In the factors of an equilibrated A, the rounding error of such an entry is 1 / eps times A's own.
 _RUNAWAY = 1e32
 
-
-class Dropped(NamedTuple):
-    """The positions of L and U, and their values in double precision."""
-
-    lower: Sparsity
-    upper: Sparsity | None
-    result: Result
+Found: TypeAlias = tuple[Structure, Factors[HostArray]]  # The values are in double precision.
 
 
 class _Lines:
@@ -119,8 +114,10 @@ def _run(
             lines.make_room(step)
 
 
-def _lines_of(matrix: sp.csr_array, order: HostArray, rank: HostArray) -> dropping.Matrix:
-    return matrix.indptr, matrix.indices, matrix.data, order, rank
+def _lines_of(matrix: sp.csr_array, frame: Frame) -> dropping.Matrix:
+    """For a matrix whose rows are matched already, so that both sides have the columns' order."""
+    own = frame.orders[1] if frame.orders else (np.arange(matrix.shape[0], dtype=np.int32),) * 2
+    return matrix.indptr, matrix.indices, matrix.data, own[0], own[1]
 
 
 def _room(matrix: sp.csr_array, budget: Budget) -> int:
@@ -129,39 +126,34 @@ def _room(matrix: sp.csr_array, budget: Budget) -> int:
 
 
 def cholesky(
-    matrix: sp.csr_array, diagonal: HostArray, order: HostArray, recipe: Recipe, budget: Budget
-) -> Dropped:
+    matrix: sp.csr_array, diagonal: HostArray, frame: Frame, recipe: Recipe, budget: Budget
+) -> Found:
     """For a Hermitian A in double precision, with a positive diagonal."""
-    upper = _Lines(len(order), _room(matrix, budget), matrix.dtype)
-    rule, diagonal = _rule(recipe, budget), taken(diagonal, order)
-    lines, weights = _lines_of(matrix, order, inverted(order)), 1 / np.sqrt(diagonal)
-    pivots = np.empty_like(diagonal)
+    upper = _Lines(len(diagonal), _room(matrix, budget), matrix.dtype)
+    rule, lines = _rule(recipe, budget), _lines_of(matrix, frame)
+    diagonal = taken(diagonal, frame.orders[0].order) if frame.orders else diagonal
+    pivots, weights = np.empty_like(diagonal), 1 / np.sqrt(diagonal)
 
     def arguments() -> tuple[Any, ...]:
         return rule, lines, upper.arrays, upper.work, pivots, weights
 
-    for shift in shifts_of(recipe):
+    for shift in recipe.shifts:
         np.multiply(diagonal, 1 + shift, out=pivots)
         step, why = _run(dropping.cholesky, arguments, [upper], matrix.nnz, budget)
         if why == DONE:
             lower, values = upper.as_columns()
-            return Dropped(lower, None, Result(values, None, shift))
-    raise bad_pivot(recipe, int(order[step]), shift)
+            return Structure(recipe, lower, None, frame), Factors(values, None, Report(shift))
+    raise bad_pivot(recipe, frame.row_of_a(step), shift)
 
 
 def lu(
-    matrices: tuple[sp.csr_array, sp.csr_array],
-    order: HostArray,
-    rows: HostArray,
-    ones: HostArray,
-    recipe: Recipe,
-    budget: Budget,
-) -> Dropped:
-    """For an equilibrated A and its transpose. ``rows`` names each row of the factors in errors."""
-    n, matrix, rank = len(order), matrices[0], inverted(order)
+    matrix: sp.csr_array, transpose: sp.csr_array, frame: Frame, recipe: Recipe, budget: Budget
+) -> Found:
+    """For an A that has the frame's matching and scaling in it."""
+    n, ones = matrix.shape[0], 1 / frame.scales_in_order(1)
     upper, lower = sides = [_Lines(n, _room(matrix, budget), matrix.dtype) for _ in "UL"]
     rule, replaced = _rule(recipe, budget), np.zeros(1, np.int64)
-    lines = tuple(_lines_of(each, order, rank) for each in matrices)
+    lines = _lines_of(matrix, frame), _lines_of(transpose, frame)
     last = (upper.work, lower.work), (ones, np.zeros(n, matrix.dtype)), (*recipe.floor, replaced)
 
     def arguments() -> tuple[Any, ...]:
@@ -171,7 +163,9 @@ def lu(
         dropping.lu, arguments, sides, matrix.nnz, budget, _RUNAWAY if recipe.drop else np.inf
     )
     if why != DONE:
-        row = int(rows[step])
+        row = frame.row_of_a(step)
         raise bad_pivot(recipe, row, None) if why == BREAKDOWN else out_of_range(row, FLOAT64)
     (left, below), (right, above) = lower.as_columns(), upper.as_rows()
-    return Dropped(left, right, Result(below, above, replaced=int(replaced[0])))
+    return Structure(recipe, left, right, frame), Factors(
+        below, above, Report(replaced=int(replaced[0]))
+    )

@@ -1,118 +1,103 @@
 """Where A's values go in its factors. A map is made where A lies."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
-from .._backends.base import Answer, ArrayOps
-from .._backends.choose import ops_for
-from .._backends.cuda.incomplete import Schedule
-from .._data.arrays import array_module, like, on_device, to_host
+from .._backends.base import Backend
+from .._backends.factorisation import Transposed
+from .._data.arrays import array_module, like, on_device
 from .._data.indexing import index_dtype, taken
-from .._data.maps import EntryMap, located, looked_up
-from .._data.sparsity import Sparsity, entry_at, rows_of
+from .._data.maps import located, looked_up
+from .._data.sparsity import Sparsity, rows_of
 from .._solve.reading import Source
-from .._types import Array, HostArray
+from .._types import Array
 from ..kernels.cpu import symbolic
 from ..kernels.cpu.gather import ZERO
+from .frame import Frame
 from .recipe import Recipe
 from .symbolic import Structure, graph_of
+from .validation import ignored
 
 
-def ignored(matrix: Source | sp.csr_array, reads_lower: bool) -> Array:
-    """Which entries of CSR lie in the triangle that is not read."""
-    rows = rows_of(matrix)
-    return matrix.indices > rows if reads_lower else matrix.indices < rows
-
-
-def nonzero_among(source: Source, offsets: Array) -> Answer:
-    """Whether A has a nonzero at one of these offsets, of which some may be ``ZERO``."""
-    if not offsets.size:
-        return False
-    ops = ops_for(source.data)
-    return ops.has_nonzero(ops.gather(source.data, EntryMap(offsets), source.data.dtype))
-
-
-def _window(lower: Sparsity, upper: Sparsity) -> int:
-    """A power of two above the entries of U that lie between a row and its oldest pivot."""
-    oldest = upper.indptr.take(lower.indices.take(lower.indptr[:-1]))
-    return 1 << int((upper.indptr[1:] - oldest).max(initial=0)).bit_length()
-
-
-def _sources(source: Source, parts: list[Sparsity], structure: Structure) -> list[Array]:
+def _sources(source: Source, parts: list[Sparsity], frame: Frame) -> list[Array]:
     """For each entry of each part of the permuted A, its offset in A or ``ZERO``."""
     if on_device(source.indices):
-        order = None if structure.order is None else like(source.indices, structure.order)
-        rows = order if structure.matched is None else like(source.indices, structure.matched)
+        rows = columns = None
+        if frame.orders:
+            rows = columns = like(source.indices, frame.orders[0].order)
+            if frame.orders[1] is not frame.orders[0]:
+                columns = like(source.indices, frame.orders[1].order)
         return [
-            located(source, looked_up(rows, rows_of(part)), looked_up(order, part.indices))
+            located(source, looked_up(rows, rows_of(part)), looked_up(columns, part.indices))
             for part in parts
         ]
-    indptr, indices, order, rank = graph_of(source, structure.order)
-    graph = indptr, indices, order if structure.matched is None else structure.matched, rank
     dtype = index_dtype(len(source.indices))
     found = [np.empty(part.nnz, dtype) for part in parts]
     each = ((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
-    symbolic.find_sources(graph, *each, np.full(parts[0].n, ZERO, dtype))
+    symbolic.find_sources(graph_of(source, frame), *each, np.full(parts[0].n, ZERO, dtype))
     return found
 
 
-def _is_known(source: Source, structure: Structure, hermitian: bool) -> Array:
+def _is_known(source: Source, structure: Structure) -> Array:
     """Which entries lie on the factors' diagonal, or where the first matrix had one."""
     assert structure.pattern
     indptr, indices = (like(source.indices, array) for array in structure.pattern)
-    first, rows, columns = (
-        Source(indices, indices, indptr, source.dtype),
-        rows_of(source),
-        source.indices,
-    )
+    first = Source(indices, indices, indptr, source.dtype)
+    rows, columns = rows_of(source), source.indices
     is_known = located(first, rows, columns) >= 0
-    if hermitian:
+    if structure.recipe.is_hermitian:
         is_known |= located(first, columns, rows) >= 0
-    return is_known if structure.matched is not None else is_known | (rows == columns)
+    return is_known if structure.recipe.matching else is_known | (rows == columns)
+
+
+def scales_by_entry(source: Source, frame: Frame) -> Array | None:
+    """What each of A's entries is multiplied by, where they lie."""
+    if frame.scales is None:
+        return None
+    r, c = (like(source.indices, side) for side in frame.scales)
+    return taken(r, rows_of(source)) * taken(c, source.indices)
+
+
+class Packing(NamedTuple):
+    """Where the factors' values go if a kernel writes them for the plans: L's, and then U's."""
+
+    slots: list[Array]  # For each entry, its offset among the plan's values.
+    sizes: list[int]  # How many values the plan has.
 
 
 class FactorMap(NamedTuple):
-    """Where the entries of one sorted CSR pattern go in the factors of a structure.
+    """All that the numeric step needs for matrices of one sorted CSR pattern, but their values."""
 
-    See ``kernels.cpu.incomplete`` for ``sources`` and ``window``.
-    """
-
+    recipe: Recipe
+    frame: Frame
+    backend: Backend  # The one that factorises. The arrays below lie in its memory.
     lower: Sparsity
     upper: Sparsity
-    rows: HostArray | None  # This and the next are the structure's.
-    order: HostArray | None
+    flip: Array | None  # This and the next are as in a ``Task``.
     sources: tuple[Array, Array]
-    flip: Array | None  # If U is the transpose of L: for each of its entries, the offset in L.
-    # The next four are offsets in A.
-    outside: Array  # The entries that count and have no place, so must be zero.
+    # The next four are offsets of A's entries.
+    outside: Array  # Those that count and have no place in the factors, so must be zero.
     unmatched: Array  # Those of a Hermitian A above the diagonal that have none below.
-    probe: Array  # If one triangle is read: perhaps one of its entries off the diagonal.
-    dropped: Array  # Those that have no place, and may be nonzero all the same.
-    scales: Array | None  # What each entry is multiplied by.
-    ones: HostArray | None  # What a vector of ones then becomes, in the factors' order.
-    window: int = 0  # For the host's kernels.
-    schedule: Schedule | None = None  # For a GPU's.
+    dropped: Array  # Those that ``drop`` gave no place, and that may be nonzero all the same.
+    witness: Array  # If one triangle is read: perhaps one of its entries off the diagonal.
+    scales: Array | None  # From ``scales_by_entry``.
+    # The last two follow from the plans, which add them.
+    schedule: Any = None
+    packing: Packing | None = None
 
     @classmethod
     def of(
-        cls,
-        source: Source,
-        structure: Structure,
-        recipe: Recipe,
-        transposed: Callable[[], tuple[Sparsity, Array]] | None = None,
+        cls, source: Source, structure: Structure, backend: Backend, transposed: Transposed
     ) -> "FactorMap":
-        """The structure lies where A does. A's values are not read.
-
-        ``transposed`` stands for that method of its L, for a caller that needs the result too.
-        """
-        lower, upper, order, is_fill, *_ = structure
+        """For an A on this back end. ``transposed`` is L's, and is used if there is no U."""
+        recipe, lower, upper, frame, is_fill, _ = structure.moved(backend.fetched)
         xp, nnz, flip = array_module(source.indices), len(source.indices), None
         if upper is None:
-            upper, flip = (transposed or lower.transposed)()
-        below, above = _sources(source, [lower, upper], structure)
+            upper, flip = transposed()
+            upper, flip = upper.moved(backend.fetched), backend.fetched(flip)
+        below, above = _sources(source, [lower, upper], frame)
         skipped = xp.zeros(nnz + 1, bool)  # The last is for ZERO.
         masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
         for sources, mask in zip((below, above), masks, strict=False):
@@ -122,11 +107,9 @@ class FactorMap(NamedTuple):
             for sources in below, above:
                 sources |= -skipped[sources].view(np.int8)
         counts = [xp.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
-        outside = unmatched = probe = dropped = xp.empty(0, np.int64)
+        outside = unmatched = dropped = witness = xp.empty(0, np.int64)
         if structure.pattern:
-            outside = xp.flatnonzero(
-                ~(skipped[:-1] | _is_known(source, structure, flip is not None))
-            )
+            outside = xp.flatnonzero(~(skipped[:-1] | _is_known(source, structure)))
             skipped[below] = skipped[above] = skipped[outside] = True
             dropped = xp.flatnonzero(~skipped[:-1])
         elif counts[0] + counts[1] - counts[2] + xp.count_nonzero(skipped) < nnz:
@@ -136,43 +119,26 @@ class FactorMap(NamedTuple):
             outside = xp.flatnonzero(~skipped[:-1])
         below = below if flip is None else taken(below, flip)
         if recipe.reads_lower is not None and lower.n and int(upper.indptr[1]) > 1:
-            probe = xp.maximum(below[1:2], above[1:2])  # The second entry of U's first row.
-        scales = ones = None
-        if structure.scales:
-            r, c = (like(below, side) for side in structure.scales)
-            scales = taken(r, rows_of(source)) * taken(c, source.indices)
-            ones = 1 / structure.scales[1][slice(None) if order is None else order]
-        offsets = (below, above), flip, outside, unmatched, probe, dropped
-        found = cls(lower, upper, structure.rows, order, *offsets, scales, ones)
-        return found if on_device(below) else found._replace(window=_window(lower, upper))
+            witness = xp.maximum(below[1:2], above[1:2])  # The second entry of U's first row.
+        offsets = flip, (below, above), outside, unmatched, dropped, witness
+        return cls(recipe, frame, backend, lower, upper, *offsets, scales_by_entry(source, frame))
 
-    def _moved(self, move: Callable[[Array], Array]) -> "FactorMap":
+    @property
+    def triangles(self) -> tuple[Sparsity, Sparsity]:
+        return self.lower, self.upper
+
+    def moved(self, move: Callable[[Array], Array]) -> "FactorMap":
         """With all its own arrays moved, but not the structure's."""
+        packing = self.packing
         return self._replace(
             upper=self.upper if self.flip is None else self.upper.moved(move),
-            sources=(move(self.sources[0]), move(self.sources[1])),
             flip=None if self.flip is None else move(self.flip),
+            sources=(move(self.sources[0]), move(self.sources[1])),
             outside=move(self.outside),
             unmatched=move(self.unmatched),
-            probe=move(self.probe),
             dropped=move(self.dropped),
+            witness=move(self.witness),
             scales=None if self.scales is None else move(self.scales),
             schedule=self.schedule and self.schedule.moved(move),
+            packing=packing and packing._replace(slots=[*map(move, packing.slots)]),
         )
-
-    def persistent(self, ops: ArrayOps) -> "FactorMap":
-        return self._moved(ops.persistent)
-
-    def row(self, row: int) -> int:
-        """A row of the factors as a row of A."""
-        return row if self.rows is None else int(self.rows[row])
-
-    def scaled(self, source: Source) -> Source:
-        """The matrix that is factorised, in A's own order and dtype."""
-        data = source.data
-        return source._replace(data=ops_for(data).convert(data, data.dtype, factors=self.scales))
-
-    def first_outside(self, source: Source) -> tuple[int, int]:
-        """The row and column of the first nonzero among ``outside``, for an A that has one."""
-        offsets = to_host(self.outside)
-        return entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0]))

@@ -16,7 +16,7 @@ from .budget import Budget
 _LONG_ROW = 256
 _LONG_LIST, _LONG_RATIO = 64, 8  # A list is long above so many entries, and so many times the mean.
 # Minimum degree may take so many products for each entry and vertex, or these many if that is more.
-WORK_RATIO, WORK_FLOOR = 300, 10**8
+AMD_WORK_RATIO, AMD_WORK_FLOOR = 300, 10**8
 
 
 def _reverse_cuthill_mckee(graph: sp.csr_array, budget: Budget) -> HostArray:
@@ -55,7 +55,7 @@ def _minimum_degree(graph: sp.csr_array, budget: Budget) -> HostArray:
     lists, pool = graph.indices.astype(np.int32), np.empty(2 * graph.nnz + n, np.int32)
     long = max(_LONG_LIST, _LONG_RATIO * graph.nnz // n)
     arguments = long, starts, lists, table, np.empty(n, np.int64), pool
-    most = max(WORK_RATIO * (graph.nnz + n), WORK_FLOOR)
+    most = max(AMD_WORK_RATIO * (graph.nnz + n), AMD_WORK_FLOOR)
     (pivots, *_), _ = budget.run(minimum_degree.eliminate, (0, 0, 0, 0), *arguments, most=most)
     core = np.flatnonzero(table[minimum_degree.WEIGHT])
     core = core[table[minimum_degree.DEGREE, core].argsort(kind="stable")]

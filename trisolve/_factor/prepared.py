@@ -1,9 +1,9 @@
-"""What is done once for a pattern: the matching, the scaling, the order and the factors' positions.
+"""The symbolic step of a recipe that reads A's values: ``matching``, the scaling, and ``drop``.
 
-With ``drop`` those positions follow from the values, so the first factors come with them.
+With ``drop`` the factors' positions follow from their values, so the first factors come with them.
 """
 
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,18 +16,16 @@ from .._types import HostArray
 from . import dropping
 from .budget import Budget, OverBudgetError
 from .equilibration import equilibrate, norms
-from .factorise import Factors, finished, refuse_empty
-from .frame import Sides
+from .factors import Factors, for_dtype
+from .frame import Frame, Sides
 from .matching import match
-from .methods import METHODS, check_finite, hermitian_from, refuse_incurable
 from .orderings import order_of, pattern_of
 from .recipe import Recipe
-from .symbolic import Structure, fill_limit, structure_of, too_much_fill
+from .symbolic import Structure, fill_limit, symbolic, too_much_fill
+from .validation import check_finite, hermitian_from, refuse_empty, refuse_incurable, refuse_unread
 
-
-class First(NamedTuple):
-    structure: Structure
-    factors: Factors | None = None  # None if the numeric step is still to come.
+# A structure, and its factors unless the numeric step is still to come.
+Outcome: TypeAlias = tuple[Structure, Factors[HostArray] | None]
 
 
 def _source_of(matrix: sp.csr_array, like: Source) -> Source:
@@ -42,13 +40,15 @@ class Prepared:
         self, source: Source, recipe: Recipe, budget: Budget, rows: HostArray | None = None
     ) -> None:
         """``rows`` is a matching that was found before; a new one is at the budget's expense."""
-        self._source, self._is_hermitian = source, METHODS[recipe.method].hermitian
+        self._source, self._is_hermitian = source, recipe.is_hermitian
         self.matrix = source._replace(data=source.in_double()).to_scipy()
         self.scales: Sides | None = None
         self._transposed: sp.csr_array | None = None
         self._rows, self._orders = rows, dict[str, HostArray | None]()
         if self._is_hermitian:
             self.diagonal = refuse_incurable(source, recipe)
+            if recipe.reads_lower is not None:
+                refuse_unread(source, recipe.reads_lower)
             self.matrix = hermitian_from(self.matrix, recipe.reads_lower)
             return
         check_finite(self.matrix, None)
@@ -89,56 +89,55 @@ class Prepared:
             self._orders[ordering] = order_of(ordering, pattern, symmetric=True, budget=budget)
         return self._orders[ordering]
 
-    def _framed(self, structure: Structure) -> Structure:
-        rows, order = self._rows, structure.order
-        rows = rows if rows is None or order is None else rows[order]
-        return structure._replace(matched=rows, scales=self.scales)
+    def _frame(self, order: HostArray | None) -> Frame:
+        """That of A, for an order of the matched matrix."""
+        if self._rows is None:
+            return Frame.of(None if order is None else (order, order), self.scales)
+        order = np.arange(len(self._rows), dtype=np.int32) if order is None else order
+        return Frame.of((self._rows[order], order), self.scales)
 
-    def by_level(self, recipe: Recipe, ordering: str | HostArray | None) -> First:
-        matched = _source_of(self.matrix, self._source)
-        return First(self._framed(structure_of(matched, recipe, ordering, hermitian=False)))
+    def by_level(self, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
+        structure = symbolic(_source_of(self.matrix, self._source), recipe, ordering)
+        orders = structure.frame.orders
+        return structure._replace(frame=self._frame(orders[0].order if orders else None))
 
-    def by_size(self, recipe: Recipe, ordering: str | HostArray | None, budget: Budget) -> First:
+    def by_size(self, recipe: Recipe, ordering: str | HostArray | None, budget: Budget) -> Outcome:
         """Raises ``OverBudgetError`` past the budget."""
-        source, given = self._source, self.order(ordering, budget)
+        source, frame = self._source, self._frame(self.order(ordering, budget))
         announce(len(source.indices), "computing %s", recipe.title)
-        order = np.arange(self.matrix.shape[0], dtype=np.int32) if given is None else given
-        rows = order if self._rows is None else self._rows[order]
-        if self.scales is None:
-            found, read = (
-                dropping.cholesky(self.matrix, self.diagonal, order, recipe, budget),
-                self.matrix,
+        read = self.matrix if self._is_hermitian else source
+        if self._is_hermitian:
+            structure, factors = dropping.cholesky(
+                self.matrix, self.diagonal, frame, recipe, budget
             )
         else:
-            matrices, ones = (self.matrix, self._transpose), 1 / self.scales[1][order]
-            found, read = dropping.lu(matrices, order, rows, ones, recipe, budget), source
+            structure, factors = dropping.lu(self.matrix, self._transpose, frame, recipe, budget)
         pattern = read.indptr.copy(), read.indices.copy()
-        structure = self._framed(Structure(found.lower, found.upper, given, pattern=pattern))
-        if recipe.precision is not None:
-            return First(structure)
-        return First(structure, finished(structure.triangles, found.result, source.dtype, rows))
+        structure = structure._replace(pattern=pattern)
+        if not recipe.is_plain_elimination:
+            return structure, None
+        return structure, for_dtype(source.dtype, factors, structure.triangles, frame)
 
 
-def scaled_anew(source: Source, recipe: Recipe, structure: Structure) -> Structure:
-    """The structure with the scales of this matrix on the host, and the matching that it has."""
-    rows, order = structure.matched, structure.order
-    rows = rows if rows is None or order is None else rows[inverted(order)]
-    return structure._replace(scales=Prepared(source, recipe, Budget(), rows).scales)
+def scaled_anew(source: Source, structure: Structure) -> Frame:
+    """The structure's frame with the scales of this matrix on the host, for the same matching."""
+    recipe, orders = structure.recipe, structure.frame.orders
+    rows = orders[0].order[orders[1].rank] if orders and recipe.matching else None
+    return Frame.of(None, Prepared(source, recipe, Budget(), rows).scales)._replace(orders=orders)
 
 
-def first_step(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> First:
-    """For a source on the host, if the recipe ``reads_values``."""
-    if not recipe.reads_values or len(source.indptr) == 1:
-        return First(structure_of(source, recipe, ordering, METHODS[recipe.method].hermitian))
+def symbolic_by_values(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> Outcome:
+    """For a matrix on the host."""
+    if len(source.indptr) == 1:
+        return symbolic(source, recipe, ordering), None
     budget = Budget(fill_limit(len(source.indices), len(source.indptr) - 1))
+    prepared = Prepared(source, recipe, budget)
+    if recipe.drop is None:
+        return prepared.by_level(recipe, ordering), None
     try:
-        prepared = Prepared(source, recipe, budget)
-        if recipe.drop is None:
-            return prepared.by_level(recipe, ordering)
-        first = prepared.by_size(recipe, ordering, budget)
-        is_replaced = first.factors and first.factors.report.replaced
-        if is_replaced and not recipe.matching and not prepared.diagonal.all():
-            match(source, budget)  # It raises if the cause is that A is structurally singular.
+        structure, factors = prepared.by_size(recipe, ordering, budget)
     except OverBudgetError:
         raise too_much_fill(recipe, budget.entries) from None
-    return first
+    if factors and factors.report.replaced and not recipe.matching and not prepared.diagonal.all():
+        match(source, budget)  # It raises if the cause is that A is structurally singular.
+    return structure, factors

@@ -9,8 +9,11 @@ from numpy.typing import DTypeLike
 from .._data.formats import FLOAT64, as_format
 from .._data.options import as_flag
 from .._types import DType
+from .frame import Frame
 
 TINY_PIVOT = 1e-8
+# shift="auto" tries these in turn. Past the last, the factor would be little more than a diagonal.
+AUTO_SHIFTS = (0.0, *(0.001 * 2**doublings for doublings in range(21)))
 # The remedy for a singular A, whatever the recipe.
 REGULARISE = "factorise A + s * scipy.sparse.eye_array(n), for a small s > 0"
 
@@ -24,7 +27,7 @@ class Recipe(NamedTuple):
     precision: DType | None = None  # Of the factorisation; None for double precision.
     drop: float | None = None
     matching: bool = False
-    ordering: str | None = None  # Its name, if it has one. The structure has the order.
+    ordering: str | None = None  # Its name, if it has one. The frame has the order.
 
     @classmethod
     def checked(
@@ -62,6 +65,26 @@ class Recipe(NamedTuple):
         )
 
     @property
+    def is_given(self) -> bool:
+        """Whether the factors came from the user, and not from a matrix."""
+        return self.method not in ("ic", "ilu", "ssor")
+
+    @property
+    def is_hermitian(self) -> bool:
+        """Whether it reads one triangle's pattern, and U is always the adjoint of L."""
+        return self.method == "ic"
+
+    @property
+    def is_plain_elimination(self) -> bool:
+        """Whether the factors are what a back end's ``factorise`` writes, with no step after it."""
+        return self.method != "ssor" and self.precision is None
+
+    @property
+    def shifts(self) -> tuple[float, ...]:
+        """Those to try, in turn."""
+        return AUTO_SHIFTS if isinstance(self.parameter, str) else (self.parameter,)
+
+    @property
     def reads_values(self) -> bool:
         """Whether the structure depends on the first matrix's values, which the host then reads."""
         return self.drop is not None or self.matching
@@ -93,7 +116,7 @@ class Recipe(NamedTuple):
             return "SSOR"
         return f"{self.method.upper()}({self.fill if self.drop is None else f'drop={self.drop:g}'})"
 
-    def call(self, is_ordered: bool = False, **options: object) -> str:
+    def call(self, frame: Frame | None = None, **options: object) -> str:
         """The call that builds it, with the keywords that do not have their defaults."""
         keywords = {
             "fill": self.fill or None,
@@ -107,7 +130,10 @@ class Recipe(NamedTuple):
             "factor_precision": None if self.precision is None else self.precision.name,
         } | options
         given = [f"{key}={value!r}" for key, value in keywords.items() if value is not None]
-        given += ["ordering=M.perm_c.argsort()"] * (is_ordered and not self.ordering)
+        if frame and frame.orders and not self.ordering:  # A matching alone moves no column.
+            order = frame.orders[1].order
+            if not self.matching or (order != np.arange(len(order))).any():
+                given.append("ordering=M.perm_c.argsort()")
         return f"{self.method}({', '.join(['A', *given])})"
 
 

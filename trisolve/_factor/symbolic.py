@@ -4,6 +4,7 @@ Finding an order or fill runs on the host. The rest runs where A lies.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,13 @@ import scipy.sparse as sp
 
 from .._backends.cpu.pauses import resumed
 from .._data.arrays import array_module, grown, like, on_device, packed
-from .._data.indexing import inverted
 from .._data.positions import Positions, cut_positions, sorted_positions
 from .._data.progress import announce
 from .._data.sparsity import Sparsity, rows_of
 from .._data.triangle import cut_triangle
 from .._solve.reading import Source
 from .._types import Array, HostArray
-from ..kernels.cpu import symbolic
+from ..kernels.cpu import symbolic as kernels
 from ..kernels.cpu.pauses import NEEDS_ROOM, TOO_FULL
 from .faults import Cause, FactorError
 from .frame import Frame, Sides
@@ -43,46 +43,35 @@ def too_much_fill(recipe: Recipe, limit: int) -> FactorError:
 
 
 class Structure(NamedTuple):
-    """The positions of the factors of (diag(r) A diag(c))[rows][:, order], for scales (r, c)."""
+    """What the symbolic step finds: all that a recipe's factors are, but for their values."""
 
+    recipe: Recipe
     lower: Sparsity
     upper: Sparsity | None  # None for the transpose of L; in SSOR, for one that is not known.
-    order: HostArray | None
+    frame: Frame = Frame()
     is_fill: tuple[Array, ...] = ()  # For each factor's entries; empty where there is no fill.
-    matched: HostArray | None = None  # The order of the rows, if it is not that of the columns.
-    scales: Sides | None = None
     pattern: Sides | None = None  # With ``drop``: the indptr and indices of the first A.
-
-    @property
-    def rows(self) -> HostArray | None:
-        return self.order if self.matched is None else self.matched
-
-    @property
-    def frame(self) -> Frame:
-        if self.rows is None:
-            return Frame.of(None, self.scales)
-        order = np.arange(self.lower.n, dtype=np.int32) if self.order is None else self.order
-        rank = inverted(order)
-        return Frame.of(
-            (rank if self.matched is None else inverted(self.matched), rank), self.scales
-        )
 
     @property
     def triangles(self) -> list[Sparsity]:
         return [self.lower, self.upper] if self.upper else [self.lower]
 
     def moved(self, move: Callable[[Array], Array]) -> "Structure":
-        """The same in another memory. The orders, scales and pattern stay on the host."""
+        """The same in another memory. The frame and the pattern stay on the host."""
         upper, is_fill = self.upper and self.upper.moved(move), tuple(map(move, self.is_fill))
         return self._replace(lower=self.lower.moved(move), upper=upper, is_fill=is_fill)
 
 
-def graph_of(matrix: Source | sp.csr_array, order: HostArray | None) -> tuple[HostArray, ...]:
-    """What the symbolic kernels take: the index arrays of CSR, an order and its inverse."""
-    if order is None:
-        order = rank = np.arange(len(matrix.indptr) - 1, dtype=np.int32)
+def _frame_of(order: HostArray | None) -> Frame:
+    return Frame() if order is None else Frame.of((order, order))
+
+
+def graph_of(matrix: Source | sp.csr_array, frame: Frame) -> tuple[HostArray, ...]:
+    """What the symbolic kernels take: CSR's index arrays, the rows' order, the columns' rank."""
+    if frame.orders:
+        order, rank = frame.orders[0].order, frame.orders[1].rank
     else:
-        rank = inverted(order)
+        order = rank = np.arange(len(matrix.indptr) - 1, dtype=np.int32)
     return *(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices)), order, rank
 
 
@@ -93,13 +82,13 @@ def _levels_up_to(
     n, room = len(below), (1 + min(fill, 3)) * len(graph[1]) + 2 * len(below) + 1
     starts, key_starts = np.zeros((2, n + 1), np.int64)
     columns, is_fill, keys = (np.empty(room, dtype) for dtype in (np.int32, bool, np.int64))
-    work = np.full(n, symbolic.ABSENT, np.int32), np.empty(n + 1, np.int64), below
+    work = np.full(n, kernels.ABSENT, np.int32), np.empty(n + 1, np.int64), below
     row, why = 0, NEEDS_ROOM
     while why == NEEDS_ROOM:
         columns, is_fill = (grown(array, starts[row], n) for array in (columns, is_fill))
         keys = grown(keys, key_starts[row], n)
         pattern, pivots = (starts, columns, is_fill), (key_starts, keys)
-        row, why, _ = resumed(symbolic.add_fill, row, graph, fill, limit, pattern, pivots, work)
+        row, why, _ = resumed(kernels.add_fill, row, graph, fill, limit, pattern, pivots, work)
     if why == TOO_FULL:
         return None
     size = starts[-1]
@@ -107,17 +96,17 @@ def _levels_up_to(
     return sp.csr_array((is_fill[:size], columns[:size], starts), shape=(n, n))
 
 
-def _filled(transpose: sp.csr_array, order: HostArray | None, recipe: Recipe) -> sp.csr_array:
+def _filled(transpose: sp.csr_array, frame: Frame, recipe: Recipe) -> sp.csr_array:
     """Sorted CSR of L + U whose values say which entries are fill, from A's transpose.
 
     Entries of level l meet each other from level 2 l + 1 on, and where there are too many of them,
     that takes far longer than finding them. So such lower levels are tried first.
     """
-    n, graph, fill = transpose.shape[0], graph_of(transpose, order), recipe.fill
+    n, graph, fill = transpose.shape[0], graph_of(transpose, frame), recipe.fill
     limit, below = fill_limit(transpose.nnz, n), np.zeros(n, int)
     if fill:
         announce(transpose.nnz, "finding the fill up to level %d", fill)
-        symbolic.count_below(graph, below)
+        kernels.count_below(graph, below)
     levels, size = [min(fill, n)], -1
     while levels[0] > 2:
         levels.insert(0, (levels[0] - 1) // 2)
@@ -136,51 +125,52 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
     return (pattern := half.to_scipy(copy=False)) + pattern.T
 
 
-def _on_gpu(source: Source, recipe: Recipe, order: HostArray | None, hermitian: bool) -> Structure:
+def _on_gpu(source: Source, recipe: Recipe, frame: Frame) -> Structure:
     """The structure without fill."""
     xp, rows, columns = array_module(source.indices), rows_of(source), source.indices
-    matrix = Positions(source.indptr, columns, rows)
-    if order is not None or recipe.reads_lower is False:
+    matrix, hermitian = Positions(source.indptr, columns, rows), recipe.is_hermitian
+    if frame.orders or recipe.reads_lower is False:
         if hermitian:
             read = xp.flatnonzero(
                 rows <= columns if recipe.reads_lower is False else rows >= columns
             )
             rows, columns = rows[read], columns[read]
-        if order is not None:
-            rank = like(rows, inverted(order))
+        if frame.orders:
+            rank = like(rows, frame.orders[0].rank)
             rows, columns = rank[rows], rank[columns]
         if hermitian:
             rows, columns = xp.maximum(rows, columns), xp.minimum(rows, columns)
         matrix = sorted_positions(rows, columns, len(source.indptr) - 1)[0]
     upper = None if hermitian else cut_positions(matrix, False)[0]
-    return Structure(cut_positions(matrix, True)[0], upper, order)
+    return Structure(recipe, cut_positions(matrix, True)[0], upper, frame)
 
 
-def structure_of(
-    source: Source, recipe: Recipe, ordering: str | HostArray | None, hermitian: bool
-) -> Structure:
-    """The structure, where A lies. A ``hermitian`` method has the triangle that it reads."""
+def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
+    """The structure that follows from A's positions alone, where A lies."""
+    hermitian = recipe.is_hermitian
     if on_device(source.indices) and not recipe.fill:
         if isinstance(ordering, str):
             pattern = pattern_of(source)
             pattern = _mirrored(pattern, recipe) if hermitian else pattern
             ordering = order_of(ordering, pattern, hermitian)
-        return _on_gpu(source, recipe, ordering, hermitian)
+        return _on_gpu(source, recipe, _frame_of(ordering))
     pattern, plain = pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
         pattern = _mirrored(pattern, recipe)
-    order = order_of(ordering, pattern, hermitian)
+    frame = _frame_of(order_of(ordering, pattern, hermitian))
     if not plain:
-        pattern = _filled(pattern if hermitian else pattern.T.tocsr(), order, recipe)
+        pattern = _filled(pattern if hermitian else pattern.T.tocsr(), frame, recipe)
     sides = [True] if hermitian else [True, False]
     parts = [cut_triangle(pattern, lower, pattern.dtype)[0] for lower in sides]
     is_fill = tuple(part.data for part in parts) if recipe.fill else ()
-    found = Structure(parts[0].sparsity, None if hermitian else parts[1].sparsity, order, is_fill)
-    return found.moved(lambda array: like(source.indices, array))
+    upper = None if hermitian else parts[1].sparsity
+    found = Structure(recipe, parts[0].sparsity, upper, frame, is_fill)
+    return found.moved(partial(like, source.indices))
 
 
 def with_upper_of(source: Source, structure: Structure) -> Structure:
-    """The structure with a U that has room for the mirror of L, and for this matrix."""
-    own = structure_of(source, Recipe("ssor"), structure.order, hermitian=False).triangles[1]
+    """The structure with a U that has room for the mirror of L, and for this matrix on the host."""
+    orders = structure.frame.orders
+    own = symbolic(source, structure.recipe, orders and orders[0].order).triangles[1]
     upper, lower = (part.to_scipy(np.ones(part.nnz, bool)) for part in (own, structure.lower))
     return structure._replace(upper=Sparsity.of(upper + lower.T.tocsr(), lower=False, copy=False))

@@ -9,10 +9,9 @@ from numpy.linalg import LinAlgError
 from .._backends.choose import backend_at
 from .._data.formats import FLOAT64
 from .._data.options import Options
-from .._factor.factorise import refuse_empty, source_of
 from .._factor.faults import Cause, FactorError
-from .._factor.methods import check_finite, hermitian_from
 from .._factor.recipe import REGULARISE, Recipe
+from .._factor.validation import check_finite, hermitian_from, refuse_empty, source_of
 from .._types import Matrix
 
 _PIVOTING = "from_superlu(splu(A)), which pivots and takes CSC in float32 or wider"

@@ -7,7 +7,8 @@ Without A, only the mistakes that the factors themselves betray can be refused.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,14 +17,13 @@ from numpy.linalg import LinAlgError
 from .._backends.choose import ops_for
 from .._data.arrays import to_host
 from .._data.formats import component, limits
-from .._data.indexing import inverted
 from .._data.maps import EntryMap
 from .._data.noise import with_random_signs
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix, canonical
-from .._factor.factorise import Factors
-from .._factor.frame import Frame, Sides
+from .._factor.factors import Factors, pivots_of
+from .._factor.frame import Frame
 from .._types import Array, ArrayLike, HostArray, Matrix
 
 _INCOMPLETE = 0.25  # The share of A's entries that dropping may miss, in the mean of the rows.
@@ -32,6 +32,8 @@ _CANCELS = 0.02  # The share of the rows in which complete factors may lack an e
 _BETTER = 10  # A convention that fits so many times better is the one that was used.
 _SPREAD_ROWS, _WORST_ROWS = 240, 16  # Those that are compared.
 _FEW = 8  # The pivots that are fetched first.
+
+Side = TypeVar("Side")
 
 
 class Arguments(NamedTuple):
@@ -48,8 +50,7 @@ def _roundoff(array: Array) -> float:
 
 
 def _pivots(factor: Triangle, count: int | None = None) -> HostArray:
-    entries = EntryMap(factor.sparsity.diagonal_offsets[:count])
-    return to_host(ops_for(factor.data).gather(factor.data, entries, factor.data.dtype))
+    return to_host(pivots_of(factor.sparsity, factor.data)[:count])
 
 
 def _is_diagonal(factor: Triangle) -> bool:
@@ -61,7 +62,7 @@ def _is_diagonal(factor: Triangle) -> bool:
     return not ops.has_nonzero(ops.gather(factor.data, offsets, factor.data.dtype))
 
 
-def refuse_likely_mistakes(factors: Factors, diagonal: HostArray | None) -> None:
+def refuse_likely_mistakes(factors: Factors[Triangle], diagonal: HostArray | None) -> None:
     """For L and U before D is multiplied into them."""
     lower, upper, *_ = factors
     if diagonal is None:
@@ -89,19 +90,19 @@ def refuse_likely_mistakes(factors: Factors, diagonal: HostArray | None) -> None
         )
 
 
-def _in_scipy(factors: Factors) -> tuple[sp.csr_array, sp.sparray]:
+def _in_scipy(factors: Factors[Triangle]) -> tuple[sp.csr_array, sp.sparray]:
     lower = factors.lower.to_scipy(copy=False)
     return lower, factors.upper.to_scipy(copy=False) if factors.upper else lower.T.conj(copy=False)
 
 
 def _framed(A: sp.csr_array, frame: Frame, rows: HostArray) -> sp.csr_array:
     """These rows of the matrix that the factors stand for."""
-    rows = inverted(frame.orders[0])[rows] if frame.orders else rows
+    rows = frame.orders[0].order[rows] if frame.orders else rows
     part = A[rows]
     data, columns = part.data, part.indices
     if frame.scales:
         data = data * frame.scales[0][rows][rows_of(part)] * frame.scales[1][columns]
-    columns = frame.orders[1][columns] if frame.orders else columns
+    columns = frame.orders[1].rank[columns] if frame.orders else columns
     return sp.csr_array((data, columns, part.indptr), shape=part.shape)
 
 
@@ -123,7 +124,7 @@ def _sums(matrix: sp.csr_array, where: sp.csr_array) -> HostArray:
 class _Product:
     """Some rows of L U. The factors are complete if it has no entry where they store none."""
 
-    def __init__(self, factors: Factors, rows: HostArray, exact: float) -> None:
+    def __init__(self, factors: Factors[Triangle], rows: HostArray, exact: float) -> None:
         L, U = _in_scipy(factors)
         self._product, self._diagonal = L[rows] @ U, sp.eye_array(L.shape[0], format="csr")[rows]
         self._stored = ((L[rows] != 0) + (sp.csr_array(U)[rows] != 0)) > self._diagonal
@@ -146,8 +147,8 @@ class _Product:
 
 
 def _other_sides(
-    sides: Sides | None, change: Callable[[HostArray], HostArray], advice: str, names: str
-) -> Iterator[tuple[Sides | None, str]]:
+    sides: tuple[Side, Side] | None, change: Callable[[Side], Side], advice: str, names: str
+) -> Iterator[tuple[tuple[Side, Side] | None, str]]:
     """The sides as they are, and with both or either changed; each with its advice."""
     yield sides, ""
     if sides:
@@ -161,7 +162,7 @@ def _other_frames(frame: Frame) -> Iterator[tuple[Frame, list[str]]]:
     orders = "the inverse permutation, by numpy.argsort, for the {} in perm", "rows columns"
     scales = "the reciprocal of {} in equilibration", "r c"
     for (order, first), (scale, second) in product(
-        _other_sides(frame.orders, inverted, *orders),
+        _other_sides(frame.orders, attrgetter("inverse"), *orders),
         _other_sides(frame.scales, np.reciprocal, *scales),
     ):
         yield Frame(order, scale), [first, second]
@@ -183,7 +184,7 @@ def _other_arguments(given: Arguments) -> Iterator[tuple[Arguments, str]]:
 
 
 def _rows_to_compare(
-    A: sp.csr_array, factors: Factors, frame: Frame, exact: float
+    A: sp.csr_array, factors: Factors[Triangle], frame: Frame, exact: float
 ) -> HostArray | None:
     """Rows from all over, and those that one product shows to be worst; None if all are exact."""
     (L, U), n = _in_scipy(factors), A.shape[0]
@@ -198,10 +199,10 @@ def _rows_to_compare(
 @np.errstate(all="ignore")
 def check_against(
     A: ArrayLike,
-    factors: Factors,
+    factors: Factors[Triangle],
     frame: Frame,
     given: Arguments,
-    read: Callable[[Arguments], Factors],
+    read: Callable[[Arguments], Factors[Triangle]],
 ) -> None:
     """Raise unless the factors are A's. ``read`` makes factors on the host from other arguments."""
     matrix, n = as_matrix(A), factors.lower.n

@@ -16,15 +16,15 @@ from .._data.options import Options, as_flag
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix
-from .._factor.factorise import Factors
+from .._factor.factors import Factors, pivots_of
 from .._factor.frame import Frame
-from .._factor.recipe import Recipe
 from .._solve.reading import read_triangle
 from .._types import Array, ArrayLike, DType, HostArray
-from .contents import Contents
+from .build import from_triangles
 from .conventions import Arguments, check_against, refuse_likely_mistakes
 from .operator import Preconditioner
 from .parts import as_diagonal, as_orders, as_scales, shape_of
+from .update import Update
 
 
 def _in_dtype(triangle: Triangle, dtype: DType) -> Triangle:
@@ -34,7 +34,7 @@ def _in_dtype(triangle: Triangle, dtype: DType) -> Triangle:
 
 def read_factors(
     L: ArrayLike, U: ArrayLike | None, backend: Backend, units: tuple[bool, bool] = (False, False)
-) -> Factors:
+) -> Factors[Triangle]:
     """A user's factors, in one dtype. ``units`` says of each whether its diagonal is ones."""
     named = {"L": L} if U is None else {"L": L, "U": U}
     given = [
@@ -46,7 +46,8 @@ def read_factors(
             f"L has {given[0].n} rows and U has {given[-1].n}; pass factors of one matrix"
         )
     dtype = promote(given[0].data.dtype, given[-1].data.dtype)
-    return Factors(_in_dtype(given[0], dtype), None if U is None else _in_dtype(given[1], dtype))
+    factors = Factors(given[0], None if U is None else given[1])
+    return factors.each(lambda triangle: _in_dtype(triangle, dtype))
 
 
 def _adjoint(lower: Triangle) -> Triangle:
@@ -56,13 +57,13 @@ def _adjoint(lower: Triangle) -> Triangle:
     return Triangle(sparsity, data, lower.dtype)
 
 
-def _times(factor: Triangle, diagonal: HostArray, groups: Array, dtype: DType) -> Triangle:
+def _multiplied(factor: Triangle, diagonal: HostArray, groups: Array, dtype: DType) -> Triangle:
     """The factor with each entry e times diagonal[groups[e]], computed in double precision."""
     ops, wide = ops_for(factor.data), promote(factor.data.dtype, FLOAT64)
     with np.errstate(all="ignore"):
         data = ops.packed(factor.data, wide) * taken(like(groups, diagonal), groups)
     data = ops.convert(data, dtype)
-    pivots = ops.gather(data, EntryMap(factor.sparsity.diagonal_offsets), dtype)
+    pivots = pivots_of(factor.sparsity, data)
     normal = float(limits(dtype).smallest_normal), np.inf
     suspect = ops.has_zero(pivots) or ops.exceeds(pivots, *normal) or ops.has_nonfinite(data)
     if suspect and np.isfinite(diagonal).all() and not ops.has_nonfinite(factor.data):
@@ -73,18 +74,22 @@ def _times(factor: Triangle, diagonal: HostArray, groups: Array, dtype: DType) -
     return Triangle(factor.sparsity, data, dtype)
 
 
-def _with_diagonal(factors: Factors, diagonal: HostArray) -> Factors:
+def _with_diagonal(factors: Factors[Triangle], diagonal: HostArray) -> Factors[Triangle]:
     """Two factors for L D U, so that D costs no pass. A definite L D L^H keeps its symmetry."""
     lower, upper, *_ = factors
     dtype = promote(lower.dtype, diagonal.dtype)
     diagonal = diagonal.astype(promote(diagonal.dtype, FLOAT64))
     if upper is None and (diagonal.real > 0).all() and not diagonal.imag.any():
-        return Factors(_times(lower, np.sqrt(diagonal.real), lower.sparsity.indices, dtype), None)
+        return Factors(
+            _multiplied(lower, np.sqrt(diagonal.real), lower.sparsity.indices, dtype), None
+        )
     upper = upper or _adjoint(lower)
-    return Factors(_in_dtype(lower, dtype), _times(upper, diagonal, rows_of(upper.sparsity), dtype))
+    return Factors(
+        _in_dtype(lower, dtype), _multiplied(upper, diagonal, rows_of(upper.sparsity), dtype)
+    )
 
 
-def _factors(given: Arguments, backend: Backend, is_checked: bool = True) -> Factors:
+def _factors(given: Arguments, backend: Backend, is_checked: bool = True) -> Factors[Triangle]:
     """The factors that the arguments stand for. ``is_checked`` says that A will judge them."""
     L, U, D, unit = given
     factors = read_factors(L, U, backend, (unit, unit and D is not None))
@@ -162,12 +167,12 @@ def from_factors(
             "diagonal of L D L^H as D="
         )
 
-    def build(backend: Backend) -> Preconditioner:
+    def build(backend: Backend) -> Update:
         factors = _factors(given := Arguments(L, U, D, unit), backend, A is not None)
         n = factors.lower.n
         frame = Frame.of(as_orders(perm, n), as_scales(equilibration, n))
         if A is not None:
             check_against(A, factors, frame, given, partial(_factors, backend=backend_at(None)))
-        return Preconditioner(Contents(factors, Recipe("from_factors"), frame), options, backend)
+        return from_triangles(factors, "from_factors", frame, options, backend)
 
-    return set_up(backend_for(options, L), build)
+    return Preconditioner(set_up(backend_for(options, L), build))

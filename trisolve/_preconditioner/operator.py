@@ -1,34 +1,29 @@
 """``Preconditioner``: two triangular solves inside a frame."""
 
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from .._backends.base import Backend
 from .._backends.choose import backend_for, set_up
-from .._data.arrays import on_device
+from .._data.arrays import on_device, to_host
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
 from .._data.validation import as_matrix
-from .._factor.factorise import Factors
 from .._factor.faults import FactorError
-from .._factor.frame import Frame
-from .._factor.methods import METHODS
 from .._factor.symbolic import Structure
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
-from .._solve.reading import Source
 from .._solve.stages import Stage, Substitute
 from .._types import ArrayLike, HostArray, Matrix
 from .advice import explained
-from .contents import Contents, dump, load
+from .build import from_lower, from_structure
+from .framing import Around, permutes, stages_around
 from .halves import Half
-from .stability import refuse_unstable
-from .update import LoadedFactors, Refactoriser
-
-Around: TypeAlias = tuple[list[Stage], list[Stage]]  # The stages before the solves, and after.
+from .stability import Gauge, refuse_unstable
+from .stored import dump, load
+from .update import Update
 
 
 class Preconditioner(Inverse):
@@ -56,36 +51,33 @@ class Preconditioner(Inverse):
 
     __module__ = "trisolve._preconditioner"  # The name that pickles hold.
 
-    def __init__(
-        self,
-        contents: Contents,
-        options: Options,
-        backend: Backend,
-        shared: Refactoriser | None = None,
-        source: Source | None = None,
-    ) -> None:
-        """Call it inside ``backend.active()``. ``shared`` is for a builder that has made it.
+    def __init__(self, update: Update, previous: "Preconditioner | None" = None) -> None:
+        """``previous`` is the one whose ``with_values`` was called. Unstable factors raise."""
+        self._updater, self._factors, source, pivots = update
+        structure, plans, (lower, upper, _) = (
+            self._updater.structure,
+            self._updater.plans,
+            self._factors,
+        )
+        self._frame, self._recipe = structure.frame, structure.recipe
+        with plans.backend.active():
+            if previous and previous._frame is self._frame:
+                self._around: Around = previous._around
+            else:
+                self._around = stages_around(self._frame, plans.backend, plans.is_folded)
+            second = Substitute(upper) if upper else Substitute(lower).flipped(True, True)
+            stages = [*self._around[0], Substitute(lower), second, *self._around[1]]
+            super().__init__(lower.dtype, stages, lower)
+            if source and self._recipe.may_be_unstable and self._n:
+                gauge = self._updater.gauge if previous else Gauge(keeps=False)
+                self._judge(gauge.estimate(self.solve, source, structure, pivots))
 
-        With the ``source`` of an incomplete LU or of SSOR, it estimates the instability.
-        """
-        factors, recipe, frame, structure = contents
-        if shared is None:
-            upper = factors.upper.sparsity if factors.upper else None
-            structure = structure or Structure(factors.lower.sparsity, upper, None)
-            shared = Refactoriser.of(recipe, structure, frame.folded_order(backend), backend)
-        around = frame.stages(backend, shared.is_folded)
-        loaded, probe = shared.load(factors, options, is_first=True, probed=source)
-        self._set_up(loaded, shared, frame, around)
-        if probe:
-            self._set_instability(probe.instability(self.solve))
-
-    def _set_up(
-        self, loaded: LoadedFactors, shared: Refactoriser, frame: Frame, around: Around
-    ) -> None:
-        lower, *upper = loaded.values
-        second = Substitute(upper[0]) if upper else Substitute(lower).flipped(True, True)
-        super().__init__(lower.dtype, [*around[0], Substitute(lower), second, *around[1]], lower)
-        self._loaded, self._shared, self._frame, self._around = loaded, shared, frame, around
+    def _judge(self, instability: float) -> None:
+        """Only an incomplete LU reports the figure."""
+        refuse_unstable(instability, self.dtype, self._recipe)
+        if self._recipe.method == "ilu":
+            report = self._factors.report._replace(instability=instability)
+            self._factors = self._factors._replace(report=report)
 
     @property
     def L(self) -> sp.csr_array:
@@ -93,30 +85,30 @@ class Preconditioner(Inverse):
 
     @property
     def U(self) -> sp.csr_array:
-        last = self._loaded.values[-1].triangle.to_scipy()
-        return self._frame.unscaled(last if self._loaded.values[1:] else last.conj().T.tocsr(), 1)
+        last = self._factors.parts[-1].triangle.to_scipy()
+        return self._frame.unscaled(last if self._factors.upper else last.conj().T.tocsr(), 1)
 
     @property
     def perm_r(self) -> HostArray | None:
-        return self._frame.orders[0].copy() if self._frame.orders else None
+        return self._frame.orders[0].rank.copy() if self._frame.orders else None
 
     @property
     def perm_c(self) -> HostArray | None:
-        return self._frame.orders[1].copy() if self._frame.orders else None
+        return self._frame.orders[1].rank.copy() if self._frame.orders else None
 
     @property
     def shift(self) -> float | None:
-        return self._loaded.report.shift
+        return self._factors.report.shift
 
     @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: the recipe, instability, bytes, and each factor's own. Keys may change."""
-        recipe, report, call = self._shared.recipe, self._loaded.report, None
-        if recipe.method in METHODS:
+        recipe, report, call = self._recipe, self._factors.report, None
+        if not recipe.is_given:
             stored, usual = pickling.dump_options(self._values), {"scale": True, "device": "cpu"}
             options = {key: value for key, value in stored.items() if value != usual.get(key)}
-            call = f"trisolve.{recipe.call(self._shared.structure.order is not None, **options)}"
-        parts = {"LU"[side]: values.info for side, values in enumerate(self._loaded.values)}
+            call = f"trisolve.{recipe.call(self._frame, **options)}"
+        parts = {"LU"[side]: values.info for side, values in enumerate(self._factors.parts)}
         on_gpu = self._backend.name != "cpu"
         frame = sum(a.nbytes for a in arrays_in(self._around) if on_device(a) == on_gpu)
         return {
@@ -150,11 +142,11 @@ class Preconditioner(Inverse):
         (array([3., 2.]), array([1., 1.]))
         """
         cut, into, back = len(self._around[0]) + 1, list[Stage](), list[Stage]()
-        if self._shared.is_folded:  # Its solves leave their vector in A's order, not in L's.
+        if self._updater.plans.is_folded:  # They leave their vector in A's order, not in L's.
             with self._backend.active():
-                into, back = self._frame.permutes(self._backend)
+                into, back = permutes(self._frame, self._backend)
         first = Half(self, 0, [*self._stages[:cut], *into])
-        if len(self._loaded.values) == 1 and self._frame.is_symmetric:
+        if not self._factors.upper and self._frame.is_symmetric:
             return first, first.H
         return first, Half(self, 1, [*back, *self._stages[cut:]])
 
@@ -174,50 +166,41 @@ class Preconditioner(Inverse):
         numpy.linalg.LinAlgError
             If the new factors break down, or are too unstable to use. This one stays usable.
         """
-        if (method := self._shared.recipe.method) not in METHODS:
+        if self._recipe.is_given:
             raise TypeError(
-                f"this preconditioner was not built from a matrix; call {method} with new factors"
+                "this preconditioner was not built from a matrix; "
+                f"call {self._recipe.method} with new factors"
             )
         A, options = as_matrix(A), self._values.options
         try:
             try:
-                return self._with_values(A)
+                return Preconditioner(self._update(A), self)
             except FactorError as error:
-                raise explained(error, A, self._shared.recipe, options, is_update=True) from None
+                raise explained(error, A, self._recipe, options, is_update=True) from None
         except (LinAlgError, OverflowError) as error:
             say_options_are_kept(error)
             raise
 
-    def _with_values(self, A: Matrix) -> "Preconditioner":
+    def _update(self, A: Matrix) -> Update:
+        if self._recipe.method == "ssor" and not self._updater.structure.upper:
+            structure, options = self._structure_on_host(), self._values.options
+            return set_up(self._backend, partial(from_lower, A, structure, options))
         with self._backend.active():
-            loaded, shared, source = self._shared.factorise(A, self._values.options)
-            new, frame, around = type(self).__new__(type(self)), self._frame, self._around
-            if shared.structure.scales is not self._shared.structure.scales:
-                frame = shared.structure.frame
-                around = frame.stages(self._backend, shared.is_folded)
-            new._set_up(loaded, shared, frame, around)
-            if shared.recipe.may_be_unstable and self._n:
-                new._set_instability(shared.gauge.estimate(new.solve, source, loaded.values[-1]))
-        return new
+            return self._updater.update(A)
 
-    def _set_instability(self, found: float) -> None:
-        """The last step in making an incomplete LU or SSOR. Only the former reports the figure."""
-        recipe, report = self._shared.recipe, self._loaded.report
-        refuse_unstable(found, self.dtype, recipe)
-        if recipe.method == "ilu":
-            self._loaded = self._loaded._replace(report=report._replace(instability=found))
+    def _structure_on_host(self) -> Structure:
+        if not on_device((structure := self._updater.structure).lower.indices):
+            return structure
+        with self._backend.active(), self._backend.setup_stream():
+            return structure.moved(to_host)
 
     def __getstate__(self) -> dict[str, Any]:
-        factors = [own.triangle for own in self._loaded.values]
-        contents = Contents(
-            Factors(factors[0], factors[1] if factors[1:] else None, self._loaded.report),
-            self._shared.recipe,
-            self._frame,
-            self._shared.structure_on_host(),
-        )
-        return dump(contents) | {"options": pickling.dump_options(self._values)}
+        factors = self._factors.each(lambda values: values.triangle)
+        options = pickling.dump_options(self._values)
+        return dump(self._structure_on_host(), factors) | {"options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)
         options = Options.checked(**state["options"])
-        set_up(backend_for(options), partial(Preconditioner.__init__, self, load(state), options))
+        build = partial(from_structure, *load(state), None, options)
+        Preconditioner.__init__(self, set_up(backend_for(options), build))

@@ -11,7 +11,6 @@ from numpy.linalg import LinAlgError
 
 from .._data.arrays import to_host
 from .._data.formats import numeric
-from .._data.indexing import inverted
 from .._data.sparsity import entry_at, rows_of
 from .._data.validation import as_matrix, as_permutation, canonical, is_sparse, working_dtype
 from .._data.vectors import as_array
@@ -43,7 +42,7 @@ def _sides(
     return rows, columns
 
 
-def _rank(order: ArrayLike, name: str, n: int) -> HostArray:
+def _order(order: ArrayLike, name: str, n: int) -> HostArray:
     if (shape := shape_of(order)) == (n, n) or is_sparse(order):
         raise ValueError(
             f"{name} is a matrix of shape {shape}; pass an array of indices, or a tuple (rows, "
@@ -54,12 +53,12 @@ def _rank(order: ArrayLike, name: str, n: int) -> HostArray:
         "pass the array for which the factors are those of A[perm][:, perm], "
         "or a tuple (rows, columns)"
     )
-    return inverted(as_permutation(order, n, name, remedy))
+    return as_permutation(order, n, name, remedy)
 
 
 def as_orders(perm: ArrayLike | None, n: int) -> Sides | None:
-    """``Frame.orders``, from the argument ``perm``."""
-    return None if perm is None else _sides(perm, "perm", n, _rank, np.arange(n, dtype=np.int32))
+    """The rows and the columns, from the argument ``perm``."""
+    return None if perm is None else _sides(perm, "perm", n, _order, np.arange(n, dtype=np.int32))
 
 
 def as_scale(given: ArrayLike, name: str, n: int) -> HostArray:

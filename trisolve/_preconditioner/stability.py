@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,27 +10,16 @@ from .._backends.choose import ops_for
 from .._backends.residual import exact_residual
 from .._data.arrays import array_module, like, on_device
 from .._data.formats import FLOAT64, component, promote
-from .._data.indexing import inverted
-from .._data.maps import EntryMap
 from .._data.noise import with_random_signs
 from .._data.validation import working_dtype
 from .._factor.equilibration import units_of
-from .._factor.factorise import Factors
 from .._factor.faults import Cause, FactorError
 from .._factor.recipe import Recipe
 from .._factor.symbolic import Structure
 from .._solve.reading import Source
-from .._solve.values import Values
 from .._types import Array, DType
 
 _SUSPECT = 100
-
-
-def pivots_of(factors: Factors) -> Array:
-    """U's diagonal, in double precision."""
-    upper = factors.triangles[-1]
-    entries = EntryMap(upper.sparsity.diagonal_sources)
-    return ops_for(upper.data).gather(upper.data, entries, promote(upper.data.dtype, FLOAT64))
 
 
 def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) -> Array:
@@ -38,15 +27,18 @@ def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) 
 
     Without a scaling those come from the pivots, since A's own diagonal may be zero or mere noise.
     """
-    if structure.scales:
-        return with_random_signs(like(source.data, structure.scales[1]))
+    orders, scales = structure.frame
+    if scales:
+        return with_random_signs(like(source.data, scales[1]))
     own = like(source.data, pivots())
-    own = own if structure.order is None else own[like(own, inverted(structure.order))]
+    own = ops_for(own).packed(own, promote(own.dtype, FLOAT64))
+    own = own[like(own, orders[1].rank)] if orders else own
     with np.errstate(all="ignore"):
+        own = own * own if structure.recipe.method == "ssor" else own  # Each factor has a root.
         return with_random_signs(units_of(source, own))
 
 
-def _times(source: Source, z: Array) -> Array:
+def _product(source: Source, z: Array) -> Array:
     """A z, in double precision."""
     if not on_device(z):
         return source.to_scipy() @ z
@@ -63,31 +55,12 @@ def size_of(error: Array, probe: Array) -> float:
     return math.inf if math.isnan(found) else found
 
 
-class Probe(NamedTuple):
-    """A vector z from ``probe_of``, and A z in A's dtype."""
-
-    z: Array
-    image: Array
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, source: Source, z: Array) -> "Probe":
-        return cls(z, ops_for(z).convert(_times(source, z), source.data.dtype))
-
-    @np.errstate(all="ignore")
-    def instability(self, solve: Callable[[Array], Array]) -> float:
-        """The size of M A z - z, in the units of z. It is 0 for exact factors."""
-        x = ops_for(self.z).packed(solve(self.image), promote(self.image.dtype, FLOAT64))
-        return size_of(x - self.z, self.z)
-
-
-def _whole(pivots: Array, recipe: Recipe) -> Array:
-    """Each of SSOR's factors has the root of a pivot."""
-    return pivots * pivots if recipe.method == "ssor" else pivots
-
-
-def first_probe(source: Source, structure: Structure, factors: Factors, recipe: Recipe) -> Probe:
-    return Probe.of(source, probe_of(source, structure, lambda: _whole(pivots_of(factors), recipe)))
+@np.errstate(all="ignore")
+def instability(solve: Callable[[Array], Array], source: Source, z: Array) -> float:
+    """The size of M A z - z, in the units of z. It is 0 for exact factors."""
+    ops, dtype = ops_for(z), source.data.dtype
+    x = solve(ops.convert(_product(source, z), dtype))
+    return size_of(ops.packed(x, promote(dtype, FLOAT64)) - z, z)
 
 
 def most_instability(dtype: DType) -> float:
@@ -105,20 +78,25 @@ def refuse_unstable(found: float, dtype: DType, recipe: Recipe) -> None:
         )
 
 
+@dataclass(eq=False)
 class Gauge:
-    """Estimates the instability of new factors on one structure, by a probe that it keeps."""
+    """Estimates the instability of factors on one structure. It ``keeps`` a probe for the next."""
 
-    def __init__(self, structure: Structure, recipe: Recipe) -> None:
-        self._structure, self._recipe = structure, recipe
-        self._last: tuple[Array, float] | None = None  # A probe, and the first estimate by it.
+    keeps: bool = True
+    last: tuple[Array, float] | None = None  # A probe, and the first estimate by it.
 
-    def estimate(self, solve: Callable[[Array], Array], source: Source, upper: Values) -> float:
+    def estimate(
+        self,
+        solve: Callable[[Array], Array],
+        source: Source,
+        structure: Structure,
+        pivots: Callable[[], Array],
+    ) -> float:
         """A far higher estimate may only mean that the units have changed, so it is made again."""
-        if last := self._last:
-            found = Probe.of(source, like(source.data, last[0])).instability(solve)
-            if found <= _SUSPECT * max(last[1], 1.0) or self._structure.scales:
+        if last := self.last:
+            found = instability(solve, source, like(source.data, last[0]))
+            if found <= _SUSPECT * max(last[1], 1.0) or structure.frame.scales:
                 return found
-        z = probe_of(source, self._structure, lambda: _whole(upper.diagonal(), self._recipe))
-        found = Probe.of(source, z).instability(solve)
-        self._last = ops_for(z).persistent(z), found
+        found = instability(solve, source, z := probe_of(source, structure, pivots))
+        self.last = (ops_for(z).persistent(z), found) if self.keeps else None
         return found

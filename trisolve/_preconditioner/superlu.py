@@ -9,15 +9,17 @@ from scipy.sparse.linalg import SuperLU
 from .._backends.base import Backend
 from .._backends.choose import backend_for, set_up
 from .._data.arrays import is_device_sparse, on_device, to_device_of, to_host
+from .._data.indexing import inverted
 from .._data.options import Options
+from .._data.triangle import Triangle
 from .._data.validation import as_permutation
-from .._factor.factorise import Factors
+from .._factor.factors import Factors
 from .._factor.frame import Frame
-from .._factor.recipe import Recipe
 from .._types import HostArray
-from .contents import Contents
+from .build import from_triangles
 from .given import read_factors
 from .operator import Preconditioner
+from .update import Update
 
 
 def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:
@@ -30,7 +32,9 @@ def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:
     return None
 
 
-def _check_solve(lu: SuperLU, factors: Factors, perm_r: HostArray, perm_c: HostArray) -> None:
+def _check_solve(
+    lu: SuperLU, factors: Factors[Triangle], perm_r: HostArray, perm_c: HostArray
+) -> None:
     """Give ``lu.solve`` one right-hand side, and put its answer into the factors' equations.
 
     A residual, unlike a comparison of solutions, is small however ill-conditioned the factors are.
@@ -96,12 +100,12 @@ def from_superlu(
     if not all(getattr(lu, name, None) is not None for name in ("perm_r", "perm_c", "L", "U")):
         raise TypeError(f"lu is a {type(lu).__name__}; pass the result of splu or spilu")
 
-    def build(backend: Backend) -> Preconditioner:
+    def build(backend: Backend) -> Update:
         factors = read_factors(lu.L, lu.U, backend)
         n = factors.lower.n
-        orders = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
-        _check_solve(lu, factors, *orders)
-        contents = Contents(factors, Recipe("from_superlu"), Frame.of(orders))
-        return Preconditioner(contents, options, backend)
+        ranks = as_permutation(lu.perm_r, n, "perm_r"), as_permutation(lu.perm_c, n, "perm_c")
+        _check_solve(lu, factors, *ranks)
+        frame = Frame.of((inverted(ranks[0]), inverted(ranks[1])))
+        return from_triangles(factors, "from_superlu", frame, options, backend)
 
-    return set_up(backend_for(options, lu.L), build)
+    return Preconditioner(set_up(backend_for(options, lu.L), build))

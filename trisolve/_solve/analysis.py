@@ -8,21 +8,16 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from .._backends.base import ArrayOps, Backend, Plan
+from .._backends.choose import where_room
 from .._backends.cpu.ops import HOST, HostOps
-from .._data.arrays import on_device, to_host
-from .._data.indexing import index_dtype, inverted
+from .._data.arrays import on_device
 from .._data.maps import EntryMap, composed, looked_up
 from .._data.progress import announce
 from .._data.sparsity import Sparsity
 from .._types import Array, DType
-from ..kernels.cpu.gather import invert
-
-Made = TypeVar("Made")
 
 
 class Target(NamedTuple):
@@ -31,16 +26,6 @@ class Target(NamedTuple):
     key: Hashable
     # For each value, its offset in the pattern or ``ZERO``; None for the pattern's own order.
     sources: Callable[[], Array | None]
-
-    def slots(self, nnz: int) -> tuple[Array, int]:
-        """For each of the pattern's entries, its offset among these values; and their number."""
-        sources = self.sources()
-        if sources is None:
-            return np.arange(nnz, dtype=index_dtype(nnz)), nnz
-        if on_device(sources):  # A GPU's plan has no padding.
-            return inverted(sources), nnz
-        invert(sources, slots := np.empty(nnz, index_dtype(len(sources))))
-        return slots, len(sources)
 
 
 PATTERN_ORDER = Target("pattern", lambda: None)
@@ -80,17 +65,7 @@ class Gatherer:
 
 def for_setup(sparsity: Sparsity, backend: Backend) -> Sparsity:
     """The sparsity where this back end analyses it, in arrays that can be kept."""
-    return sparsity.moved(backend.persistent if backend.sets_up(sparsity) else to_host)
-
-
-def where_room(make: Callable[[Sparsity], Made], sparsity: Sparsity) -> Made:
-    """Return ``make(sparsity)``; from a copy on the host, if its GPU lacks the memory."""
-    try:
-        return make(sparsity)
-    except MemoryError:
-        if not on_device(sparsity.indices):
-            raise
-    return make(sparsity.moved(to_host))
+    return backend.kept(sparsity) if backend.sets_up(sparsity) else sparsity.on_host()
 
 
 class Transposition:
@@ -126,6 +101,17 @@ class Analysis:
         self._transposition = weakref.ref(found)
         return found
 
+    def _planned(self, columns: int, triangle: Sparsity) -> Plan:
+        return self.backend.plan(triangle, self.backend.tile(triangle, columns))
+
+    def adopt(self, plan: Plan, transpose: bool) -> None:
+        """Take a plan for one vector that was made elsewhere."""
+        self._plans.setdefault((transpose, 1), plan)
+
+    @property
+    def is_planned(self) -> bool:
+        return bool(self._plans)
+
     def plan(
         self, transpose: bool, k: int = 1, items: int = 1, once: bool = False, waits: bool = False
     ) -> tuple[Plan, Target]:
@@ -142,7 +128,7 @@ class Analysis:
                 what = "the transpose of a triangle" if transpose else "a triangle"
                 announce(sparsity.nnz, "planning %s for %s", what, self.backend.name)
                 with nullcontext() if waits else self.backend.setup_stream():
-                    plan = where_room(partial(self.backend.plan, columns=columns), triangle()[0])
+                    plan = where_room(partial(self._planned, columns), triangle()[0])
                 self._plans.setdefault(key, plan)
             return self._plans[key]
 
@@ -164,6 +150,7 @@ class Maps:
     """The maps between an analysis' own orders. Those who get new values keep and share them."""
 
     def __init__(self, analysis: Analysis, keeps: bool = True) -> None:
-        nnz = analysis.sparsity.nnz
         self.from_pattern = Gatherer(keeps=keeps)
-        self.from_first = Gatherer(lambda: EntryMap(analysis.first[1].slots(nnz)[0]), keeps)
+        self.from_first = Gatherer(
+            lambda: EntryMap(analysis.first[0].slots(analysis.sparsity)[0]), keeps
+        )

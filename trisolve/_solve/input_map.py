@@ -9,11 +9,12 @@ from scipy.sparse import csr_array
 from .._backends.base import Answer, ArrayOps, Backend
 from .._backends.choose import ops_for
 from .._data.arrays import array_module, device_of, like, on_device, to_host
+from .._data.formats import numeric
 from .._data.maps import EntryMap, map_onto, map_to_positions
 from .._data.sparsity import Sparsity
 from .._data.validation import INDEX_ARRAYS, canonical, is_sparse, positions, working_dtype
 from .._data.vectors import as_array
-from .._types import Array, HostArray, Matrix, SparseMatrix
+from .._types import Array, DType, HostArray, Matrix, SparseMatrix
 from .analysis import Gatherer
 
 
@@ -46,16 +47,17 @@ class Listing(NamedTuple):
     indices: list[Array]
     data: Array
     ops: ArrayOps
+    dtype: DType  # Of the matrix as it was given.
 
     @classmethod
     def of(cls, A: Matrix, backend: Backend, ops: ArrayOps) -> "Listing":
         """Arrays on the back end's GPU stay there. Other data goes where ``ops`` works."""
         matrix = A if is_sparse(A) and A.format in INDEX_ARRAYS else canonical(A)
-        data = as_array(matrix.data, "A.data")
+        data, dtype = as_array(matrix.data, "A.data"), numeric(A.dtype, "A")
         indices = [getattr(matrix, name) for name in INDEX_ARRAYS[matrix.format]]
         if on_device(data) and {f"cuda:{device_of(a)}" for a in (data, *indices)} == {backend.name}:
-            return cls(matrix, indices, data, backend)
-        return cls(matrix, [*map(_on_host, indices)], ops.fetched(data), ops)
+            return cls(matrix, indices, data, backend, dtype)
+        return cls(matrix, [*map(_on_host, indices)], ops.fetched(data), ops, dtype)
 
     def values(self) -> Array:
         """The data in the dtype that duplicates add up in: float32 or wider."""

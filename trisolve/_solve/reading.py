@@ -39,6 +39,13 @@ class Source(NamedTuple):
     def moved(self, move: Callable[[Array], Array]) -> "Source":
         return Source(move(self.data), move(self.indices), move(self.indptr), self.dtype)
 
+    def times(self, factors: Array | None) -> "Source":
+        """With each value multiplied by its factor, if there are any, in the same dtype."""
+        if factors is None:
+            return self
+        data = ops_for(self.data).convert(self.data, self.data.dtype, factors=factors)
+        return self._replace(data=data)
+
     def in_double(self) -> Array:
         """The values, where they lie."""
         return ops_for(self.data).packed(self.data, promote(self.data.dtype, FLOAT64))

@@ -3,12 +3,12 @@
 from functools import partial
 
 from .._backends.base import UNSCALED, ArrayOps, Scaling
+from .._backends.choose import where_room
 from .._data.arrays import to_host
-from .._data.formats import numeric
 from .._data.options import Options
 from .._data.triangle import Triangle, check_size, outside_pattern, singular, triangle_of
 from .._types import Array, DType, Matrix
-from .analysis import PATTERN_ORDER, Analysis, Gatherer, Maps, where_room
+from .analysis import PATTERN_ORDER, Analysis, Gatherer, Maps
 from .input_map import InputMap, Listing
 from .rounding import narrows, needs_shifts, stored_dtype
 from .values import Values
@@ -30,7 +30,7 @@ class Updater:
         if not (input_map and input_map.recognises(listing)):
             mapped = partial(InputMap.of, listing, unit=self.unit, one_side=not self.check)
             input_map = self._last = where_room(mapped, sparsity)
-        ops, data, dtype = listing.ops, listing.values(), numeric(A.dtype, "A")
+        ops, data, dtype = listing.ops, listing.values(), listing.dtype
         if entry := input_map.outside_pattern(ops, data):
             if not sparsity.permutation:  # It has the advice for a matrix that is no such triangle.
                 triangle_of(listing.matrix, sparsity.lower, self.unit, self.check)

@@ -8,7 +8,6 @@ import scipy.sparse as sp
 from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._backends.cpu.threads import together
 from .._data.arrays import Layout, on_device, to_host
-from .._data.formats import FLOAT64, promote
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
 from .._data.triangle import Triangle
@@ -123,19 +122,6 @@ class Values:
         """The option that builds them again. If they followed A to a GPU, it names none."""
         return self.options.device or self.analysis.backend.name.partition(":")[0]
 
-    def _before_rounding(self, target: Target, dtype: DType) -> Array:
-        analysis, maps = self.analysis, Maps(self.analysis, keeps=False)
-        if self._unrounded is not None:
-            return maps.from_pattern.gather(analysis.ops, self._unrounded, target, dtype)
-        first = analysis.ops.fetched(self._arrays[analysis.first[0]])
-        return maps.from_first.gather(analysis.ops, first, target, dtype)
-
-    def diagonal(self) -> Array:
-        """In double precision and before rounding, where the sparsity lies and in its order."""
-        sparsity = self.analysis.sparsity
-        target = Target("pivots", lambda: sparsity.diagonal_sources)
-        return self._before_rounding(target, promote(self.dtype, FLOAT64))
-
     @property
     def triangle(self) -> Triangle:
         """The triangle on the host, before rounding. Never write to it."""
@@ -144,8 +130,13 @@ class Values:
             return Triangle(analysis.sparsity, data, self.dtype)
         with analysis.backend.active(), analysis.backend.setup_stream():
             if data is None:
-                data = self._before_rounding(PATTERN_ORDER, working_dtype(self.dtype))
-            return Triangle(analysis.sparsity.moved(to_host), to_host(data), self.dtype)
+                first = analysis.ops.fetched(self._arrays[analysis.first[0]])
+                from_first, dtype = (
+                    Maps(analysis, keeps=False).from_first,
+                    working_dtype(self.dtype),
+                )
+                data = from_first.gather(analysis.ops, first, PATTERN_ORDER, dtype)
+            return Triangle(analysis.sparsity.on_host(), to_host(data), self.dtype)
 
     @property
     def info(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def plan_of(solver, transpose, columns):
     analysis = solver._values.analysis
     with analysis.backend.active():
         sparsity = analysis.sparsity.transposed()[0] if transpose else analysis.sparsity
-        plan = analysis.backend.plan(sparsity, columns)
+        plan = analysis.backend.plan(sparsity, analysis.backend.tile(sparsity, columns))
     return Arrays(*(array.get() for array in plan._arrays)), plan.sources(sparsity).get()
 
 

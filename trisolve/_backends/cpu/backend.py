@@ -13,10 +13,11 @@ from ...kernels.cpu.lanes import COLUMNS, ROW_COLUMNS
 from ..base import Compressed, NeedsValidationError, Plan
 from .cores import usable_cores
 from .direct import DirectPlan
+from .incomplete import factorise, schedule
 from .ops import HostOps
 from .plan import PackedPlan
 from .products import multiply, sample
-from .tilings import choose
+from .tilings import Tiling, choose
 
 # With fewer entries, a packed plan saves a microsecond or two on each solve. That repays neither
 # the planning nor the seconds that its kernels take to compile.
@@ -26,16 +27,24 @@ _NO_CONTEXT = nullcontext()
 
 
 class CpuBackend(HostOps):
-    """The ``Backend`` of the host, which uses up to so many threads; for None, as many as pay."""
+    """The ``Backend`` of the host, which uses up to so many threads; for None, as many as pay.
+
+    One that never ``packs`` is for operators that solve too few times to repay a plan.
+    """
 
     name = "cpu"
     folds_order = False
     to_device = staticmethod(to_host)
     sample = staticmethod(sample)
     multiply = staticmethod(multiply)
+    schedule = staticmethod(schedule)
+    factorise = staticmethod(factorise)
 
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads
+    def __init__(self, threads: int | None, packs: bool = True) -> None:
+        self._threads, self._packs = threads, packs
+
+    def on_host(self) -> "CpuBackend":
+        return self
 
     def active(self, owner: object = None) -> AbstractContextManager[object]:
         return _NO_CONTEXT
@@ -52,12 +61,17 @@ class CpuBackend(HostOps):
     def setup_threads(self, entries: int) -> int:
         return 1 if entries < FEWEST_SET_UP_TOGETHER else self._threads or usable_cores()
 
-    def plan(self, sparsity: Sparsity, columns: int) -> Plan:
+    def tile(self, sparsity: Sparsity, columns: int) -> Tiling | None:
+        """None stands for the matrix's own order."""
+        is_packed = self._packs and columns == 1 and sparsity.nnz >= FEWEST_PACKED
+        return choose(sparsity) if is_packed else None
+
+    def plan(self, sparsity: Sparsity, tiling: Tiling | None) -> Plan:
+        if tiling:
+            return PackedPlan.build(sparsity, tiling, self._threads)
         matrix = Compressed.of(sparsity)
         if sparsity.nnz < FEWEST_PACKED:  # With SciPy's dtype it shares the one-shot call's kernel.
             matrix = matrix._replace(indptr=matrix.indptr.astype(np.int32))
-        elif columns == 1:
-            return PackedPlan.build(sparsity, choose(sparsity), self._threads)
         return DirectPlan(matrix, self._threads, sparsity.permutation)
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:

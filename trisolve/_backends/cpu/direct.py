@@ -48,6 +48,9 @@ class DirectPlan(Plan):
     def sources(self, sparsity: Sparsity) -> None:
         return None
 
+    def slots(self, sparsity: Sparsity) -> tuple[HostArray, int]:
+        return np.arange(sparsity.nnz, dtype=sparsity.offset_dtype), sparsity.nnz
+
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         substitute = in_order(HOST, self.substitute, self._permutation)
         return in_passes(HOST, substitute, scaling, call.route, call.conjugate)

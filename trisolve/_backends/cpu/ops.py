@@ -12,7 +12,7 @@ from ..._data.formats import carrier
 from ..._data.maps import EntryMap
 from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
-from ..base import WEIGHTLESS
+from ..base import WEIGHTLESS, Movable
 from .convert import convert, find_peaks, permute
 
 
@@ -47,8 +47,11 @@ class HostOps:
     convert = staticmethod(convert)
     peaks = staticmethod(find_peaks)
 
-    def empty(self, size: int, dtype: DType, persistent: bool) -> HostArray:
-        return np.empty(size, dtype)
+    def kept(self, record: Movable) -> Movable:
+        return record.moved(to_host)
+
+    def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[HostArray]:
+        return [np.zeros(size, dtype) for size in sizes]
 
     def gather(
         self, values: HostArray, entries: EntryMap | None, dtype: DType, persistent: bool = False

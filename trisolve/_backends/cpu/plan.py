@@ -10,11 +10,12 @@ import numpy as np
 
 from ..._data.arrays import Layout
 from ..._data.formats import carrier
+from ..._data.indexing import index_dtype
 from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
-from ...kernels.cpu.gather import ZERO
+from ...kernels.cpu.gather import ZERO, invert
 from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
 from ...kernels.cpu.planned import solve_tiles
 from ...kernels.cpu.sources import find_sources
@@ -81,6 +82,10 @@ class PackedPlan(Plan):
         sources = np.full(self.entries, ZERO, sparsity.offset_dtype)
         find_sources(*sparsity.csr, self.tiles, self.code, sources)
         return sources
+
+    def slots(self, sparsity: Sparsity) -> tuple[HostArray, int]:
+        invert(self.sources(sparsity), slots := np.empty(sparsity.nnz, index_dtype(self.entries)))
+        return slots, self.entries
 
     @property
     def info(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ..._data.sparsity import Sparsity
 from ..._data.validation import INDEX_ARRAYS
 from ..._types import Array, DeviceArray, DType, SparseMatrix
 from ..base import Compressed, NeedsValidationError
+from .incomplete import factorise, schedule
 from .ops import DeviceOps
 from .paths import find_space
 from .plan import CudaPlan
@@ -55,6 +56,10 @@ class CudaBackend(DeviceOps):
         self.active, self.setup_stream = gpu.active, gpu.setup_stream
         self.synchronize = gpu.synchronize
         self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
+        self.schedule, self.factorise = schedule, partial(factorise, gpu)
+
+    def on_host(self) -> "CudaBackend":
+        return CudaBackend(self.gpu.ordinal, sets_up=False) if self._sets_up else self
 
     def sets_up(self, matrix: SparseMatrix | Sparsity) -> bool:
         names = INDEX_ARRAYS[form := getattr(matrix, "format", "csr")]
@@ -74,8 +79,11 @@ class CudaBackend(DeviceOps):
             )
         return array
 
-    def plan(self, sparsity: Sparsity, columns: int) -> CudaPlan:
-        return CudaPlan(self.gpu, sparsity, self._planner(sparsity, columns))
+    def tile(self, sparsity: Sparsity, columns: int) -> Candidate:
+        return self._planner(sparsity, columns)
+
+    def plan(self, sparsity: Sparsity, tiling: Candidate) -> CudaPlan:
+        return CudaPlan(self.gpu, sparsity, tiling)
 
     def setup_threads(self, entries: int) -> int:
         """The current GPU and stream belong to the calling thread."""

@@ -1,18 +1,21 @@
 """The order in which ``incomplete.cu`` takes the entries of two factors, and its launch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._data.arrays import device_of, like
+from ..._data.arrays import like
 from ..._data.formats import FLOAT64, promote
 from ..._data.indexing import inverted, stable_order, starts_of, taken
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DeviceArray
+from ..factorisation import Task, Transposed, Verdict
 from .answers import UNTOUCHED, Flags
+from .plan import CudaPlan
 from .planner.layout import CACHE_LINE
-from .runtime import find_gpu
+from .runtime import Gpu
 from .source import KernelSpec
 
 
@@ -22,53 +25,25 @@ class Schedule(NamedTuple):
     columns: Sparsity | None  # The transpose of U; None if that is L.
     offsets: DeviceArray  # For each entry of that, its offset in U.
 
-    @classmethod
-    def of(
-        cls, lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, levels: Array
-    ) -> "Schedule":
-        """With ``flip``, which leads from U's entries to L's, only U is computed."""
-        lengths = upper.indptr[1:] - upper.indptr[:-1]
-        if flip is None:
-            lengths += lower.indptr[1:] - lower.indptr[:-1] - 1
-        order = stable_order(like(lengths, levels))
-        columns = upper.transposed() if flip is None else (None, inverted(flip))
-        return cls(order, starts_of(taken(lengths, order)), *columns)
-
     def moved(self, move: Callable[[Array], Array]) -> "Schedule":
         columns = self.columns and self.columns.moved(move)
         return Schedule(move(self.order), move(self.starts), columns, move(self.offsets))
 
 
-class Factor(NamedTuple):
-    """A triangle's part in a factorisation; see ``kernels.cpu.incomplete``."""
-
-    sparsity: Sparsity
-    sources: DeviceArray
-    slots: DeviceArray
-    result: DeviceArray
-
-
-class Verdict(NamedTuple):
-    """A row is -1 if there is none."""
-
-    breakdown: int  # The first row that breaks down.
-    is_finite: bool  # Whether that row's entries are.
-    out_of_range: int  # The first row of L, or else of U, that the results' dtype cannot hold.
-    doubt: bool  # Whether A may be other than Hermitian, finite, and positive on its diagonal.
+def schedule(
+    lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, columns: Transposed, plan: CudaPlan
+) -> Schedule:
+    """With a ``flip``, only U is computed."""
+    lengths = upper.indptr[1:] - upper.indptr[:-1]
+    if flip is None:
+        lengths += lower.indptr[1:] - lower.indptr[:-1] - 1
+    order = stable_order(like(lengths, plan.levels))
+    transpose = columns() if flip is None else (None, inverted(flip))
+    return Schedule(order, starts_of(taken(lengths, order)), *transpose).moved(partial(like, order))
 
 
-def factorise(
-    values: DeviceArray,
-    factors: Sequence[Factor],
-    flip: DeviceArray | None,
-    schedule: Schedule,
-    answers: Iterable[object],
-    shift: float = 0.0,
-    reading: tuple[bool, float] = (False, 0.0),
-    floors: tuple[DeviceArray, DeviceArray] | None = None,
-) -> Verdict:
-    """Fill in L and U: Cholesky's if there is a ``flip``. Its one wait brings the answers too."""
-    gpu, (lower, upper) = find_gpu(device_of(values)), factors
+def factorise(gpu: Gpu, task: Task) -> Verdict:
+    values, lower, upper, flip, schedule, *_ = task
     triangles = lower.sparsity, upper.sparsity, schedule.columns or lower.sparsity
     maps = lower.sources, upper.sources, lower.slots, upper.slots, schedule.offsets, flip
     index = np.result_type(*(array.dtype for array in maps if array is not None))
@@ -85,10 +60,10 @@ def factorise(
         *(schedule.order, schedule.starts),
         *(array if array is None else array.astype(index, copy=False) for array in maps),
         *(int(index.itemsize == 8), lower.result, upper.result, scratch, polled, flags.array),
-        *(floors or (None, None)),
-        *(n, 1.0 + shift, int(reading[0]), reading[1]),
+        *(task.floors or (None, None)),
+        *(n, 1.0 + task.shift, int(task.has_both), task.tolerance),
     )
-    broken, too_large, doubt = flags.read(answers)
+    broken, too_large, doubt = flags.read(task.answers)
     return Verdict(
         -1 if broken == UNTOUCHED else broken >> 1,
         bool(broken & 1),

@@ -8,6 +8,7 @@ import numpy as np
 from ..._data.arrays import Layout, device_of, to_current_device, to_host
 from ..._data.maps import EntryMap
 from ..._types import Array, DeviceArray, DType, Out
+from ..base import Movable
 from .answers import Flag, Flags
 from .arguments import Items, extent, format_of, strided
 from .planner.layout import THREADS
@@ -33,8 +34,21 @@ class DeviceOps:
     def fetched(self, array: Array) -> DeviceArray:
         return array if device_of(array) == self.gpu.ordinal else to_current_device(to_host(array))
 
-    def empty(self, size: int, dtype: DType, persistent: bool) -> DeviceArray:
-        return (self.gpu.unpooled if persistent else self.gpu.cupy.ndarray)((size,), dtype)
+    def kept(self, record: Movable) -> Movable:
+        arrays = list[Array]()
+
+        def listed(array: Array) -> Array:
+            arrays.append(array)
+            return array
+
+        record.moved(listed)
+        copies = iter(self.gpu.all_persistent(arrays))
+        return record.moved(lambda _: next(copies))
+
+    def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[DeviceArray]:
+        if persistent:
+            return self.gpu.all_unpooled([((size,), dtype) for size in sizes])
+        return [self.gpu.cupy.ndarray(size, dtype) for size in sizes]
 
     def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> Flags:
         """Whether there is a zero, a nonzero, a size outside the range, and an Inf or a NaN."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..._data.arrays import Layout, like, on_device
+from ..._data.indexing import inverted
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DeviceArray, Out
 from ..base import Call, Plan, PlanSolve, Scaling
@@ -24,13 +25,13 @@ class CudaPlan(Plan):
         if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
             order = like(arrays.rows, sparsity.permutation.order)
             arrays = arrays._replace(rows=order[arrays.rows])
-        self._arrays = Arrays(*gpu.all_persistent(arrays))
         space, cut = candidate.space, candidate.cut
         self._shallow, self._log_lanes = cut.is_shallow, cut.log_lanes
         # What tickets are taken for. A shallow plan has one for each block that its rows fill.
         self._tiles = self.estimate.blocks if cut.is_shallow else len(arrays.tiles) - 1
         kept: list[Array] = [sources, space.levels]  # A factorisation follows the levels.
-        kept = gpu.all_persistent(kept) if on_device(sources) else kept
+        copies = gpu.all_persistent([*arrays, *kept] if on_device(sources) else arrays)
+        self._arrays, kept = Arrays(*copies[: len(arrays)]), copies[len(arrays) :] or kept
         self._sources: Array = kept[0]
         self.levels: Array = kept[1]
         self._info = {"tiling": candidate.tiling, "levels": space.depth, "tiles": self._tiles}
@@ -45,6 +46,9 @@ class CudaPlan(Plan):
 
     def sources(self, sparsity: Sparsity) -> Array:
         return self._sources
+
+    def slots(self, sparsity: Sparsity) -> tuple[Array, int]:
+        return inverted(self._sources), sparsity.nnz  # It has no padding.
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         """A solve is one memset and one launch; and one more launch to normalise b's columns."""

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
+from itertools import accumulate
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ from ..._data.capture import driver, is_captured, refuse_capture, relaxed, relax
 from ..._types import Array, DeviceArray, DType, HostArray
 from ...kernels.cpu.jit import import_late
 from .graphs import Graphs
-from .planner.layout import THREADS
+from .planner.layout import CACHE_LINE, THREADS
 from .source import COMPILE_OPTIONS, KernelSpec
 
 if TYPE_CHECKING:
@@ -253,7 +254,7 @@ class Gpu:
         """Unpooled copies, which any stream may read at once. Only a GPU's arrays wait for it."""
         refuse_capture()
         stream = self.current_stream() if any(map(on_device, arrays)) else self._setup_stream
-        copies = [self.unpooled(array.shape, array.dtype) for array in arrays]
+        copies = self.all_unpooled([(array.shape, array.dtype) for array in arrays])
         for array, copy in zip(arrays, copies, strict=True):
             if array.size and on_device(array):
                 packed = self.cupy.ascontiguousarray(array)
@@ -277,12 +278,17 @@ class Gpu:
             return copy
 
     def unpooled(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        """An empty array from outside CuPy's pool, which outlasts the kernels reading it.
+        return self.all_unpooled([(shape, dtype)])[0]
+
+    def all_unpooled(self, kinds: Sequence[tuple[tuple[int, ...], DType]]) -> list[DeviceArray]:
+        """Empty arrays in one allocation outside CuPy's pool, which outlasts their readers.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
-        it. cudaFree waits for the device instead.
+        it. cudaFree waits for the device instead. An array with no items has a null pointer.
         """
-        cuda, size = self.cupy.cuda, math.prod(shape) * dtype.itemsize
+        cuda, sizes = self.cupy.cuda, [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
+        starts = [0, *accumulate(-(-own // CACHE_LINE) * CACHE_LINE for own in sizes[:-1])]
+        size = starts[-1] + sizes[-1]
         if (memory := self._memory(size)) is None:
             self.cupy.get_default_memory_pool().free_all_blocks()
             if (memory := self._memory(size)) is None:
@@ -291,7 +297,10 @@ class Gpu:
                     "use a narrower storage or device='cpu'"
                 )
         view = cuda.UnownedMemory(memory.ptr, size, _Allocation(memory), self.ordinal)
-        return self.cupy.ndarray(shape, dtype, cuda.MemoryPointer(view, 0))
+        return [
+            self.cupy.ndarray(*kind, cuda.MemoryPointer(view, start) if own else None)
+            for kind, start, own in zip(kinds, starts, sizes, strict=True)
+        ]
 
     def _memory(self, size: int) -> "Memory | None":
         """None if the GPU is full."""

@@ -91,7 +91,7 @@ def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
     """None if chains leave more stages than that. The search is made only where it is promising."""
     if most_stages < 1 or not _is_promising(plain, most_stages):
         return None
-    sparsity, move = plain.sparsity.moved(to_host), partial(like, plain.stage)
+    sparsity, move = plain.sparsity.on_host(), partial(like, plain.stage)
     head, successor, stage, outer = find_chains(sparsity, to_host(plain.stage))
     if stage.max() + 1 > most_stages:
         return None

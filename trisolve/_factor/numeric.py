@@ -1,0 +1,190 @@
+"""The numeric step: from A's values to those of its factors, on the back end where A lies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backends.base import Answer
+from .._backends.choose import ops_for
+from .._backends.factorisation import Modification, Part, Task
+from .._data.arrays import array_module, like, on_device, to_host
+from .._data.formats import FLOAT64, promote
+from .._data.indexing import taken
+from .._data.maps import EntryMap, located
+from .._data.progress import announce
+from .._data.sparsity import entry_at, rows_of
+from .._data.triangle import outside_pattern
+from .._solve.reading import Source
+from .._types import Array, DType, HostArray
+from .equilibration import norms
+from .factor_map import FactorMap
+from .factors import Factors, Report
+from .faults import bad_pivot, out_of_range
+from .narrow import in_narrow_format
+from .ssor import relaxation
+from .validation import check_finite, hermitian_tolerance, refuse_incurable, refuse_unread
+
+
+class _Checks(NamedTuple):
+    """Questions on A. A GPU factorises without waiting for them, and answers all at once."""
+
+    is_listed: Answer = True  # Whether its values are in the order that the map is for.
+    is_outside: Answer = False  # Whether it has a nonzero for which the factors have no place.
+    is_read: Answer = False  # If true, the triangle that is read has a nonzero off the diagonal.
+
+    @property
+    def fail(self) -> bool:
+        return not self.is_listed or bool(self.is_outside)
+
+
+def factorise(
+    source: Source, factor_map: FactorMap, scale: bool, is_listed: Answer = True
+) -> Factors[Array] | None:
+    """The factors of a matrix that has the frame's scaling in it; None unless it ``is_listed``.
+
+    They lie where A does: in the map's packing if it has one, and else in their sparsities' order.
+    """
+    recipe, outside = factor_map.recipe, factor_map.outside
+    announce(len(source.indices), "computing %s", recipe.title)
+    checks = _Checks(is_listed, *(_has_nonzero(source, at) for at in (outside, factor_map.witness)))
+    if recipe.is_plain_elimination:
+        factors = _eliminate(source, factor_map, checks)
+    elif checks.fail:
+        factors = None
+    elif recipe.method == "ssor":
+        factors = relaxation(source, factor_map)
+    else:
+        factors = in_narrow_format(_eliminate, source, factor_map, scale)
+    if not checks.is_listed:
+        return None
+    if checks.is_outside:
+        offsets = to_host(outside)
+        raise outside_pattern(entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0])))
+    if recipe.reads_lower is not None and not checks.is_read:
+        refuse_unread(source, recipe.reads_lower)
+    return factors
+
+
+def _eliminate(
+    source: Source,
+    factor_map: FactorMap,
+    checks: _Checks = _Checks(),  # noqa: B008
+    values: Array | None = None,
+    precision: DType | None = None,
+    ones: HostArray | None = None,
+) -> Factors[Array] | None:
+    """Incomplete Cholesky, with each shift in turn, or LU; None if the checks fail.
+
+    The last three are for a narrow format: A's values once they are scaled into its range, the
+    format itself, and what a vector of ones becomes by that scaling.
+    """
+    recipe, frame = factor_map.recipe, factor_map.frame
+    values, is_cholesky = source.data if values is None else values, recipe.is_hermitian
+    # A kernel only raises a doubt, and early enough that its own rounding does not matter.
+    has_both = is_cholesky and recipe.reads_lower is None
+    tolerance = hermitian_tolerance(source.dtype) / 2
+    unseen = _doubt_unseen(source, factor_map, tolerance if has_both else None)
+    lower, upper = _parts(factor_map, values.dtype)
+    task = Task(
+        values,
+        lower,
+        upper,
+        factor_map.flip,
+        factor_map.schedule,
+        answers=(*checks, unseen),
+        has_both=has_both,
+        tolerance=tolerance,
+        floors=_floors(source, factor_map) if recipe.drop and not is_cholesky else None,
+        modification=_modification(source, values, factor_map, ones) if recipe.modified else None,
+        precision=precision,
+    )
+    for attempt, shift in enumerate(recipe.shifts):
+        if attempt:
+            announce(len(source.indices), "factorising again with shift %g", shift)
+        verdict = factor_map.backend.factorise(task._replace(shift=shift))
+        if checks.fail:
+            return None
+        if attempt == 0 and (verdict.doubt or unseen):
+            if is_cholesky:
+                refuse_incurable(source, recipe)
+            else:
+                check_finite(source.to_scipy(), None)
+        if verdict.breakdown < 0:
+            break
+    else:
+        row = frame.row_of_a(verdict.breakdown)
+        if is_cholesky or verdict.is_finite:
+            raise bad_pivot(recipe, row, shift if is_cholesky else None)
+        raise out_of_range(row, FLOAT64 if precision is None else precision)
+    if verdict.out_of_range >= 0:
+        raise out_of_range(frame.row_of_a(verdict.out_of_range), values.dtype)
+    replaced = int((task.floors[1] < 0).sum()) if task.floors else 0
+    report = Report(shift if is_cholesky else None, replaced=replaced)
+    return Factors(lower.result, None if upper.result is lower.result else upper.result, report)
+
+
+def _parts(factor_map: FactorMap, dtype: DType) -> list[Part]:
+    """L and U, with room for their values. Without a packing, Cholesky's two share one array."""
+    backend, triangles, flip = factor_map.backend, factor_map.triangles, factor_map.flip
+    if factor_map.packing:
+        slots, sizes = factor_map.packing
+        results = backend.room(sizes, dtype, persistent=True)
+    else:
+        own = triangles if flip is None else triangles[:1]
+        slots = [array_module(t.indices).arange(t.nnz, dtype=t.offset_dtype) for t in own]
+        results = backend.room([part.nnz for part in own], dtype, persistent=False)
+        if flip is not None:
+            slots, results = [*slots, flip], 2 * results
+    return [*map(Part, triangles, factor_map.sources, slots, results)]
+
+
+def _has_nonzero(source: Source, offsets: Array) -> Answer:
+    """Whether A has a nonzero at one of these offsets, of which some may be ``ZERO``."""
+    if not offsets.size:
+        return False
+    ops = ops_for(source.data)
+    return ops.has_nonzero(ops.gather(source.data, EntryMap(offsets), source.data.dtype))
+
+
+def _doubt_unseen(source: Source, factor_map: FactorMap, tolerance: float | None) -> Answer:
+    """Whether an entry that no kernel reads is not finite, or is too far from its mirror."""
+    offsets, ops = factor_map.dropped, factor_map.backend
+    if not offsets.size:
+        return _has_nonzero(source, factor_map.unmatched)
+    dtype = promote(source.data.dtype, FLOAT64)
+    own = ops.gather(source.data, EntryMap(offsets), dtype)
+    if tolerance is None or not on_device(own):  # On the host, to doubt costs less than to compare.
+        return tolerance is not None or ops.has_nonfinite(own)
+    rows, columns = rows_of(source)[offsets], source.indices[offsets]
+    mirror, first, second = (
+        ops.gather(source.data, EntryMap(located(source, *at)), dtype)
+        for at in ((columns, rows), (rows, rows), (columns, columns))
+    )
+    allowed = tolerance * abs(first) ** 0.5 * abs(second) ** 0.5
+    return not (abs(own - mirror.conj()) <= allowed).all()
+
+
+def _floors(source: Source, factor_map: FactorMap) -> tuple[Array, Array]:
+    """``Recipe.floor`` for each row of the factors, in proportion to that row's largest entry."""
+    ones, orders = array_module(source.data).ones(factor_map.lower.n), factor_map.frame.orders
+    sizes, (least, substitute) = norms(source, ones, ones)[0], factor_map.recipe.floor
+    sizes = taken(sizes, like(sizes, orders[0].order)) if orders else sizes
+    return least * sizes, substitute * sizes
+
+
+def _modification(
+    source: Source, values: HostArray, factor_map: FactorMap, v: HostArray | None
+) -> Modification:
+    """The one that keeps A's row sums, whatever its columns have been scaled by."""
+    recipe, frame, offsets = factor_map.recipe, factor_map.frame, factor_map.dropped
+    if v is None:
+        v = 1 / frame.scales_in_order(1) if frame.scales else np.ones(factor_map.lower.n)
+    sums = np.zeros(len(v), promote(values.dtype, FLOAT64))
+    if offsets.size:
+        rows, columns, values = rows_of(source)[offsets], source.indices[offsets], values[offsets]
+        if frame.orders:
+            rows, columns = frame.orders[0].rank[rows], frame.orders[1].rank[columns]
+        np.add.at(sums, rows, values * v[columns])
+        if recipe.reads_lower is not None:
+            np.add.at(sums, columns, values.conj() * v[rows])
+    return Modification(recipe.modified, v, sums)

@@ -1,0 +1,40 @@
+"""The maps that ``with_values`` keeps, for matrices that list their entries as the last one did."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backends.base import Backend
+from .._factor.factor_map import FactorMap
+from .._factor.symbolic import Structure
+from .._factor.validation import source_of
+from .._solve.analysis import PATTERN_ORDER
+from .._solve.input_map import InputMap, Listing
+from .._solve.reading import Source
+from .plans import Plans
+
+
+class KnownListing(NamedTuple):
+    input_map: InputMap  # From the listing to its own sorted pattern.
+    pattern: Source  # Its values are left out.
+    factor_map: FactorMap  # From there to the factors.
+
+    @classmethod
+    def of(
+        cls, listing: Listing, structure: Structure, plans: Plans, backend: Backend
+    ) -> "KnownListing":
+        """Validate a listing, and make its maps for the back end that factorises."""
+        source = source_of(listing.matrix, structure.recipe, backend)
+        pattern = source._replace(data=np.empty(0, source.data.dtype))
+        # The index arrays may be the user's.
+        pattern = pattern.moved(np.array) if backend.name == "cpu" else backend.kept(pattern)
+        factor_map = backend.kept(plans.factor_map(structure, pattern, backend))
+        return cls(InputMap.of(listing, pattern), pattern, factor_map)
+
+    def source(self, listing: Listing) -> Source:
+        """A matrix with this listing as sorted CSR, where it will be factorised."""
+        data, backend = listing.values(), self.factor_map.backend
+        if entries := self.input_map.map_to(listing.ops, PATTERN_ORDER):
+            data = listing.ops.gather(data, entries, data.dtype)
+        data = backend.packed(backend.fetched(data), data.dtype)
+        return self.pattern._replace(data=data, dtype=listing.dtype)
