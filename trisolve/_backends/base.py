@@ -13,11 +13,6 @@ from .._data.sparsity import Sparsity
 from .._types import Array, DType, Out, SparseMatrix
 from .factorisation import Task, Transposed, Verdict
 
-# Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
-# float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
-PEAK_EXPONENT = 4
-WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
-
 
 class Answer(Protocol):
     """A truth value. If a GPU finds it, the first look at it waits for that."""
@@ -224,7 +219,7 @@ class Backend(ArrayOps, Protocol):
         """Choose the order and the tiles in which to take rows, for so many right-hand sides."""
 
     def plan(self, sparsity: Sparsity, tiling: Any) -> Plan:
-        """Write out the plan for what ``tile`` gave."""
+        """Write out the plan for a tiling of this triangle; or of its transpose, in reverse."""
 
     def pick(self, planned: Callable[[int], Any], k: int, items: int, once: bool) -> Plan:
         """Choose the plan for k right-hand sides of each of a batch's items.

@@ -19,6 +19,11 @@ _UINT16, _INT16 = np.dtype(np.uint16), np.dtype(np.int16)
 FORMATS = "float64", "float32", "float16", "bfloat16"
 _COMPONENTS = {np.dtype(np.complex128): FLOAT64, np.dtype(np.complex64): FLOAT32}
 
+# Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
+# float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
+PEAK_EXPONENT = 4
+WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
+
 
 def as_dtype(value: DTypeLike) -> DType:
     """ml_dtypes can take a second to import, so only bfloat16 brings it in."""

@@ -51,21 +51,30 @@ class Plans:
         return bool(lower.ops.equal([(own.indptr, flipped.indptr), (own.indices, flipped.indices)]))
 
     def _plan(self, *beside: Callable[[], Any]) -> list[Any]:
-        """Plan both solves. Returns the results of some other steps, for any spare threads."""
+        """Plan both solves. Returns the results of some other steps, for any spare threads.
+
+        L's tiling, in reverse, serves a U that mirrors it. Each then has its transpose's plan too.
+        """
         backend, (lower, *upper) = self.backend, self._analyses
         announce(lower.sparsity.nnz, "planning the factors for %s", backend.name)
-        steps = [
-            lambda: backend.plan(lower.sparsity, backend.tile(lower.sparsity, 1)),
-            lambda: backend.plan(own := self._second_triangle(), backend.tile(own, 1)),
+
+        def own_tiling() -> list[Any]:
+            return [] if self._is_mirrored() else [backend.tile(upper[0].sparsity, 1)]
+
+        steps: list[Callable[[], Any]] = [
+            partial(backend.tile, lower.sparsity, 1),
+            *beside,
+            own_tiling,
         ]
-        first, second, *results = together([*steps, *beside], self._threads)
-        lower.adopt(first, transpose=False)
-        if is_mirrored := self._is_mirrored():
-            lower.adopt(second, transpose=True)
-        for own in upper:
-            own.adopt(second, transpose=False)
-            if is_mirrored:
-                own.adopt(first, transpose=True)
+        tiling, *results, own = together(steps, self._threads)
+        steps = [
+            lambda: backend.plan(self._second_triangle(), own[0] if own else tiling),
+            lambda: backend.plan(lower.sparsity, tiling),
+        ]
+        second, first = together(steps, self._threads)
+        lower.adopt(first, None if own else second)
+        if upper:
+            upper[0].adopt(second, None if own else first)
         return results
 
     def factor_map(self, structure: Structure, pattern: Source, backend: Backend) -> FactorMap:

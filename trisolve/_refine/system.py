@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from .._backends.base import PEAK_EXPONENT, Backend
+from .._backends.base import Backend
 from .._backends.residual import exact_residual
 from .._data.arrays import array_module, on_device
+from .._data.formats import PEAK_EXPONENT
 from .._data.indexing import index_dtype, largest_of, taken
 from .._data.sparsity import rows_of
 from .._data.validation import as_dense

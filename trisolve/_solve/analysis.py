@@ -104,9 +104,9 @@ class Analysis:
     def _planned(self, columns: int, triangle: Sparsity) -> Plan:
         return self.backend.plan(triangle, self.backend.tile(triangle, columns))
 
-    def adopt(self, plan: Plan, transpose: bool) -> None:
-        """Take a plan for one vector that was made elsewhere."""
-        self._plans.setdefault((transpose, 1), plan)
+    def adopt(self, plan: Plan, transposed: Plan | None) -> None:
+        """Take the plan for one vector from elsewhere, and perhaps that of the transpose."""
+        self._plans |= {(False, 1): plan} | ({(True, 1): transposed} if transposed else {})
 
     @property
     def is_planned(self) -> bool:

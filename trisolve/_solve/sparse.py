@@ -5,11 +5,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._backends.base import PEAK_EXPONENT
 from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import exponents_of, sizes_of
 from .._backends.cpu.reach import ReachPlan
-from .._data.formats import Route, component
+from .._data.formats import PEAK_EXPONENT, Route, component
 from .._data.options import Options
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle

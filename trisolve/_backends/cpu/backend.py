@@ -68,6 +68,8 @@ class CpuBackend(HostOps):
 
     def plan(self, sparsity: Sparsity, tiling: Tiling | None) -> Plan:
         if tiling:
+            if tiling.lower != sparsity.lower:
+                tiling = Tiling.cut(tiling.name, sparsity, tiling.cells.reversed())
             return PackedPlan.build(sparsity, tiling, self._threads)
         matrix = Compressed.of(sparsity)
         if sparsity.nnz < FEWEST_PACKED:  # With SciPy's dtype it shares the one-shot call's kernel.

@@ -3,13 +3,12 @@
 import numpy as np
 
 from ..._data.arrays import packed
-from ..._data.formats import carrier, complex_if, component, holds, own_format
+from ..._data.formats import PEAK_EXPONENT, carrier, complex_if, component, holds, own_format
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.elements import width_of
 from ...kernels.cpu.gather import take
 from ...kernels.cpu.lanes import ROW_COLUMNS
-from ..base import PEAK_EXPONENT
 
 
 def _real_columns(array: HostArray) -> HostArray:

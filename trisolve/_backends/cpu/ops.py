@@ -8,11 +8,11 @@ from itertools import starmap
 import numpy as np
 
 from ..._data.arrays import array_module, packed, to_host
-from ..._data.formats import carrier
+from ..._data.formats import WEIGHTLESS, carrier
 from ..._data.maps import EntryMap
 from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
-from ..base import WEIGHTLESS, Movable
+from ..base import Movable
 from .convert import convert, find_peaks, permute
 
 

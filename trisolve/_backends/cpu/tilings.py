@@ -44,6 +44,12 @@ class Cells(NamedTuple):
     gaps: HostArray
     least: int
 
+    def reversed(self) -> "Cells":
+        """The same groups from last to first, which is an order for the transpose."""
+        ends = len(self.order) - np.r_[0, self.ends[:-1]][::-1]
+        gaps = np.roll(self.gaps[::-1], -1)  # Each lies after its row.
+        return Cells(self.order[::-1].copy(), ends, gaps, self.least)
+
 
 def _grouped(sparsity: Sparsity, cell: HostArray, least: int = MAX_TILE) -> Cells:
     """The rows grouped by ``cell``, a number that never falls along a dependency."""
@@ -130,6 +136,8 @@ TILINGS: dict[str, Callable[[Sparsity, HostArray, HostArray], Cells | None]] = {
 
 class Tiling(NamedTuple):
     name: str
+    lower: bool
+    cells: Cells
     stage: HostArray  # This and the next are as ``cut_tiles`` leaves them.
     tiles: HostArray
 
@@ -142,7 +150,7 @@ class Tiling(NamedTuple):
         tiles = np.zeros((most + 1, TILE_FIELDS), np.int64)
         count = cut_tiles(*sparsity.csr, *cells, stage, finish, tiles)
         stop_if_abandoned()
-        return cls(name, stage, tiles[: count + 1].copy())
+        return cls(name, sparsity.lower, cells, stage, tiles[: count + 1].copy())
 
     @property
     def span(self) -> int:

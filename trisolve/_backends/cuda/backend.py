@@ -15,7 +15,7 @@ from .incomplete import factorise, schedule
 from .ops import DeviceOps
 from .paths import find_space
 from .plan import CudaPlan
-from .planner.choose import Candidate, choose, for_columns
+from .planner.choose import Candidate, choose, for_columns, reversed_candidate, serves
 from .products import multiply, sample
 from .runtime import find_gpu
 from .source import KernelSpec
@@ -83,6 +83,9 @@ class CudaBackend(DeviceOps):
         return self._planner(sparsity, columns)
 
     def plan(self, sparsity: Sparsity, tiling: Candidate) -> CudaPlan:
+        if tiling.graph.sparsity.lower != sparsity.lower:
+            own = reversed_candidate(tiling, sparsity)
+            tiling = own if serves(own, tiling) else self.tile(sparsity, own.estimate.columns)
         return CudaPlan(self.gpu, sparsity, tiling)
 
     def setup_threads(self, entries: int) -> int:

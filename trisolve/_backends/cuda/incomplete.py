@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from ..._data.sparsity import Sparsity
 from ..._types import Array, DeviceArray
 from ..factorisation import Task, Transposed, Verdict
 from .answers import UNTOUCHED, Flags
-from .plan import CudaPlan
 from .planner.layout import CACHE_LINE
 from .runtime import Gpu
 from .source import KernelSpec
@@ -31,9 +30,9 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, columns: Transposed, plan: CudaPlan
+    lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, columns: Transposed, plan: Any
 ) -> Schedule:
-    """With a ``flip``, only U is computed."""
+    """By the levels of L's plan. With a ``flip``, only U is computed."""
     lengths = upper.indptr[1:] - upper.indptr[:-1]
     if flip is None:
         lengths += lower.indptr[1:] - lower.indptr[:-1] - 1

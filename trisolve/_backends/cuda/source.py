@@ -4,10 +4,9 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-from ..._data.formats import FLOAT32, FLOAT64, complex_if, component
+from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, WEIGHTLESS, complex_if, component
 from ..._types import DType
 from ...kernels.cpu.gather import FIRST_SUM, ONE
-from ..base import PEAK_EXPONENT, WEIGHTLESS
 from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"

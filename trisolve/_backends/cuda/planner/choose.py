@@ -9,8 +9,9 @@ from ...._data.arrays import to_host
 from ...._data.indexing import largest_of, stable_order
 from ...._data.sparsity import Sparsity
 from ...boxes import Space, find_space
+from .chains import LONGEST_CHAINED_ROW
 from .cost import COSTS, LAUNCH, TIE, Costs, Estimate, estimate, estimate_shallow
-from .graph import Graph, SpaceFinder, chained_graph, plain_graph
+from .graph import Graph, SpaceFinder, chained_graph, plain_graph, reversed_graph
 from .layout import (
     BATCH,
     BLOCK_COLUMNS,
@@ -23,7 +24,7 @@ from .layout import (
 )
 from .runs import sort_into_runs
 from .steps import Cut, Limits, cut_steps, cut_tiles
-from .tilings import TILINGS, worth_trying
+from .tilings import TILINGS, Cells, worth_trying
 
 WHOLE_CELLS_DIFFER = 0.95  # If they leave more than this share of the tiles, little changes.
 MANY_GROUPS = 8
@@ -34,6 +35,8 @@ SHALLOW_LEVELS = 64  # With more, most of the threads that a shallow plan keeps 
 GRID_SLACK = 2.5  # Boxes that fit a grid come this near to the floor, and no tiling does better.
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
+# A transpose has the same depth and entries, so its best plan takes about as long as the other's.
+REVERSAL_SLACK = 1.25
 
 
 class _Estimated(Protocol):
@@ -46,15 +49,15 @@ Planned = TypeVar("Planned", bound=_Estimated)
 
 class Candidate(NamedTuple):
     tiling: str
-    space: Space  # That of the plain graph.
+    space: Space  # That of the plain graph. In a reversed candidate, only its depth counts.
     estimate: Estimate
     graph: Graph
     cut: Cut
-    fits_a_grid: bool
+    cells: Cells
 
     def is_good_enough(self, stages: int) -> bool:
         """Whether to try no further tiling of a graph with so many stages."""
-        slack = GRID_SLACK if self.fits_a_grid and stages == self.graph.stages else 1
+        slack = GRID_SLACK if self.cells.fit_a_grid and stages == self.graph.stages else 1
         return self.estimate.time(self.estimate.columns) <= slack * self.estimate.floor(stages)
 
     @property
@@ -66,26 +69,32 @@ class Candidate(NamedTuple):
         return math.sqrt(time(columns) * time(MANY_GROUPS * columns))
 
 
-def tiled(graph: Graph, tiling: str, columns: int) -> Iterator[tuple[str, Runs, Cut, bool]]:
-    """A tiling's cuts, each with its name, its runs, and whether its cells fit a grid."""
+def tiled(
+    graph: Graph, tiling: str, columns: int, cells: Cells | None = None
+) -> Iterator[tuple[str, Runs, Cut, Cells]]:
+    """A tiling's cuts, each with its name, its runs and its cells, which may be given."""
     rows = CHAINED_TILE_ROWS if graph.chained else TILE_VALUES // columns
     limits = Limits(rows, LEAD[graph.chained], graph.sparsity.nnz > TILE_ENTRIES)
-    if (cells := TILINGS[tiling](graph, limits)) is None:
+    if (cells := cells or TILINGS[tiling](graph, limits)) is None:
         return
     name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cells.cell)
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
-    yield name, runs, cut, cells.fit_a_grid
+    yield name, runs, cut, cells
     if tiling != "levels" or columns > 1:
         # A cell that stays whole keeps its warps waiting for loads, but it saves hops and tiles.
         whole = cut_tiles(by_place, steps, limits._replace(lead=0))
         if len(whole.tiles) < WHOLE_CELLS_DIFFER * len(cut.tiles):
-            yield f"{name}, whole", runs, whole, cells.fit_a_grid
+            yield f"{name}, whole", runs, whole, cells
 
 
-def _tiled_candidates(graph: Graph, tiling: str, space: Space, columns: int) -> Iterator[Candidate]:
-    for name, runs, cut, fits in tiled(graph, tiling, columns):
-        found = estimate(runs, cut, graph.sparsity.nnz, columns)
-        yield Candidate(name, space, found, graph, cut, fits)
+def _tiled_candidates(
+    graph: Graph, tiling: str, space: Space, columns: int, cells: Cells | None = None
+) -> list[Candidate]:
+    """Those with whole cells come first."""
+    return [
+        Candidate(name, space, estimate(runs, cut, graph.sparsity.nnz, columns), graph, cut, own)
+        for name, runs, cut, own in tiled(graph, tiling, columns, cells)
+    ][::-1]
 
 
 def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
@@ -94,7 +103,7 @@ def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
     cut = Cut.shallow(stable_order(plain.stage), log_lanes)
     longest = to_host(largest_of(plain.outer, plain.stage, plain.stages))
     found = estimate_shallow(cut, -(-longest // (BATCH << log_lanes)), nnz, columns, costs)
-    return Candidate("shallow", plain.space, found, plain, cut, False)
+    return Candidate("shallow", plain.space, found, plain, cut, Cells(None))
 
 
 def _may_be_shallow(plain: Graph, columns: int) -> bool:
@@ -114,7 +123,7 @@ def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
     if _may_be_shallow(plain := plain_graph(sparsity, columns, find_space), columns):
         yield shallow(plain, columns)
     for graph, tiling in product(graphs(plain, columns), TILINGS):
-        yield from _tiled_candidates(graph, tiling, plain.space, columns)
+        yield from reversed(_tiled_candidates(graph, tiling, plain.space, columns))
 
 
 def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
@@ -133,14 +142,30 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
         for tiling in worth_trying(graph)[bool(chained and "boxes" not in chained) :]:
             if best and best.is_good_enough(graph.stages):
                 break
-            found = [*_tiled_candidates(graph, tiling, plain.space, columns)]
-            for candidate in reversed(found):
+            for candidate in (found := _tiled_candidates(graph, tiling, plain.space, columns)):
                 if best is None or candidate.time < best.time:
                     best = candidate
             if chained and found:
                 break
     assert best is not None  # Any graph has levels.
     return best
+
+
+def reversed_candidate(given: Candidate, transpose: Sparsity) -> Candidate:
+    """The candidate for a triangle's transpose that takes the same cells and stages in reverse."""
+    graph, columns = reversed_graph(given.graph, transpose), given.estimate.columns
+    if given.cut.is_shallow:
+        return shallow(graph, columns)
+    tiling, cell = next(name for name in TILINGS if name in given.tiling), given.cells.cell
+    cells = Cells(None if cell is None else transpose.n - 1 - cell)
+    found = _tiled_candidates(graph, tiling, given.space, columns, cells)
+    return min(found, key=lambda candidate: candidate.time)
+
+
+def serves(own: Candidate, given: Candidate) -> bool:
+    """Whether a ``reversed_candidate`` will do. Its rows may be far longer than the given one's."""
+    fits = not own.graph.chained or own.graph.longest <= LONGEST_CHAINED_ROW
+    return fits and own.time <= REVERSAL_SLACK * given.time
 
 
 def for_columns(planned: Callable[[int], Planned], k: int, items: int = 1) -> Planned:

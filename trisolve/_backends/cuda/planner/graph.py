@@ -71,6 +71,21 @@ def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> 
     return Graph(sparsity, rows, strides, space, order, None, outer, longest, log_slots, lanes)
 
 
+def reversed_graph(graph: Graph, transpose: Sparsity) -> Graph:
+    """The graph of a triangle's transpose, with the same chains and stages in reverse."""
+    rows, outer, head = rows_of(transpose), transpose.off_diagonal_counts(), graph.head
+    if head is not None:
+        xp, in_chain = array_module(head), taken(head, rows) == taken(head, transpose.indices)
+        xp.add.at(outer := outer + 1, rows, -in_chain.astype(np.int32))  # The diagonal is in it.
+        later = xp.minimum if transpose.lower else xp.maximum
+        later.at(tails := head.copy(), head, xp.arange(transpose.n, dtype=np.int32))
+        head = taken(tails, head)
+    space = Space((graph.stages - 1 - graph.stage,), [graph.stages])
+    order, longest = graph.order[::-1].copy(), int(outer.max()) if transpose.n else 0
+    lanes = _log_lanes(outer, graph.log_slots)
+    return Graph(transpose, rows, [], space, order, head, outer, longest, graph.log_slots, lanes)
+
+
 def _is_promising(plain: Graph, most_stages: float) -> bool:
     """Whether chains may leave few stages. A row that needs two of the level before must start one.
 
