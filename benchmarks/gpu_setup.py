@@ -2,8 +2,8 @@
 
 The host's time is taken while the device does nothing, and answers from a recording. It includes
 CuPy's own time, and the emulated runtime's Python. A launch is a kernel, a sort, a memset or a copy
-within the device. The peak is all that the call takes from the driver: its result, and what an
-empty pool grows to.
+within the device. cudaMalloc counts the allocations outside CuPy's pool. The peak is all that the
+call takes from the driver: its result, and what an empty pool grows to.
 """
 
 import gc
@@ -18,6 +18,7 @@ from isolation import emulate
 
 import trisolve
 from trisolve._backends.boxes import find_space
+from trisolve._backends.cuda.runtime import Gpu
 from trisolve._backends.cuda.source import KernelSpec
 from trisolve._data.sparsity import Sparsity
 
@@ -59,7 +60,8 @@ def counted(machine, call, matrix):
     pool = cupy.cuda.MemoryPool()  # An empty one, so that the peak has all that it takes.
     machine.reset()
     machine.peak, held, before = 0, machine.allocated, machine.transferred
-    with machine.recording() as tape, cupy.cuda.using_allocator(pool.malloc):
+    lasting = patch.object(Gpu, "_memory", autospec=True, side_effect=Gpu._memory)
+    with machine.recording() as tape, cupy.cuda.using_allocator(pool.malloc), lasting as allocate:
         result = call()
     pool.free_all_blocks()
     moved, peak = machine.transferred - before, max(machine.peak - held, 0)
@@ -78,6 +80,7 @@ def counted(machine, call, matrix):
         "over A's, %": 100 * moved / size,
         "launches": sum(count for what, count in done.items() if what not in TRANSFERS),
         "waits": waits,
+        "cudaMalloc": sum(call.args[1] > 0 for call in allocate.call_args_list),
         "host ms": 1000 * float(np.median([replayed() for _ in range(7)])),
         "peak memory / A's": peak / size,
         "held / A's": result.info["device_bytes"] / size,

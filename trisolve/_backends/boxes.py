@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data.arrays import array_module, to_host
+from .._data.arrays import array_module, like, to_host
+from .._data.indexing import index_dtype
 from .._data.sparsity import Sparsity
 from .._types import Array, HostArray
 from ..kernels.cpu.ordering import dependency_order, find_paths, levels_of
@@ -27,7 +28,10 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, *coordinates: Array) -> "Space":
-        return cls(coordinates, [int(own.max()) + 1 if own.size else 0 for own in coordinates])
+        if not coordinates[0].size:
+            return cls(coordinates, [0] * len(coordinates))
+        largest = array_module(coordinates[0]).stack([own.max() for own in coordinates])
+        return cls(coordinates, (to_host(largest) + 1).tolist())
 
     @property
     def levels(self) -> Array:
@@ -44,9 +48,9 @@ class Space(NamedTuple):
 
 def _sample(array: Array) -> Array:
     """Offsets into a long array that spread evenly, and are in step with no grid."""
-    count = min(SAMPLES, len(array) // 64 + 1)  # They come to the host.
-    shares = array_module(array).arange(count, dtype=float) * ((5**0.5 - 1) / 2) % 1.0
-    return (shares * float(len(array))).astype(np.int64)
+    count = min(SAMPLES, len(array) // 64 + 1)  # They pass to and from the host.
+    shares = np.arange(count) * ((5**0.5 - 1) / 2) % 1.0
+    return like(array, (shares * len(array)).astype(index_dtype(len(array))))
 
 
 def find_strides(sparsity: Sparsity) -> list[int]:
@@ -54,7 +58,7 @@ def find_strides(sparsity: Sparsity) -> list[int]:
     if not sparsity.nnz:
         return []
     xp, entries = array_module(sparsity.indices), _sample(sparsity.indices)
-    rows = xp.searchsorted(sparsity.indptr, entries, "right") - 1
+    rows = xp.searchsorted(sparsity.indptr[1:], entries, "right")
     distances = np.sort(abs(to_host(rows.astype(np.int32) - sparsity.indices[entries])))
     distances = distances[distances > 0]
     # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.

@@ -66,9 +66,15 @@ def largest_of(sizes: Array, keys: Array, count: int) -> Array:
 
 def starts_of(counts: Array, dtype: DTypeLike = np.int64) -> Array:
     """Where each of some groups begins if they follow each other, and then where the last ends."""
-    padded = array_module(counts).zeros(len(counts) + 1, dtype)
-    padded[1:] = counts
-    return padded.cumsum(dtype=dtype)
+    starts = array_module(counts).zeros(len(counts) + 1, dtype)
+    counts.cumsum(dtype=dtype, out=starts[1:])
+    return starts
+
+
+def starts_among(groups: Array, count: int) -> Array:
+    """What ``starts_of`` gives for so many groups, from the group of each item in rising order."""
+    xp = array_module(groups)
+    return xp.searchsorted(groups, xp.arange(count + 1, dtype=groups.dtype))
 
 
 def groups_of(starts: Array, size: int) -> Array:

@@ -4,6 +4,7 @@ A map is made on a GPU if one of the arrays that it is made from lies there.
 """
 
 from collections.abc import Callable
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -92,25 +93,26 @@ def _collected(offsets: Array, targets: Array, size: int, rows: Array, columns: 
 
 def _keys(rows: Array, columns: Array) -> Array:
     """A number for each position, which rises as sorted CSR lists them."""
-    keys = rows.astype(np.int64)
-    keys <<= 32
+    keys = array_module(rows).left_shift(rows, 32, dtype=np.int64)
     keys |= columns
     return keys
 
 
-def located(matrix: Sparsity | sp.csr_array, rows: Array, columns: Array) -> Array:
-    """The offset of each position in sorted CSR, or ``ZERO``. On the host no row may be empty."""
-    if not on_device(rows):
-        offsets = np.empty(len(rows), np.int64)
-        triangles.locate(matrix.indptr, matrix.indices, rows, columns, offsets)
-        return offsets
-    xp, own, wanted = (
-        array_module(rows),
-        _keys(rows_of(matrix), matrix.indices),
-        _keys(rows, columns),
-    )
-    offsets = xp.searchsorted(own[:-1], wanted).astype(index_dtype(len(own)))
-    return xp.where(own.take(offsets) == wanted, offsets, ZERO)
+def located(matrix: Sparsity | sp.csr_array, *places: tuple[Array, Array]) -> list[Array]:
+    """For each pair of rows and columns, their offsets in sorted CSR or ``ZERO``.
+
+    On the host no row may be empty.
+    """
+    if not on_device(matrix.indices):
+        found = [np.empty(len(rows), np.int64) for rows, _ in places]
+        for place, offsets in zip(places, found, strict=True):
+            triangles.locate(matrix.indptr, matrix.indices, *place, offsets)
+        return found
+    xp, own, found = array_module(matrix.indices), _keys(rows_of(matrix), matrix.indices), []
+    for wanted in starmap(_keys, places):
+        offsets = xp.searchsorted(own[:-1], wanted).astype(index_dtype(len(own)))
+        found.append(xp.where(own.take(offsets) == wanted, offsets, ZERO))
+    return found
 
 
 def map_onto(
@@ -125,7 +127,7 @@ def map_onto(
     if isinstance(pattern, Sparsity) and pattern.permutation:
         rank = like(rows, pattern.permutation.rank)
         at = rank[rows], rank[columns]
-    targets = located(pattern, *at)
+    (targets,) = located(pattern, at)
     inside = array_module(rows).flatnonzero(
         (targets >= 0) & (rows != columns) if unit else targets >= 0
     )

@@ -3,6 +3,7 @@
 On the host, SciPy's conversions and ``kernels/cpu/triangles.py`` do that in a pass each.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from .._types import Array, DeviceArray
 from ..kernels.cpu.gather import ZERO
 from .arrays import array_module
-from .indexing import counts_of, index_dtype, starts_of, taken
+from .indexing import index_dtype, starts_among, starts_of, taken
 from .maps import EntryMap, map_to_positions
 from .sparsity import Sparsity
 
@@ -30,11 +31,11 @@ def sorted_positions(
     same_row, entries = rows[1:] == rows[:-1], None
     if not ((rows[1:] > rows[:-1]) | (same_row & (columns[1:] > columns[:-1]))).all():
         entries, (rows, columns) = map_to_positions(None, rows, columns)
-    return Positions(starts_of(counts_of(rows, n)), columns, rows), entries
+    return Positions(starts_among(rows, n), columns, rows), entries
 
 
-def cut_positions(matrix: Positions, lower: bool) -> tuple[Sparsity, DeviceArray]:
-    """One triangle, and for each of its entries the offset in the matrix or ``ZERO``."""
+def cut_positions(matrix: Positions, lower: bool) -> tuple[Sparsity, Callable[[], DeviceArray]]:
+    """One triangle; and what gives each of its entries' offset in the matrix, or ``ZERO``."""
     (indptr, columns, rows), xp = matrix, array_module(matrix.indices)
     n, index = len(indptr) - 1, index_dtype(len(indptr) + len(columns))
     strict = columns < rows if lower else columns > rows
@@ -43,9 +44,14 @@ def cut_positions(matrix: Positions, lower: bool) -> tuple[Sparsity, DeviceArray
     size, targets = int(starts[-1]), before[:-1] + rows
     if not lower:
         targets += strict
-    targets = xp.where(strict | (columns == rows), targets, size)  # The rest land past the end.
-    indices, sources = xp.empty(size + 1, np.int32), xp.full(size + 1, ZERO, index)
-    indices[targets], sources[targets] = columns, xp.arange(len(columns), dtype=index)
+    indices = xp.empty(size + 1, np.int32)
+    indices[xp.where(strict, targets, size)] = columns  # The rest land past the end.
     sparsity = Sparsity(starts, indices[:-1], lower)
     sparsity.indices[sparsity.diagonal_offsets] = xp.arange(n, dtype=np.int32)
-    return sparsity, sources[:-1]
+
+    def sources() -> DeviceArray:
+        found, own = xp.full(size + 1, ZERO, index), strict | (columns == rows)
+        found[xp.where(own, targets, size)] = xp.arange(len(columns), dtype=index)
+        return found[:-1]
+
+    return sparsity, sources

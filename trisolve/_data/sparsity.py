@@ -9,8 +9,8 @@ import scipy.sparse as sp
 
 from .._types import Array, HostArray
 from ..kernels.cpu.triangles import transpose
-from .arrays import like, on_device, to_host
-from .indexing import counts_of, groups_of, index_dtype, inverted, stable_order, starts_of
+from .arrays import array_module, like, on_device, to_host
+from .indexing import groups_of, index_dtype, inverted, stable_order, starts_among
 
 
 def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
@@ -19,8 +19,9 @@ def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
 
 
 def rows_of(matrix: sp.csr_array) -> Array:
-    """The row of each entry of CSR."""
-    return groups_of(matrix.indptr, len(matrix.indices))
+    """The row of each entry of CSR. Never write to them."""
+    rows = getattr(matrix, "rows", None)
+    return groups_of(matrix.indptr, len(matrix.indices)) if rows is None else rows
 
 
 class Permutation(NamedTuple):
@@ -49,6 +50,7 @@ class Sparsity:
     indices: Array  # int32
     lower: bool
     permutation: Permutation | None = None  # With one, the triangle is A[order][:, order].
+    rows: Array | None = None  # Of each entry, if they came for free. No copy has them.
 
     @classmethod
     def of(cls, matrix: sp.csr_array, lower: bool, copy: bool) -> "Sparsity":
@@ -62,7 +64,11 @@ class Sparsity:
 
     def moved(self, move: Callable[[Array], Array]) -> "Sparsity":
         indptr, indices = move(self.indptr), move(self.indices)
-        return self if indices is self.indices else replace(self, indptr=indptr, indices=indices)
+        return (
+            self
+            if indices is self.indices
+            else Sparsity(indptr, indices, self.lower, self.permutation)
+        )
 
     def on_host(self) -> "Sparsity":
         return self.moved(to_host)
@@ -94,7 +100,10 @@ class Sparsity:
         return self.diagonal_offsets.astype(self.offset_dtype)
 
     def off_diagonal_counts(self) -> Array:
-        return (self.indptr[1:] - self.indptr[:-1]).astype(np.int32) - 1
+        xp, starts = array_module(self.indptr), self.indptr
+        return (
+            xp.subtract(starts[1:], starts[:-1], xp.empty(self.n, np.int32), casting="unsafe") - 1
+        )
 
     def by_rows_of_a(self, array: Array) -> Array:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
@@ -118,8 +127,9 @@ class Sparsity:
     def transposed(self) -> tuple["Sparsity", Array]:
         """The transpose, and for each of its entries the offset here."""
         if on_device(self.indices):
-            indptr, offsets = starts_of(counts_of(self.indices, self.n)), stable_order(self.indices)
-            flipped = Sparsity(indptr, rows_of(self).take(offsets), not self.lower)
+            rows = self.indices.take(offsets := stable_order(self.indices))
+            arrays = starts_among(rows, self.n), rows_of(self).take(offsets)
+            flipped = Sparsity(*arrays, not self.lower, rows=rows)
         else:  # SciPy's conversion prefetches nothing, and takes up to twice as long.
             flipped = Sparsity(
                 np.zeros_like(self.indptr), np.empty_like(self.indices), not self.lower

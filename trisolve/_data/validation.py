@@ -137,7 +137,8 @@ def _index_array(array: Array, label: str, name: str, move: _Move = to_host) -> 
 
 
 def _check_range(array: Array, stop: int, label: str, name: str) -> None:
-    if array.size and (int(array.min()) < 0 or int(array.max()) >= stop):
+    unsigned = array.view(array.dtype.str.replace("i", "u"))  # A negative index is then too large.
+    if array.size and int(unsigned.max()) >= min(stop, np.iinfo(array.dtype).max + 1):
         array = to_host(array)
         at = np.flatnonzero((array < 0) | (array >= stop))[0]
         raise _broken(name, f"{label}[{at}] is {array[at]}, outside 0 to {stop - 1}")

@@ -29,10 +29,8 @@ def _sources(source: Source, parts: list[Sparsity], frame: Frame) -> list[Array]
             rows = columns = like(source.indices, frame.orders[0].order)
             if frame.orders[1] is not frame.orders[0]:
                 columns = like(source.indices, frame.orders[1].order)
-        return [
-            located(source, looked_up(rows, rows_of(part)), looked_up(columns, part.indices))
-            for part in parts
-        ]
+        places = ((looked_up(rows, rows_of(p)), looked_up(columns, p.indices)) for p in parts)
+        return located(source, *places)
     dtype = index_dtype(len(source.indices))
     found = [np.empty(part.nnz, dtype) for part in parts]
     each = ((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
@@ -46,10 +44,40 @@ def _is_known(source: Source, structure: Structure) -> Array:
     indptr, indices = (like(source.indices, array) for array in structure.pattern)
     first = Source(indices, indices, indptr, source.dtype)
     rows, columns = rows_of(source), source.indices
-    is_known = located(first, rows, columns) >= 0
+    is_known = located(first, (rows, columns))[0] >= 0
     if structure.recipe.is_hermitian:
-        is_known |= located(first, columns, rows) >= 0
+        is_known |= located(first, (columns, rows))[0] >= 0
     return is_known if structure.recipe.matching else is_known | (rows == columns)
+
+
+def _without_place(
+    source: Source, structure: Structure, upper: Sparsity, below: Array, above: Array
+) -> tuple[Array, Array, Array]:
+    """A map's ``outside``, ``unmatched`` and ``dropped``.
+
+    Sources in a triangle that is not read become ``ZERO``.
+    """
+    xp, nnz, side = array_module(below), len(source.indices), structure.recipe.reads_lower
+    is_done = xp.zeros(nnz + 1, bool)  # By entry of A. The last is for ZERO.
+    none, left = xp.empty(0, np.int64), nnz
+    if side is not None:
+        is_done[:-1] = ignored(source, side)
+        left -= xp.count_nonzero(is_done)
+        for sources in below, above:
+            sources |= -is_done[sources].view(np.int8)
+    if structure.pattern:  # An entry that the first matrix lacked is outside, even on fill.
+        outside = xp.flatnonzero(~(is_done[:-1] | _is_known(source, structure)))
+        is_done[below] = is_done[above] = is_done[outside] = True
+        return outside, none, xp.flatnonzero(~is_done[:-1])
+    counts = [xp.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
+    if counts[0] + counts[1] - counts[2] == left:  # Both triangles have the diagonal.
+        return none, none, none
+    is_done[below] = is_done[above] = True
+    is_left = ~is_done[:-1]
+    if structure.upper or side is not None:
+        return xp.flatnonzero(is_left), none, none
+    is_above = ignored(source, True)
+    return xp.flatnonzero(is_left & ~is_above), xp.flatnonzero(is_left & is_above), none
 
 
 def scales_by_entry(source: Source, frame: Frame) -> Array | None:
@@ -93,30 +121,16 @@ class FactorMap(NamedTuple):
     ) -> "FactorMap":
         """For an A on this back end. ``transposed`` is L's, and is used if there is no U."""
         recipe, lower, upper, frame, is_fill, _ = structure.moved(backend.fetched)
-        xp, nnz, flip = array_module(source.indices), len(source.indices), None
+        xp, flip = array_module(source.indices), None
         if upper is None:
             upper, flip = transposed()
             upper, flip = upper.moved(backend.fetched), backend.fetched(flip)
         below, above = _sources(source, [lower, upper], frame)
-        skipped = xp.zeros(nnz + 1, bool)  # The last is for ZERO.
         masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
         for sources, mask in zip((below, above), masks, strict=False):
             sources |= -mask.view(np.int8)  # ZERO has every bit set.
-        if recipe.reads_lower is not None:
-            skipped[:-1] = ignored(source, recipe.reads_lower)
-            for sources in below, above:
-                sources |= -skipped[sources].view(np.int8)
-        counts = [xp.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
-        outside = unmatched = dropped = witness = xp.empty(0, np.int64)
-        if structure.pattern:
-            outside = xp.flatnonzero(~(skipped[:-1] | _is_known(source, structure)))
-            skipped[below] = skipped[above] = skipped[outside] = True
-            dropped = xp.flatnonzero(~skipped[:-1])
-        elif counts[0] + counts[1] - counts[2] + xp.count_nonzero(skipped) < nnz:
-            skipped[below] = skipped[above] = True
-            if flip is not None and recipe.reads_lower is None:
-                skipped[unmatched := xp.flatnonzero(~skipped[:-1] & ignored(source, True))] = True
-            outside = xp.flatnonzero(~skipped[:-1])
+        outside, unmatched, dropped = _without_place(source, structure, upper, below, above)
+        witness = xp.empty(0, np.int64)
         below = below if flip is None else taken(below, flip)
         if recipe.reads_lower is not None and lower.n and int(upper.indptr[1]) > 1:
             witness = xp.maximum(below[1:2], above[1:2])  # The second entry of U's first row.

@@ -156,10 +156,8 @@ def _doubt_unseen(source: Source, factor_map: FactorMap, tolerance: float | None
     if tolerance is None or not on_device(own):  # On the host, to doubt costs less than to compare.
         return tolerance is not None or ops.has_nonfinite(own)
     rows, columns = rows_of(source)[offsets], source.indices[offsets]
-    mirror, first, second = (
-        ops.gather(source.data, EntryMap(located(source, *at)), dtype)
-        for at in ((columns, rows), (rows, rows), (columns, columns))
-    )
+    places = located(source, (columns, rows), (rows, rows), (columns, columns))
+    mirror, first, second = (ops.gather(source.data, EntryMap(at), dtype) for at in places)
     allowed = tolerance * abs(first) ** 0.5 * abs(second) ** 0.5
     return not (abs(own - mirror.conj()) <= allowed).all()
 

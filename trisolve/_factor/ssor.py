@@ -19,7 +19,7 @@ def _is_hermitian(source: Source, values: Array, factor_map: FactorMap) -> bool:
     """Whether A equals its adjoint exactly. ``values`` are its own, in double precision."""
     if not on_device(values):
         return asymmetry(source.to_scipy(), np.zeros(factor_map.lower.n))[0] < 0
-    mirrors = EntryMap(located(source, source.indices, rows_of(source)))
+    mirrors = EntryMap(located(source, (source.indices, rows_of(source)))[0])
     return bool((values == factor_map.backend.gather(values, mirrors, values.dtype).conj()).all())
 
 

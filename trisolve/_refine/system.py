@@ -186,5 +186,5 @@ class System:
 
     def exact_residual(self, b: Column, parts: Sequence[Array]) -> Array:
         """The residual of the sum of these vectors, with one rounding."""
-        data, indices, indptr, _ = self._scaled
+        data, indices, indptr, *_ = self._scaled
         return exact_residual(indptr, indices, data, parts, b.values)

@@ -120,9 +120,11 @@ class Entries:
         """Each value's offset in the pattern's triangle; ``ZERO`` for all duplicates but one."""
         offsets = np.arange(len(self.rows)) if self.offsets is None else self.offsets
         rank = sparsity.permutation.rank if sparsity.permutation else None
-        listed = (axis if rank is None else rank[axis] for axis in (self.rows, self.columns))
+        listed = (
+            (self.rows, self.columns) if rank is None else (rank[self.rows], rank[self.columns])
+        )
         places = np.full(sparsity.nnz, self.nnz)  # Those that are not listed land past the end.
-        places[located(sparsity, *listed)] = offsets
+        places[located(sparsity, listed)[0]] = offsets
         sources = np.full(self.nnz + 1, ZERO, sparsity.offset_dtype)
         sources[places] = np.arange(sparsity.nnz)
         return sources[:-1]

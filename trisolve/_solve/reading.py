@@ -35,9 +35,13 @@ class Source(NamedTuple):
     indices: Array
     indptr: Array
     dtype: DType
+    rows: Array | None = None  # As in a ``Sparsity``.
 
     def moved(self, move: Callable[[Array], Array]) -> "Source":
-        return Source(move(self.data), move(self.indices), move(self.indptr), self.dtype)
+        data, indices, indptr = map(move, self[:3])
+        return Source(
+            data, indices, indptr, self.dtype, self.rows if indices is self.indices else None
+        )
 
     def times(self, factors: Array | None) -> "Source":
         """With each value multiplied by its factor, if there are any, in the same dtype."""
@@ -75,9 +79,9 @@ def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceAr
 def read_matrix(A: Matrix, backend: Backend) -> Source:
     """A matrix from ``as_matrix``. Call it inside ``backend.active()``."""
     if found := _on_gpu(A, backend, "A"):
-        (indptr, indices, _), data = found
-    else:
-        indptr, indices, data = arrays_of(canonical(A))
+        (indptr, indices, rows), data = found
+        return Source(data, indices, indptr, numeric(A.dtype, "A"), rows)
+    indptr, indices, data = arrays_of(canonical(A))
     return Source(data, indices, indptr, numeric(A.dtype, "A"))
 
 
@@ -106,8 +110,8 @@ def _cut(
         lower = not stored[False] or (stored[True] and not has_nonzero(False))
     if check and has_nonzero(not lower):
         return None
-    sparsity, sources = cut_positions(matrix, lower)
-    diagonal = sparsity.diagonal_offsets
+    sparsity, find_sources = cut_positions(matrix, lower)
+    sources, diagonal = find_sources(), sparsity.diagonal_offsets
     if unit:
         sources[diagonal] = ONE
     elif backend.has_zero(backend.gather(data, EntryMap(sources[diagonal]), data.dtype)):

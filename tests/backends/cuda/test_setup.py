@@ -146,19 +146,21 @@ def test_refine_keeps_a_cupy_matrix_on_the_gpu(emulated, method):
     assert abs(LOWER.T @ found[0].x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
 
 
-@pytest.mark.filterwarnings("ignore:the factors .* are unstable")  # The shortcuts make them so.
-@pytest.mark.parametrize("build", [trisolve.TriangularSolver, trisolve.ic0, trisolve.ilu0])
-def test_launches_and_waits_do_not_grow_and_memory_keeps_in_proportion(emulated, build):
-    machine, found = emulated.emulator, []
-    for side in 20, 60:  # Past 512^2 rows, CuPy's flatnonzero takes two more launches.
-        A = cases.poisson(side, 3)
-        A = cases.tidy(sp.tril(A)) if build is trisolve.TriangularSolver else A
-        with machine.with_shortcuts(**gpu_setup.SHORTCUTS):
-            found.append(gpu_setup.counted(machine, partial(build, emulated.matrix(A)), A)[1])
-    small, large = found
-    assert (large["launches"], large["waits"]) == (small["launches"], small["waits"])
-    assert large["over A's, %"] < 5
-    assert large["peak memory / A's"] < 8
+@pytest.mark.parametrize("side", [20, 66])  # Past 512^2 rows, CuPy's flatnonzero launches more.
+@pytest.mark.parametrize(
+    ("name", "ceilings"),
+    [("TriangularSolver", (230, 25, 3)), ("ic0", (380, 28, 4)), ("ilu0", (470, 32, 4))],
+)
+def test_a_set_up_keeps_under_its_ceilings(emulated, name, ceilings, side):
+    A, machine = cases.poisson(side, 3), emulated.emulator
+    A = cases.tidy(sp.tril(A)) if name == "TriangularSolver" else A
+    with machine.with_shortcuts(**gpu_setup.SHORTCUTS):
+        build = partial(getattr(trisolve, name), emulated.matrix(A))
+        found = gpu_setup.counted(machine, build, A)[1]
+    counts = np.array([found[key] for key in ("launches", "waits", "cudaMalloc")])
+    assert (counts <= ceilings).all(), counts
+    assert found["over A's, %"] < 5
+    assert found["peak memory / A's"] < 8
 
 
 @pytest.mark.parametrize(

@@ -64,23 +64,25 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
     sparsity, rows, xp = graph.sparsity, cut.rows, array_module(cut.rows)
     n, size, index = sparsity.n, sparsity.nnz - sparsity.n, sparsity.offset_dtype
     _write_steps(cut.steps, cut.tiles, headers := np.empty(len(cut.steps), np.uint32))
-    tiles = xp.empty((len(cut.tiles), TILE_FIELDS), np.int64)
-    tiles[:, : STEP + 1] = like(rows, cut.tiles)
-    first_places = tiles[:, PLACE].copy()
+    tiles = np.zeros((len(cut.tiles), TILE_FIELDS), np.int64)
+    tiles[:, : STEP + 1] = cut.tiles
+    tiles, first_places = like(rows, tiles), like(rows, cut.tiles[:, PLACE].copy())
 
     counts = sparsity.off_diagonal_counts() if graph.chained else graph.outer
     starts = starts_of(taken(counts, rows), index)
-    diagonal, place = taken(sparsity.diagonal_offsets, rows).astype(index), groups_of(starts, size)
-    left = taken(starts[1:], place) - xp.arange(size, dtype=index)  # In its row, itself included.
-    offsets = (xp.subtract if sparsity.lower else xp.add)(taken(diagonal, place), left)
-    del left
+    sources, place = xp.empty(sparsity.nnz, index), groups_of(starts, size)
+    offsets, diagonal = sources[:size], sources[size:]
+    diagonal[:] = taken(sparsity.diagonal_offsets, rows)
+    # A row's entries lead up to its diagonal, which would come where the next row starts.
+    toward, away = (xp.add, xp.subtract)[:: 1 if sparsity.lower else -1]
+    toward(taken(away(diagonal, starts[1:]), place), xp.arange(size, dtype=index), out=offsets)
     if not cut.is_shallow and (graph.chained or graph.longest > ONE_BATCH):
         order = stable_order(_age_keys(graph, rows, place, offsets, first_places))
-        offsets, place = taken(offsets, order), taken(place, order)
+        offsets[:], place = taken(offsets, order), taken(place, order)
         del order
     place_of = inverted(rows)
     places, links = taken(place_of, taken(sparsity.indices, offsets)), xp.empty(0, np.uint32)
-    tiles[:, VALUE] = taken(starts, first_places)
+    tiles[:, VALUE] = first_entries = taken(starts, first_places)
 
     if graph.head is not None:
         position = places - taken(taken(place_of, taken(graph.head, rows)), place)
@@ -89,12 +91,13 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, Array]:
         bits = (np.uint32(1) << position.astype(np.uint32)).astype(np.uint32)
         xp.add.at(links := xp.zeros(n, np.uint32), linked, bits)
         (places,), starts = selected(~is_link, places), starts_of(taken(graph.outer, rows), index)
-    tiles[:, ENTRY] = first_entries = taken(starts, first_places)
-    tile = groups_of(first_places, n)
+        first_entries = taken(starts, first_places)
+    tiles[:, ENTRY] = first_entries
+    tile = xp.searchsorted(first_places[1:], xp.arange(n, dtype=np.int32), "right").astype(np.int32)
     ends = (starts[1:] - taken(first_entries, tile)).astype(np.int32, copy=False)
     slots = xp.empty(0, np.uint16)
     if not cut.is_shallow:
         rows = stable_order(taken(tile, place_of))
         slots = (taken(place_of, rows) - taken(first_places, tile)).astype(np.uint16)
-    arrays = Arrays(tiles, like(rows, headers), rows, slots, ends, links, places)
-    return arrays, xp.concatenate([offsets, diagonal])
+    arrays = Arrays(tiles, headers, rows, slots, ends, links, places)
+    return arrays, sources

@@ -58,8 +58,8 @@ class Graph(NamedTuple):
 
 
 def _log_lanes(outer: Array, log_slots: int) -> Array:
-    xp = array_module(outer)
-    return xp.searchsorted(BATCH << xp.arange(log_slots, dtype=np.int32), outer).astype(np.int32)
+    most = like(outer, BATCH << np.arange(log_slots, dtype=np.int32))
+    return array_module(outer).searchsorted(most, outer).astype(np.int32)
 
 
 def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> Graph:
@@ -95,10 +95,10 @@ def _is_promising(plain: Graph, most_stages: float) -> bool:
     is_next = taken(level, rows) - taken(level, plain.sparsity.indices) == 1
     xp.add.at(needs := xp.zeros(len(level), np.int32), rows, is_next.astype(np.int32))
     xp.add.at(joins := xp.zeros(plain.stages, np.int32), level, (needs > 1).astype(np.int32))
-    if 1 + int((joins > 0).sum()) <= most_stages:
+    if 1 + int(xp.count_nonzero(joins)) <= most_stages:
         return True
     # In integers, so that no order of summation decides.
-    per_mille = joins.astype(np.int64) * 1000 // counts_of(level, plain.stages)
+    per_mille = xp.multiply(joins, 1000, dtype=np.int64) // counts_of(level, plain.stages)
     return int(per_mille.sum()) <= RARE_PER_MILLE * plain.stages
 
 

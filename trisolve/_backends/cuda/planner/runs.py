@@ -17,13 +17,17 @@ _IN_CHAIN = 7  # The last rank in a layer.
 
 
 def _runs_back(graph: Graph, cell: Array, run: Array, count: int) -> Array:
-    """For each run, how many runs back lies that of the latest stage it needs in another cell."""
+    """For each run, how many runs back lies that of the latest stage it needs in another cell.
+
+    ``run`` has each row's, counted from 1.
+    """
     xp, columns, rows = array_module(run), graph.sparsity.indices, graph.entry_rows
-    needed = taken(graph.stage.astype(np.int64) + 1 << 32 | run, columns)
+    needed = taken(xp.add(graph.stage, 1, dtype=np.int64) << 32 | run, columns)
     needed *= taken(cell, columns) != taken(cell, rows)
-    own = xp.arange(count, dtype=np.uint64)
+    own = xp.arange(count + 1, dtype=np.uint64)
     xp.maximum.at(latest := own.copy(), taken(run, rows), needed.view(np.uint64))
-    return xp.minimum(own - latest & 2**32 - 1, 2**16 - 1).astype(np.uint16)
+    back = xp.empty(count + 1, np.uint16)
+    return xp.minimum(own - latest & 2**32 - 1, 2**16 - 1, out=back, casting="unsafe")[1:]
 
 
 def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
@@ -31,10 +35,10 @@ def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
     xp, n, rank = array_module(graph.stage), graph.sparsity.n, graph.log_slots - graph.log_lanes
     if graph.head is not None:
         rank = xp.where(taken(counts_of(graph.head, n), graph.head) > 1, _IN_CHAIN, rank)
-    keys = (
-        graph.stage.astype(np.int64) if cell is None else cell.astype(np.int64) << 30 | graph.stage
-    )
-    keys = taken(keys << 3 | rank, graph.order)
+    keys = xp.left_shift(graph.stage, 3, dtype=np.int64) | rank
+    if cell is not None:
+        keys |= xp.left_shift(cell, 33, dtype=np.int64)
+    keys = taken(keys, graph.order)
     order = stable_order(keys)
     rows, keys, begins = taken(graph.order, order), taken(keys, order), xp.empty(n, bool)
     xp.not_equal(keys[1:], keys[:-1], out=begins[1:])
@@ -53,14 +57,14 @@ def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
     layers, table = taken(keys, firsts), xp.empty((2 + len(columns), count), np.uint8)
     del keys, order
     layers >>= 3
-    gaps = layers[1:] - layers[:-1]
-    table[0], table[1, 1:] = firsts, xp.minimum(gaps, MOST_IN_TABLE, out=gaps)
-    del layers, gaps
+    table[0] = firsts
+    xp.minimum(layers[1:] - layers[:-1], MOST_IN_TABLE, out=table[1, 1:], casting="unsafe")
+    del layers
     for at, column in enumerate(columns.values(), 2):
         table[at] = taken(column, firsts)
     if cell is not None:
         run = xp.empty_like(rows)
-        run[rows] = begins.cumsum(dtype=np.int32) - 1
+        run[rows] = begins.cumsum(dtype=np.int32)
         back = _runs_back(graph, cell, run, count)
 
     last_bytes, gaps, *rest = to_host(table)

@@ -77,7 +77,7 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
     if (found := find_boxes(graph.space, sides)) is None:
         return None
     (box, counts), depth, xp = found, sides[0], array_module(middle)
-    if int((counts_of(box, prod(counts)) > 0).sum()) * depth > len(box):  # Mostly empty.
+    if int(xp.count_nonzero(counts_of(box, prod(counts)))) * depth > len(box):  # Mostly empty.
         return None
     # In the order in which they can start: crossing a box in depth takes several times a hop.
     x, y, z = (xp.arange(count, dtype=np.int64) for count in counts)
