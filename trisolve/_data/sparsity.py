@@ -1,7 +1,7 @@
 """A triangle's positions, without values: what plans are made from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ class Sparsity:
 
     def in_order(self, permutation: Permutation | None) -> "Sparsity":
         """The same triangle, as that of a permuted A."""
-        return replace(self, permutation=permutation)
+        return Sparsity(self.indptr, self.indices, self.lower, permutation, self.rows)
 
     def moved(self, move: Callable[[Array], Array]) -> "Sparsity":
         indptr, indices = move(self.indptr), move(self.indices)

@@ -55,8 +55,8 @@ def _reciprocal(sizes: Array) -> Array:
 
 def _by_diagonal(sizes: Array) -> tuple[Array, Array]:
     """The scales from which balancing starts. The two sides share A's overall size."""
-    xp, present = array_module(sizes), sizes > 0
-    ends = xp.stack([sizes.max(), xp.where(present, sizes, sizes.max()).min()])
+    xp, present, largest = array_module(sizes), sizes > 0, sizes.max()
+    ends = xp.stack([largest, xp.where(present, sizes, largest).min()])
     middle = xp.where(ends > 0, ends**0.25, 1.0).prod()
     return present / middle, _reciprocal(sizes / middle)
 

@@ -14,7 +14,6 @@ from .._data.sparsity import Sparsity, rows_of
 from .._solve.reading import Source
 from .._types import Array
 from ..kernels.cpu import symbolic
-from ..kernels.cpu.gather import ZERO
 from .frame import Frame
 from .recipe import Recipe
 from .symbolic import Structure, graph_of
@@ -34,7 +33,8 @@ def _sources(source: Source, parts: list[Sparsity], frame: Frame) -> list[Array]
     dtype = index_dtype(len(source.indices))
     found = [np.empty(part.nnz, dtype) for part in parts]
     each = ((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
-    symbolic.find_sources(graph_of(source, frame), *each, np.full(parts[0].n, ZERO, dtype))
+    graph, scratch = graph_of(source, frame), np.zeros(parts[0].n, dtype)
+    symbolic.find_sources(graph, bool(frame.orders), *each, scratch)
     return found
 
 
@@ -69,7 +69,9 @@ def _without_place(
         outside = xp.flatnonzero(~(is_done[:-1] | _is_known(source, structure)))
         is_done[below] = is_done[above] = is_done[outside] = True
         return outside, none, xp.flatnonzero(~is_done[:-1])
-    counts = [xp.count_nonzero(part >= 0) for part in (below, above, above[upper.indptr[:-1]])]
+    counts = [
+        xp.count_nonzero(part >= 0) for part in (below, above, taken(above, upper.indptr[:-1]))
+    ]
     if counts[0] + counts[1] - counts[2] == left:  # Both triangles have the diagonal.
         return none, none, none
     is_done[below] = is_done[above] = True

@@ -42,14 +42,6 @@ class Plans:
         lower, *upper = self._analyses
         return upper[0].sparsity if upper else lower.transposition()()[0]
 
-    def _is_mirrored(self) -> bool:
-        """Whether U has the positions of the transpose of L."""
-        lower, upper = self._analyses[0], self._analyses[-1]
-        if upper is lower or upper.sparsity.nnz != lower.sparsity.nnz:
-            return upper is lower
-        own, flipped = lower.sparsity, upper.transposition()()[0].moved(lower.ops.fetched)
-        return bool(lower.ops.equal([(own.indptr, flipped.indptr), (own.indices, flipped.indices)]))
-
     def _plan(self, *beside: Callable[[], Any]) -> list[Any]:
         """Plan both solves. Returns the results of some other steps, for any spare threads.
 
@@ -59,19 +51,17 @@ class Plans:
         announce(lower.sparsity.nnz, "planning the factors for %s", backend.name)
 
         def own_tiling() -> list[Any]:
-            return [] if self._is_mirrored() else [backend.tile(upper[0].sparsity, 1)]
+            second = self._second_triangle()
+            is_mirrored = not upper or upper[0].is_transpose_of(lower.sparsity)
+            return [] if is_mirrored else [backend.tile(second, 1)]
 
-        steps: list[Callable[[], Any]] = [
-            partial(backend.tile, lower.sparsity, 1),
-            *beside,
-            own_tiling,
-        ]
-        tiling, *results, own = together(steps, self._threads)
+        steps: list[Callable[[], Any]] = [partial(backend.tile, lower.sparsity, 1), own_tiling]
+        tiling, own = together(steps, self._threads)
         steps = [
-            lambda: backend.plan(self._second_triangle(), own[0] if own else tiling),
-            lambda: backend.plan(lower.sparsity, tiling),
+            partial(backend.plan, self._second_triangle(), own[0] if own else tiling),
+            partial(backend.plan, lower.sparsity, tiling),
         ]
-        second, first = together(steps, self._threads)
+        second, first, *results = together([*steps, *beside], self._threads)
         lower.adopt(first, None if own else second)
         if upper:
             upper[0].adopt(second, None if own else first)

@@ -18,6 +18,7 @@ from .._data.maps import EntryMap, composed, looked_up
 from .._data.progress import announce
 from .._data.sparsity import Sparsity
 from .._types import Array, DType
+from ..kernels.cpu.triangles import mirrors
 
 
 class Target(NamedTuple):
@@ -100,6 +101,16 @@ class Analysis:
         found = self._transposition() or Transposition(self.sparsity)
         self._transposition = weakref.ref(found)
         return found
+
+    def is_transpose_of(self, other: Sparsity) -> bool:
+        """For one in the same memory. A GPU transposes, which its factorisation needs anyway."""
+        own = self.sparsity
+        if own.nnz != other.nnz or not on_device(own.indices):
+            return own.nnz == other.nnz and mirrors(
+                *own.csr[:2], *other.csr[:2], other.indptr.copy()
+            )
+        own = self.transposition()()[0].moved(self.ops.fetched)
+        return bool(self.ops.equal([(own.indptr, other.indptr), (own.indices, other.indices)]))
 
     def _planned(self, columns: int, triangle: Sparsity) -> Plan:
         return self.backend.plan(triangle, self.backend.tile(triangle, columns))

@@ -15,8 +15,8 @@ from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
-from ...kernels.cpu.gather import ZERO, invert
-from ...kernels.cpu.ordering import dependency_order, shortness, sorted_by
+from ...kernels.cpu.gather import ZERO
+from ...kernels.cpu.ordering import longest_first, sorted_by
 from ...kernels.cpu.planned import solve_tiles
 from ...kernels.cpu.sources import find_sources
 from ...kernels.cpu.tickets import ALONE, DONE
@@ -65,7 +65,7 @@ class PackedPlan(Plan):
 
     @classmethod
     def build(cls, sparsity: Sparsity, tiling: Tiling, threads: int | None) -> "PackedPlan":
-        order = sorted_by(dependency_order(sparsity.n, sparsity.lower), shortness(sparsity.indptr))
+        order = longest_first(sparsity.indptr, sparsity.lower)
         order, parallelism = sorted_by(order, tiling.stage), tiling.parallelism
         arrays = tiling.tiles, _lines(order, tiling.tiles), _code(sparsity, order, tiling)
         most = threads_that_pay(sparsity.nnz, parallelism)
@@ -80,11 +80,12 @@ class PackedPlan(Plan):
 
     def sources(self, sparsity: Sparsity) -> HostArray:
         sources = np.full(self.entries, ZERO, sparsity.offset_dtype)
-        find_sources(*sparsity.csr, self.tiles, self.code, sources)
+        find_sources(*sparsity.csr, self.tiles, self.code, (sources, None))
         return sources
 
     def slots(self, sparsity: Sparsity) -> tuple[HostArray, int]:
-        invert(self.sources(sparsity), slots := np.empty(sparsity.nnz, index_dtype(self.entries)))
+        slots = np.empty(sparsity.nnz, index_dtype(self.entries))
+        find_sources(*sparsity.csr, self.tiles, self.code, (slots, True))
         return slots, self.entries
 
     @property

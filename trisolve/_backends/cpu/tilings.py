@@ -46,8 +46,8 @@ class Cells(NamedTuple):
 
     def reversed(self) -> "Cells":
         """The same groups from last to first, which is an order for the transpose."""
-        ends = len(self.order) - np.r_[0, self.ends[:-1]][::-1]
-        gaps = np.roll(self.gaps[::-1], -1)  # Each lies after its row.
+        ends = len(self.order) - np.append(self.ends[-2::-1], 0)
+        gaps = np.append(self.gaps[-2::-1], self.gaps[-1:])  # Each lies after its row.
         return Cells(self.order[::-1].copy(), ends, gaps, self.least)
 
 

@@ -47,14 +47,6 @@ def take(block: Array, offsets: Array, result: Array, width: Width) -> None:
 
 
 @kernel
-def invert(sources: Array, slots: Array) -> None:
-    """slots[sources[t]] = t, for each source that is an offset."""
-    for at in range(sources.size):
-        if word(sources, at) >= 0:
-            slots[np.uint64(word(sources, at))] = at
-
-
-@kernel
 def differ(first: Array, second: Array) -> bool:
     """For integer arrays of one size, in one pass and with no array of results."""
     found = False

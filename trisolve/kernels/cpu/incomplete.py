@@ -16,7 +16,7 @@ from numpy import uint64 as at_
 
 from ..._types import Array
 from .digits import Digits, rounded, unbounded
-from .intrinsics import I64, Builder, Value, keep_loops_scalar, operation, word
+from .intrinsics import I64, Builder, Value, keep_loops_rolled, keep_loops_scalar, operation, word
 from .jit import helper, kernel
 from .pauses import BREAKDOWN, DONE, NOT_FINITE, PAUSED
 from .triangles import Span, find
@@ -152,6 +152,7 @@ def cholesky(
     state also has whether some pair does. cursors[k] is how much of U's row k has been used.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     (indptr, indices, sources, slots), (u_indptr, columns, mirrors, u_slots) = lower, upper
     (dense, recent, wrap), (both, tolerance), (first_row, unequal) = work, reading, state
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.
@@ -223,6 +224,7 @@ def lu(
 ) -> tuple[int, int, int]:
     """A unit L and U, with L U = A on the pattern."""
     keep_loops_scalar()
+    keep_loops_rolled()
     (indptr, indices, sources, slots), (u_indptr, columns, u_sources, u_slots) = lower, upper
     dense, recent, wrap = work
     wide = unbounded(digits)  # For sums with v, which may span more than the format does.

@@ -10,10 +10,20 @@ from .lanes import WIDTH
 from .ordering import off_diagonal
 from .tiles import BASE, CODE
 
+Found = tuple[Array, bool | None]  # Room for the result; and True if it is by entry, or else None.
+
+
+@helper
+def _put(result: Array, by_entry: bool | None, value: int, entry: int) -> None:
+    if by_entry is None:
+        result[np.uint64(value)] = entry
+    else:
+        result[np.uint64(entry)] = value
+
 
 @helper
 def _row_sources(
-    indptr: Array, indices: Array, lower: bool, row: int, runs: int, sources: Array, out: int
+    indptr: Array, indices: Array, lower: bool, row: int, runs: int, found: Found, out: int
 ) -> int:
     begin, end = off_diagonal(indptr, row, lower)
     j, loose = 0, out + runs * WIDTH
@@ -23,30 +33,33 @@ def _row_sources(
         low = entry if lower else entry + 1 - WIDTH
         if out < loose and is_run(indices, low, end - begin - j):
             for i in range(WIDTH):
-                sources[np.uint64(out + i)] = low + i
+                _put(found[0], found[1], out + i, low + i)
             out, j = out + WIDTH, j + WIDTH
         else:
-            sources[np.uint64(to)] = entry
+            _put(found[0], found[1], to, entry)
             to, j = to + 1, j + 1
-    sources[np.uint64(to)] = end if lower else begin - 1
+    _put(found[0], found[1], to, end if lower else begin - 1)
     return to + 1
 
 
 @helper
 def _lane_sources(
-    indptr: Array, lower: bool, row: int, length: int, sources: Array, out: int
+    indptr: Array, lower: bool, row: int, length: int, found: Found, out: int
 ) -> None:
     begin, end = off_diagonal(indptr, row, lower)
     for j in range(end - begin):
-        sources[np.uint64(out + j * WIDTH)] = begin + j if lower else end - 1 - j
-    sources[np.uint64(out + length * WIDTH)] = end if lower else begin - 1
+        _put(found[0], found[1], out + j * WIDTH, begin + j if lower else end - 1 - j)
+    _put(found[0], found[1], out + length * WIDTH, end if lower else begin - 1)
 
 
 @kernel
 def find_sources(
-    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, sources: Array
+    indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, found: Found
 ) -> None:
-    """The offset of each value, in the order that ``code`` reads them. Padding is left as it is."""
+    """Each value's offset in the triangle, with padding left as it is; or the inverse of that.
+
+    Of the lanes that repeat a row, the inverse has the last, which is the last to store its x.
+    """
     keep_loops_scalar()
     keep_loops_rolled()
     out = 0
@@ -58,12 +71,12 @@ def find_sources(
                 runs = word(code, at + 2) if kind == LONG else 0
                 for nth in range(length if kind == CHAIN else 1):
                     row = first + nth if lower else first - nth
-                    out = _row_sources(indptr, indices, lower, row, runs, sources, out)
+                    out = _row_sources(indptr, indices, lower, row, runs, found, out)
                 at += 3 if kind == CHAIN else 2 + (kind == LONG) + runs + length
             else:
                 for lane in range(WIDTH):
                     row = first + lane if kind == STRIP else base + word(code, at + 1 + lane)
-                    _lane_sources(indptr, lower, row, length, sources, out + lane)
+                    _lane_sources(indptr, lower, row, length, found, out + lane)
                 out += (length + 1) * WIDTH
                 at += 1 + (1 if kind == STRIP else WIDTH)
                 at += length * WIDTH if kind in (PACK, SPREAD) else length

@@ -9,7 +9,7 @@ from numpy import uint64 as at_
 from ..._types import Array
 from .gather import ZERO
 from .heap import pop, push
-from .intrinsics import keep_loops_scalar, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import helper, kernel
 from .pauses import DONE, NEEDS_ROOM, PAUSED, TOO_FULL
 
@@ -117,23 +117,43 @@ def add_fill(
 def _look_up(part: tuple[Array, ...], row: int, offsets: Array, begin: int, end: int) -> None:
     starts, columns, sources = part
     for at in range(word(starts, row), word(starts, row + 1)):
-        offset = word(offsets, word(columns, at))
+        offset = word(offsets, word(columns, at)) - 1
         sources[at_(at)] = offset if at_(offset - begin) < at_(end - begin) else ZERO
+
+
+@helper
+def _follows(part: tuple[Array, ...], row: int, indices: Array, begin: int) -> bool:
+    """Take a row to be A's entries from ``begin`` on, one after another. Returns whether it is."""
+    (starts, columns, sources), differ = part, 0
+    begin -= word(starts, row)
+    for at in range(word(starts, row), word(starts, row + 1)):
+        sources[at_(at)] = begin + at
+        differ |= word(columns, at) ^ word(indices, begin + at)
+    return differ == 0
 
 
 @kernel
 def find_sources(
-    graph: tuple[Array, ...], lower: tuple[Array, ...], upper: tuple[Array, ...], offsets: Array
+    graph: tuple[Array, ...],
+    is_permuted: bool,
+    lower: tuple[Array, ...],
+    upper: tuple[Array, ...],
+    offsets: Array,
 ) -> None:
     """For each entry of two patterns, its offset in A or ``ZERO``.
 
-    A pattern is indptr, indices and room for the result. ``offsets`` starts as ``ZERO``.
+    A pattern is indptr, indices and room for the result. ``offsets`` starts as zeros.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     indptr, indices, order, rank = graph
     for row in range(order.size):
         begin, end = word(indptr, word(order, row)), word(indptr, word(order, row) + 1)
+        diagonal = begin + word(lower[0], row + 1) - word(lower[0], row) - 1
+        fits = not is_permuted and end - diagonal == word(upper[0], row + 1) - word(upper[0], row)
+        if fits and _follows(lower, row, indices, begin) & _follows(upper, row, indices, diagonal):
+            continue
         for at in range(begin, end):
-            offsets[at_(word(rank, word(indices, at)))] = at
+            offsets[at_(word(rank, word(indices, at)))] = at + 1
         _look_up(lower, row, offsets, begin, end)
         _look_up(upper, row, offsets, begin, end)

@@ -1,9 +1,9 @@
 """The two triangles of sorted CSR without duplicates: cutting, transposing and searching them."""
 
-import numpy as np
+from numpy import uint64 as at_
 
 from ..._types import Array
-from .intrinsics import keep_loops_scalar, prefetch, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, prefetch, word
 from .jit import helper, kernel
 
 Span = tuple[Array, int, int]  # Columns, and where those of a row begin and end.
@@ -17,23 +17,27 @@ def cut(matrix: tuple[Array, ...], lower: bool, part: tuple[Array, ...]) -> int:
     Returns the offset of the first nonzero in the other triangle, or -1.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     (indptr, indices, data), (starts, columns, values) = matrix, part
     wrong_side, to = -1, 0
     for row in range(indptr.size - 1):
-        starts[row], diagonal = to, -1
-        to += not lower
-        for at in range(word(indptr, row), word(indptr, row + 1)):
-            column = word(indices, at)
-            if column == row:
-                diagonal = at
-            elif (column < row) == lower:
-                columns[np.uint64(to)], values[np.uint64(to)] = column, data[np.uint64(at)]
+        begin, end = word(indptr, row), word(indptr, row + 1)
+        starts[row], at = to, begin
+        while at < end and word(indices, at) < row:
+            if lower:
+                columns[at_(to)], values[at_(to)] = word(indices, at), data[at_(at)]
                 to += 1
-            elif wrong_side < 0 and data[np.uint64(at)] != 0:
-                wrong_side = at
-        offset = np.uint64(to if lower else word(starts, row))
-        columns[offset], values[offset] = row, 0 if diagonal < 0 else data[diagonal]
-        to += lower
+            at += 1
+        above = at + (at < end and word(indices, at) == row)
+        columns[at_(to)], values[at_(to)] = row, data[at_(at)] if above > at else 0
+        to += 1
+        for entry in range(end if lower else above, end):
+            columns[at_(to)], values[at_(to)] = word(indices, entry), data[at_(entry)]
+            to += 1
+        if wrong_side < 0:
+            for entry in range(above if lower else begin, end if lower else at):
+                if wrong_side < 0 and data[at_(entry)] != 0:
+                    wrong_side = entry
     starts[indptr.size - 1] = to
     return wrong_side
 
@@ -47,9 +51,9 @@ def transpose(indptr: Array, indices: Array, starts: Array, rows: Array, offsets
     keep_loops_scalar()
     last, total = indices.size - 1, 0
     for at in range(indices.size):
-        starts[np.uint64(word(indices, at) + 1)] += 1
+        starts[at_(word(indices, at) + 1)] += 1
     for column in range(1, starts.size):
-        starts[np.uint64(column)], total = total, total + word(starts, column)
+        starts[at_(column)], total = total, total + word(starts, column)
     for row in range(indptr.size - 1):
         for at in range(word(indptr, row), word(indptr, row + 1)):
             later = word(starts, word(indices, min(at + AHEAD, last)) + 1)
@@ -57,7 +61,24 @@ def transpose(indptr: Array, indices: Array, starts: Array, rows: Array, offsets
             prefetch(offsets, later)
             cursor = word(indices, at) + 1
             to = word(starts, cursor)
-            rows[np.uint64(to)], offsets[np.uint64(to)], starts[np.uint64(cursor)] = row, at, to + 1
+            rows[at_(to)], offsets[at_(to)], starts[at_(cursor)] = row, at, to + 1
+
+
+@kernel
+def mirrors(indptr: Array, indices: Array, starts: Array, rows: Array, cursors: Array) -> bool:
+    """Whether CSR with as many entries, ``starts`` and ``rows``, is the transpose.
+
+    ``cursors`` starts as a copy of ``starts``.
+    """
+    keep_loops_scalar()
+    for row in range(indptr.size - 1):
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            column = word(indices, at)
+            mirror = word(cursors, column)
+            if mirror == word(starts, column + 1) or word(rows, mirror) != row:
+                return False
+            cursors[at_(column)] = mirror + 1
+    return True
 
 
 @kernel
