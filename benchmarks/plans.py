@@ -2,6 +2,7 @@
 
 import json
 from functools import cache, partial
+from itertools import product
 
 import cases
 import machine_code
@@ -18,6 +19,7 @@ from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._backends.cuda.planner.graph import plain_graph
 from trisolve._backends.cuda.planner.layout import GROUP_COLUMNS, THREADS
+from trisolve._backends.cuda.planner.tilings import TILINGS
 from trisolve._backends.cuda.source import KernelSpec
 from trisolve._backends.cuda.team import Team
 from trisolve._data.formats import FORMATS, as_dtype
@@ -46,7 +48,10 @@ def shallow(matrix, columns=1):
 
 def candidates(matrix, columns=1):
     """Every plan that the planner could choose for so many columns at a time."""
-    return choose.candidates(_triangle(matrix).sparsity, columns)
+    if choose.may_be_shallow(plain := graph(matrix, columns), columns):
+        yield choose.shallow(plain, columns)
+    for own, tiling in product(choose.graphs(plain, columns), TILINGS):
+        yield from reversed(choose.tiled_candidates(own, tiling, plain.space, columns))
 
 
 def planned(matrix, candidate=None):

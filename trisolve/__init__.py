@@ -6,8 +6,7 @@ from types import ModuleType as _ModuleType
 from ._calls.builders import ic, ic0, ilu, ilu0, preconditioner, ssor
 from ._data.formats import is_nan_exact, sentinel
 from ._preconditioner import Preconditioner
-from ._preconditioner.given import from_factors
-from ._preconditioner.superlu import from_superlu
+from ._preconditioner.given import from_factors, from_superlu
 from ._refine.backward_error import backward_error
 from ._refine.refine import Refinement, refine
 from ._solve.one_shot import spsolve_triangular

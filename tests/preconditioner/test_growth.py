@@ -132,12 +132,13 @@ def test_a_step_ends_with_its_budget(step, A):
 
 
 @pytest.mark.parametrize("ratio", [30, 100, 300, 1000])
-def test_the_matching_and_the_ordering_count_toward_the_bound(ratio, budgets):
+def test_the_matching_and_the_ordering_count_toward_the_bound(ratio, budgets, monkeypatch):
     """A try may pass its share by the products between two looks at its budget."""
     A = growing.shuffled(growing.flow(10_000, noise=0.5))
-    chooser = choice.Chooser(source_of(A), ratio * A.nnz)
-    found = chooser.choose()
-    assert chooser.ran_out
+    monkeypatch.setattr(choice, "WORK_RATIO", ratio)
+    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    found = choice.Chooser(source_of(A)).choose()
+    assert any(budget.spent > budget.products for budget in budgets)
     assert found.is_in_doubt
     assert ratio * A.nnz / 2 < sum(budget.spent for budget in budgets) < 1.25 * ratio * A.nnz
 

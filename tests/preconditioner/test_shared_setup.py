@@ -17,8 +17,6 @@ from numpy.testing import assert_array_equal
 
 import trisolve
 from trisolve._backends.cpu import backend, threads
-from trisolve._data.sparsity import Sparsity
-from trisolve._factor.factor_map import FactorMap
 from trisolve.kernels.cpu.jit import COMPILER_LOCKS
 
 A = cases.poisson(30, 2)
@@ -46,24 +44,17 @@ def test_the_bits_do_not_depend_on_the_threads(name):
         assert M.info["instability"] == alone.info["instability"]
 
 
-def test_the_triangles_are_tiled_while_the_matrix_is_mapped(monkeypatch):
+@pytest.mark.parametrize("step", ["tile", "plan"])
+def test_the_two_triangles_are_planned_at_the_same_time(monkeypatch, step):
     """They have to meet."""
-    meeting, skewed = threading.Barrier(3, timeout=60), A + sp.eye_array(900, k=7) / 9
-
-    def after_meeting(function):
-        return lambda *arguments, **named: (meeting.wait(), function(*arguments, **named))[1]
-
-    monkeypatch.setattr(backend.CpuBackend, "tile", after_meeting(backend.CpuBackend.tile))
-    monkeypatch.setattr(FactorMap, "of", after_meeting(FactorMap.of))
-    assert trisolve.ilu0(skewed, threads=3).info["instability"] < 1
+    meeting, own = threading.Barrier(2, timeout=60), getattr(backend.CpuBackend, step)
+    monkeypatch.setattr(backend.CpuBackend, step, lambda *given: (meeting.wait(), own(*given))[1])
+    assert trisolve.ilu0(A + sp.eye_array(900, k=7) / 9, threads=2).info["instability"] < 1
 
 
-def test_one_thread_starts_no_helper_and_transposes_once(monkeypatch):
-    calls, transposed = [], Sparsity.transposed
-    monkeypatch.setattr(threads, "share", lambda *_: calls.append("shared"))
-    monkeypatch.setattr(Sparsity, "transposed", lambda own: (calls.append("T"), transposed(own))[1])
-    trisolve.ic0(A, threads=1) @ np.ones(A.shape[0])
-    assert calls == ["T"]
+def test_one_thread_starts_no_helper(monkeypatch):
+    monkeypatch.setattr(threads, "share", None)
+    assert (trisolve.ic0(A, threads=1) @ np.ones(A.shape[0]) > 0).all()
 
 
 def test_a_breakdown_has_the_same_words():

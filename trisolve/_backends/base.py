@@ -10,8 +10,7 @@ from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, Out, SparseMatrix
-from .factorisation import Task, Transposed, Verdict
+from .._types import Array, DType, HostArray, Out, SparseMatrix
 
 
 class Answer(Protocol):
@@ -20,12 +19,9 @@ class Answer(Protocol):
     def __bool__(self) -> bool: ...
 
 
-class _Movable(Protocol):
-    def moved(self, move: Callable[[Array], Array]) -> Self: ...
-
-
-Movable = TypeVar("Movable", bound=_Movable)
+Record = TypeVar("Record")
 PlanSolve: TypeAlias = Callable[[Array, Array, Out], Array]  # (values, b, out) -> x
+Transposed: TypeAlias = Callable[[], tuple[Sparsity, Array]]  # It gives ``Sparsity.transposed``.
 
 
 class Compressed(NamedTuple):
@@ -55,9 +51,6 @@ class Scaling(NamedTuple):
     columns: Array | None = None
     weights: Array | None = None
 
-    def moved(self, move: Callable[[Array], Array]) -> "Scaling":
-        return Scaling(*(None if array is None else move(array) for array in self))
-
 
 UNSCALED = Scaling()
 
@@ -78,6 +71,48 @@ class Call(NamedTuple):
     @property
     def items(self) -> int:
         return math.prod(self.b.shape[:-2])
+
+
+class Part(NamedTuple):
+    """L or U: where the value of each entry comes from, and where it goes."""
+
+    sparsity: Sparsity
+    sources: Array  # Offsets among A's values, or ``ZERO``.
+    slots: Array  # Offsets in the result.
+    result: Array  # Of A's dtype.
+
+
+class Task(NamedTuple):
+    """An incomplete factorisation on a given pattern, computed in double precision.
+
+    With a ``flip`` it is Cholesky's, and U is the transpose of L. For U's entry (i, j), the sources
+    of ``lower`` are then those of a[j, i], and the sources of ``upper`` those of a[i, j].
+    """
+
+    values: Array  # A's.
+    lower: Part
+    upper: Part
+    flip: Array | None  # For each entry of U, the offset of the same one in L.
+    schedule: Any  # From this back end's ``schedule``.
+    answers: Sequence[Answer] = ()  # Those that a GPU still owes come with the verdict.
+    shift: float = 0.0  # Cholesky factorises A + shift diag(A).
+    has_both: bool = False  # Whether Cholesky's A has both triangles, or only one.
+    tolerance: float = 0.0  # How far the two may differ, relative to the diagonal.
+    # For LU, by row: the least pivot; and what replaces a smaller one, negated where it has.
+    floors: tuple[Array, Array] | None = None
+    # Only the host has the last two. This is the share of the dropped fill that goes onto the
+    # diagonal; the v for which L U v is to be A v; and v times the entries of A that have no place.
+    modification: tuple[float, HostArray, HostArray] | None = None
+    precision: DType | None = None  # The format to which every operation is rounded.
+
+
+class Verdict(NamedTuple):
+    """A row is -1 if there is none."""
+
+    breakdown: int  # The first row that breaks down.
+    is_finite: bool  # Whether that row's entries are.
+    out_of_range: int  # The first row of L, or else of U, that the results' dtype cannot hold.
+    doubt: bool  # Whether Cholesky's A may be other than Hermitian, finite, and positive definite.
 
 
 class NeedsValidationError(Exception):
@@ -125,8 +160,8 @@ class ArrayOps(Protocol):
         On a GPU that is always a copy.
         """
 
-    def kept(self, record: Movable) -> Movable:
-        """The record with every array made ``persistent``; on a GPU, in one allocation."""
+    def kept(self, record: Record) -> Record:
+        """The record, ``moved`` to ``persistent`` arrays; on a GPU, in one allocation."""
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[Array]:
         """Arrays for some plans' values, with zeros wherever a plan can have padding."""

@@ -4,7 +4,6 @@ The boxes lie in three coordinates that never fall along a dependency, so no two
 matrix has such coordinates. On a grid they follow its directions, so the boxes are compact.
 """
 
-from collections.abc import Callable
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -28,10 +27,8 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, *coordinates: Array) -> "Space":
-        if not coordinates[0].size:
-            return cls(coordinates, [0] * len(coordinates))
-        largest = array_module(coordinates[0]).stack([own.max() for own in coordinates])
-        return cls(coordinates, (to_host(largest) + 1).tolist())
+        largest = [own.max() for own in coordinates if own.size] or [np.int32(-1)]
+        return cls(coordinates, (to_host(array_module(largest[0]).stack(largest)) + 1).tolist())
 
     @property
     def levels(self) -> Array:
@@ -41,9 +38,6 @@ class Space(NamedTuple):
     def depth(self) -> int:
         """The number of levels."""
         return self.extents[0]
-
-    def moved(self, move: Callable[[HostArray], Array]) -> "Space":
-        return Space(tuple(map(move, self.coordinates)), self.extents)
 
 
 def _sample(array: Array) -> Array:

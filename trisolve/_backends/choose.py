@@ -1,7 +1,7 @@
 """Which back end a call gets."""
 
 from collections.abc import Callable
-from typing import Protocol, Self, TypeVar
+from typing import Any, TypeVar
 
 from .._data.arrays import device_of, on_device
 from .._data.options import Options
@@ -12,13 +12,6 @@ from .cpu.ops import HOST
 from .cuda.backend import CudaBackend
 from .cuda.runtime import NoGpuError
 
-
-class _Place(Protocol):
-    def on_host(self) -> Self:
-        """The same, with its set-up on the host; itself if it is so already."""
-
-
-Place = TypeVar("Place", bound=_Place)
 Result = TypeVar("Result")
 
 
@@ -32,10 +25,11 @@ def ops_for(array: Array) -> ArrayOps:
     return CudaBackend(device_of(array)) if on_device(array) else HOST
 
 
-def where_room(work: Callable[[Place], Result], place: Place) -> Result:
-    """Return ``work(place)``; or if that is on a GPU which lacks the memory, let the host do it.
+def where_room(work: Callable[[Any], Result], place: Any) -> Result:
+    """Return ``work(place)``; or if a GPU lacks the memory for that, ``work(place.on_host())``.
 
-    Set-up on a GPU needs several times the memory of its result.
+    Set-up needs several times the memory of its result. The place is a back end, a sparsity or an
+    updater, and is its own ``on_host()`` if the host already does its work.
     """
     try:
         return work(place)

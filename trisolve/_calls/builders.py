@@ -12,7 +12,7 @@ from .._factor.orderings import as_ordering
 from .._factor.recipe import Recipe
 from .._factor.validation import source_of
 from .._preconditioner.advice import explained
-from .._preconditioner.build import from_matrix, from_outcome
+from .._preconditioner.build import from_matrix, from_structure
 from .._preconditioner.operator import Preconditioner
 from .._types import ArrayLike
 from .choice import Chooser
@@ -78,12 +78,10 @@ def preconditioner(
     try:
         outcome, is_in_doubt = Chooser(source).choose()
         if is_in_doubt and not Trial(source, outcome).helps():
-            raise FactorError(
-                "no useful factors of A were found within the bounds on fill and work; the last "
-                f"try was {outcome[0].recipe.call()}",
-                Cause.NO_CHOICE,
-            )
-        return Preconditioner(set_up(backend, partial(from_outcome, A, source, outcome, options)))
+            fault = "no useful factors of A were found within the bounds on fill and work; the last"
+            raise FactorError(f"{fault} try was {outcome[0].recipe.call()}", Cause.NO_CHOICE)
+        build = partial(from_structure, *outcome, source, options, A=A)
+        return Preconditioner(set_up(backend, build))
     except FactorError as error:
         raise explained(error, A, None, options) from None
 

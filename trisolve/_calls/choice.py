@@ -146,11 +146,10 @@ def _judge_ilu(source: Source, outcome: Outcome, needs_matching: bool) -> _Verdi
 class Chooser:
     """The tries for one matrix on the host, which share their products with the matching."""
 
-    def __init__(self, source: Source, products: float | None = None) -> None:
+    def __init__(self, source: Source) -> None:
         self._source, self._nnz = source, len(source.indices)
-        self._products = products or max(WORK_RATIO * self._nnz, WORK_FLOOR)
+        self._products: float = max(WORK_RATIO * self._nnz, WORK_FLOOR)
         self._prepared: dict[tuple[str, bool], Prepared] = {}
-        self.ran_out = False  # Whether a try or the matching ended for lack of products.
 
     @contextmanager
     def _budget(self, entries: int = 0) -> Iterator[Budget]:
@@ -160,7 +159,6 @@ class Chooser:
             yield budget
         finally:
             self._products = max(self._products - budget.spent, 0)
-            self.ran_out |= budget.spent > budget.products
 
     def _matrix(self, recipe: Recipe) -> Prepared:
         if (key := (recipe.method, recipe.matching)) not in self._prepared:
@@ -211,9 +209,7 @@ class Chooser:
                 if recipe.method == "ic":
                     raise _IndefiniteError from None
                 following = _nearly_exact(recipe)
-                if (
-                    breakdown.cause is Cause.GROWTH and recipe.ordering == "amd"
-                ):  # As for a wild error.
+                if breakdown.cause is Cause.GROWTH and recipe.ordering == "amd":  # A wild error.
                     following = recipe._replace(matching=not recipe.matching)
             else:
                 error, following = verdict = judge(outcome)

@@ -1,6 +1,7 @@
 """Telling CuPy data from NumPy data, and moving or packing it, without importing CuPy."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -132,7 +133,10 @@ def like(b: Array, x: Array) -> Array:
     return x if on_device(x) else to_device_of(b, x)
 
 
-def together(*arrays: Array) -> list[Array]:
-    """The arrays in one memory: that of the GPU if one of them is there."""
-    model = next(filter(on_device, arrays), None)
-    return [array if model is None else like(model, array) for array in arrays]
+def moved(record: Any, move: Callable[[Array], Array]) -> Any:
+    """Some nested tuples with each array moved. A record with a ``moved`` of its own uses that."""
+    if hasattr(record, "moved"):
+        return record.moved(move)
+    if isinstance(record, tuple):
+        return tuple.__new__(type(record), [moved(item, move) for item in record])
+    return move(record) if isinstance(record, np.ndarray) or on_device(record) else record

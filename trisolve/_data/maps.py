@@ -3,7 +3,6 @@
 A map is made on a GPU if one of the arrays that it is made from lies there.
 """
 
-from collections.abc import Callable
 from itertools import starmap
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import scipy.sparse as sp
 from .._types import Array, HostArray
 from ..kernels.cpu import triangles
 from ..kernels.cpu.gather import FIRST_SUM, ONE, ZERO, gather
-from .arrays import array_module, like, on_device, together
+from .arrays import array_module, like, moved, on_device
 from .indexing import counts_of, index_dtype, inverted, selected, stable_order, starts_of
 from .sparsity import Sparsity, rows_of
 
@@ -29,16 +28,13 @@ class EntryMap(NamedTuple):
     starts: Array | None = None
     members: Array | None = None
 
-    def moved(self, move: Callable[[Array], Array]) -> "EntryMap":
-        return EntryMap(move(self.sources), *(a if a is None else move(a) for a in self[1:]))
-
 
 def looked_up(first: Array | None, sources: Array | None) -> Array | None:
     """first[sources], where ``ZERO`` stays ``ZERO`` and None is the identity."""
     if first is None or sources is None:
         return sources if first is None else first
-    first, sources = together(first, sources)
-    if on_device(first):
+    if on_device(first) or on_device(sources):
+        first, sources = (like(first if on_device(first) else sources, a) for a in (first, sources))
         return array_module(first).where(sources < 0, ZERO, first.take(sources))
     found = np.empty(len(sources), first.dtype)
     gather(first[None], sources, None, None, np.array([ZERO], first.dtype), found[None])
@@ -57,7 +53,7 @@ def spread(entries: EntryMap, offsets: HostArray | None) -> EntryMap:
     if offsets is None:
         return entries
     offsets = offsets.astype(index_dtype(offsets.max(initial=0) - FIRST_SUM))
-    sources, starts, members = entries.moved(lambda array: array.astype(offsets.dtype))
+    sources, starts, members = moved(entries, lambda array: array.astype(offsets.dtype))
     sources[sources >= 0] = offsets[sources[sources >= 0]]
     return EntryMap(sources, starts, None if members is None else offsets[members])
 

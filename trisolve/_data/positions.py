@@ -4,7 +4,7 @@ On the host, SciPy's conversions and ``kernels/cpu/triangles.py`` do that in a p
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,30 +13,23 @@ from ..kernels.cpu.gather import ZERO
 from .arrays import array_module
 from .indexing import index_dtype, starts_among, starts_of, taken
 from .maps import EntryMap, map_to_positions
-from .sparsity import Sparsity
+from .sparsity import Sparsity, rows_of
 
 
-class Positions(NamedTuple):
-    """Sorted CSR without duplicates or values."""
+def sorted_positions(rows: Array, columns: Array, n: int) -> tuple[dict[str, Any], EntryMap | None]:
+    """The distinct positions of some entries, and the map from those entries to them.
 
-    indptr: Array  # int64
-    indices: Array  # int32
-    rows: Array  # int32, by entry.
-
-
-def sorted_positions(
-    rows: DeviceArray, columns: DeviceArray, n: int
-) -> tuple[Positions, EntryMap | None]:
-    """The distinct positions of some entries, and the map from those entries to them."""
+    The positions are CSR's int64 ``indptr`` and int32 ``indices``, and the entries' ``rows``.
+    """
     same_row, entries = rows[1:] == rows[:-1], None
     if not ((rows[1:] > rows[:-1]) | (same_row & (columns[1:] > columns[:-1]))).all():
         entries, (rows, columns) = map_to_positions(None, rows, columns)
-    return Positions(starts_among(rows, n), columns, rows), entries
+    return {"indptr": starts_among(rows, n), "indices": columns, "rows": rows}, entries
 
 
-def cut_positions(matrix: Positions, lower: bool) -> tuple[Sparsity, Callable[[], DeviceArray]]:
-    """One triangle; and what gives each of its entries' offset in the matrix, or ``ZERO``."""
-    (indptr, columns, rows), xp = matrix, array_module(matrix.indices)
+def cut_positions(matrix: Any, lower: bool) -> tuple[Sparsity, Callable[[], DeviceArray]]:
+    """A triangle of sorted CSR; and what gives each of its entries' offset there, or ``ZERO``."""
+    indptr, columns, xp = matrix.indptr, matrix.indices, array_module(rows := rows_of(matrix))
     n, index = len(indptr) - 1, index_dtype(len(indptr) + len(columns))
     strict = columns < rows if lower else columns > rows
     before = starts_of(strict, index)

@@ -64,11 +64,8 @@ class Sparsity:
 
     def moved(self, move: Callable[[Array], Array]) -> "Sparsity":
         indptr, indices = move(self.indptr), move(self.indices)
-        return (
-            self
-            if indices is self.indices
-            else Sparsity(indptr, indices, self.lower, self.permutation)
-        )
+        moved = Sparsity(indptr, indices, self.lower, self.permutation)
+        return self if indices is self.indices else moved
 
     def on_host(self) -> "Sparsity":
         return self.moved(to_host)
@@ -100,18 +97,12 @@ class Sparsity:
         return self.diagonal_offsets.astype(self.offset_dtype)
 
     def off_diagonal_counts(self) -> Array:
-        xp, starts = array_module(self.indptr), self.indptr
-        return (
-            xp.subtract(starts[1:], starts[:-1], xp.empty(self.n, np.int32), casting="unsafe") - 1
-        )
+        starts = self.indptr
+        return array_module(starts).subtract(starts[1:], starts[:-1], dtype=np.int32) - 1
 
     def by_rows_of_a(self, array: Array) -> Array:
         """An array that has an item for each row of the triangle, in the order of A's rows."""
         return array[like(array, self.permutation.rank)] if self.permutation else array
-
-    def diagonal_by_rows_of_a(self) -> Array:
-        """The offsets of the diagonal, in the order of A's rows."""
-        return self.by_rows_of_a(self.diagonal_sources)
 
     def entry(self, offset: int) -> tuple[int, int]:
         """The row and column in A."""
@@ -131,9 +122,8 @@ class Sparsity:
             arrays = starts_among(rows, self.n), rows_of(self).take(offsets)
             flipped = Sparsity(*arrays, not self.lower, rows=rows)
         else:  # SciPy's conversion prefetches nothing, and takes up to twice as long.
-            flipped = Sparsity(
-                np.zeros_like(self.indptr), np.empty_like(self.indices), not self.lower
-            )
+            arrays = np.zeros_like(self.indptr), np.empty_like(self.indices)
+            flipped = Sparsity(*arrays, not self.lower)
             offsets = np.empty(self.nnz, self.offset_dtype)
             transpose(self.indptr, self.indices, flipped.indptr, flipped.indices, offsets)
         return flipped.in_order(self.permutation), offsets

@@ -29,10 +29,6 @@ class Triangle:
     def n(self) -> int:
         return self.sparsity.n
 
-    @property
-    def diagonal(self) -> Array:
-        return self.data[self.sparsity.diagonal_offsets]
-
     def to_scipy(self, copy: bool = True) -> sp.csr_array:
         return self.sparsity.to_scipy(self.data, copy)
 
@@ -179,7 +175,7 @@ def triangle_of(
         triangle = _checked_cut(matrix, lower, check, dtype, name, copy=not is_converted)
     if unit:
         triangle.data[triangle.sparsity.diagonal_offsets] = 1
-    elif (zeros := triangle.diagonal == 0).any():
+    elif (zeros := triangle.data[triangle.sparsity.diagonal_offsets] == 0).any():
         raise singular(int(triangle.sparsity.by_rows_of_a(zeros).argmax()), name)
     return triangle
 

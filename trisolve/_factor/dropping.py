@@ -166,6 +166,5 @@ def lu(
         row = frame.row_of_a(step)
         raise bad_pivot(recipe, row, None) if why == BREAKDOWN else out_of_range(row, FLOAT64)
     (left, below), (right, above) = lower.as_columns(), upper.as_rows()
-    return Structure(recipe, left, right, frame), Factors(
-        below, above, Report(replaced=int(replaced[0]))
-    )
+    report = Report(replaced=int(replaced[0]))
+    return Structure(recipe, left, right, frame), Factors(below, above, report)

@@ -1,15 +1,17 @@
 """Where A's values go in its factors. A map is made where A lies."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends.base import Backend
-from .._backends.factorisation import Transposed
-from .._data.arrays import array_module, like, on_device
+from .._backends.base import Backend, Plan, Transposed
+from .._backends.cpu.threads import together
+from .._data.arrays import array_module, like, moved, on_device
 from .._data.indexing import index_dtype, taken
 from .._data.maps import located, looked_up
+from .._data.options import Options
 from .._data.sparsity import Sparsity, rows_of
 from .._solve.reading import Source
 from .._types import Array
@@ -23,11 +25,9 @@ from .validation import ignored
 def _sources(source: Source, parts: list[Sparsity], frame: Frame) -> list[Array]:
     """For each entry of each part of the permuted A, its offset in A or ``ZERO``."""
     if on_device(source.indices):
-        rows = columns = None
-        if frame.orders:
-            rows = columns = like(source.indices, frame.orders[0].order)
-            if frame.orders[1] is not frame.orders[0]:
-                columns = like(source.indices, frame.orders[1].order)
+        rows = columns = frame.orders and like(source.indices, frame.orders[0].order)
+        if frame.orders and frame.orders[1] is not frame.orders[0]:
+            columns = like(source.indices, frame.orders[1].order)
         places = ((looked_up(rows, rows_of(p)), looked_up(columns, p.indices)) for p in parts)
         return located(source, *places)
     dtype = index_dtype(len(source.indices))
@@ -69,9 +69,7 @@ def _without_place(
         outside = xp.flatnonzero(~(is_done[:-1] | _is_known(source, structure)))
         is_done[below] = is_done[above] = is_done[outside] = True
         return outside, none, xp.flatnonzero(~is_done[:-1])
-    counts = [
-        xp.count_nonzero(part >= 0) for part in (below, above, taken(above, upper.indptr[:-1]))
-    ]
+    counts = [xp.count_nonzero(at >= 0) for at in (below, above, taken(above, upper.indptr[:-1]))]
     if counts[0] + counts[1] - counts[2] == left:  # Both triangles have the diagonal.
         return none, none, none
     is_done[below] = is_done[above] = True
@@ -82,6 +80,20 @@ def _without_place(
     return xp.flatnonzero(is_left & ~is_above), xp.flatnonzero(is_left & is_above), none
 
 
+def _offsets(source: Source, structure: Structure, upper: Sparsity, flip: Array | None) -> Any:
+    """A map's fields from ``sources`` to ``witness``."""
+    recipe, lower, _, frame, is_fill, _ = structure
+    below, above = _sources(source, [lower, upper], frame)
+    masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
+    for sources, mask in zip((below, above), masks, strict=False):
+        sources |= -mask.view(np.int8)  # ZERO has every bit set.
+    placeless = _without_place(source, structure, upper, below, above)
+    below = below if flip is None else taken(below, flip)
+    has_second = recipe.reads_lower is not None and lower.n > 0 and int(upper.indptr[1]) > 1
+    second = slice(1, 1 + has_second)  # That entry of U's first row.
+    return (below, above), *placeless, array_module(below).maximum(below[second], above[second])
+
+
 def scales_by_entry(source: Source, frame: Frame) -> Array | None:
     """What each of A's entries is multiplied by, where they lie."""
     if frame.scales is None:
@@ -90,11 +102,13 @@ def scales_by_entry(source: Source, frame: Frame) -> Array | None:
     return taken(r, rows_of(source)) * taken(c, source.indices)
 
 
-class Packing(NamedTuple):
-    """Where the factors' values go if a kernel writes them for the plans: L's, and then U's."""
+class Solves(NamedTuple):
+    """What a map needs of a preconditioner's analysis."""
 
-    slots: list[Array]  # For each entry, its offset among the plan's values.
-    sizes: list[int]  # How many values the plan has.
+    plans: tuple[Plan, Plan]  # Of the solves with L and with U.
+    transposed: Transposed  # Of the structure's last triangle.
+    options: Options
+    threads: int  # Those that may share a step of the set-up.
 
 
 class FactorMap(NamedTuple):
@@ -113,48 +127,32 @@ class FactorMap(NamedTuple):
     dropped: Array  # Those that ``drop`` gave no place, and that may be nonzero all the same.
     witness: Array  # If one triangle is read: perhaps one of its entries off the diagonal.
     scales: Array | None  # From ``scales_by_entry``.
-    # The last two follow from the plans, which add them.
     schedule: Any = None
-    packing: Packing | None = None
+    # For L and for U, ``Plan.slots``; if the plans take the values just as a kernel writes them.
+    packing: tuple[tuple[Array, int], ...] = ()
 
     @classmethod
     def of(
-        cls, source: Source, structure: Structure, backend: Backend, transposed: Transposed
+        cls, source: Source, structure: Structure, backend: Backend, solves: Solves
     ) -> "FactorMap":
-        """For an A on this back end. ``transposed`` is L's, and is used if there is no U."""
-        recipe, lower, upper, frame, is_fill, _ = structure.moved(backend.fetched)
-        xp, flip = array_module(source.indices), None
-        if upper is None:
-            upper, flip = transposed()
-            upper, flip = upper.moved(backend.fetched), backend.fetched(flip)
-        below, above = _sources(source, [lower, upper], frame)
-        masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
-        for sources, mask in zip((below, above), masks, strict=False):
-            sources |= -mask.view(np.int8)  # ZERO has every bit set.
-        outside, unmatched, dropped = _without_place(source, structure, upper, below, above)
-        witness = xp.empty(0, np.int64)
-        below = below if flip is None else taken(below, flip)
-        if recipe.reads_lower is not None and lower.n and int(upper.indptr[1]) > 1:
-            witness = xp.maximum(below[1:2], above[1:2])  # The second entry of U's first row.
-        offsets = flip, (below, above), outside, unmatched, dropped, witness
-        return cls(recipe, frame, backend, lower, upper, *offsets, scales_by_entry(source, frame))
+        """For an A on this back end, of which only the positions and the dtype count."""
+        structure, plans = structure.moved(backend.fetched), solves.plans
+        recipe, lower, upper, frame, *_ = structure
+        upper, flip = (upper, None) if upper else moved(solves.transposed(), backend.fetched)
+        steps: list[Callable[[], Any]] = [partial(_offsets, source, structure, upper, flip)]
+        steps.append(partial(backend.schedule, lower, upper, flip, solves.transposed, plans[0]))
+        if recipe.is_plain_elimination and solves.options.keeps(source.data.dtype):
+            steps += [partial(plans[0].slots, lower), partial(plans[1].slots, upper)]
+        offsets, *planned = together(steps, solves.threads)
+        schedule, *packing = moved(tuple(planned), backend.fetched)
+        found = recipe, frame, backend, lower, upper, flip, *offsets, scales_by_entry(source, frame)
+        return cls._make([*found, schedule, tuple(packing)])
 
     @property
     def triangles(self) -> tuple[Sparsity, Sparsity]:
         return self.lower, self.upper
 
     def moved(self, move: Callable[[Array], Array]) -> "FactorMap":
-        """With all its own arrays moved, but not the structure's."""
-        packing = self.packing
-        return self._replace(
-            upper=self.upper if self.flip is None else self.upper.moved(move),
-            flip=None if self.flip is None else move(self.flip),
-            sources=(move(self.sources[0]), move(self.sources[1])),
-            outside=move(self.outside),
-            unmatched=move(self.unmatched),
-            dropped=move(self.dropped),
-            witness=move(self.witness),
-            scales=None if self.scales is None else move(self.scales),
-            schedule=self.schedule and self.schedule.moved(move),
-            packing=packing and packing._replace(slots=[*map(move, packing.slots)]),
-        )
+        """With its own arrays moved, but not the structure's."""
+        own = self._fields.index("flip" if self.flip is None else "upper")
+        return FactorMap._make([*self[:own], *moved(self[own:], move)])

@@ -1,10 +1,11 @@
 """The record of L and U."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from .._backends.base import Answer
 from .._backends.choose import ops_for
 from .._backends.cpu.incomplete import row_out_of_range
 from .._data.arrays import like, to_host
@@ -14,7 +15,6 @@ from .._data.sparsity import Sparsity
 from .._data.validation import working_dtype
 from .._types import Array, DType
 from .faults import out_of_range
-from .frame import Frame
 
 Held = TypeVar("Held")
 Other = TypeVar("Other")
@@ -52,15 +52,20 @@ def pivots_of(sparsity: Sparsity, data: Array, slots: Array | None = None) -> Ar
     return ops_for(data).gather(data, EntryMap(offsets), data.dtype)
 
 
+def has_nonzero(data: Array, offsets: Array) -> Answer:
+    """Whether there is a nonzero at one of these offsets, of which some may be ``ZERO``."""
+    if not offsets.size:
+        return False
+    return (ops := ops_for(data)).has_nonzero(ops.gather(data, EntryMap(offsets), data.dtype))
+
+
 @np.errstate(all="ignore")
-def for_dtype(
-    dtype: DType, factors: Factors[Array], sparsities: Sequence[Sparsity], frame: Frame
-) -> Factors[Array]:
-    """Factors in double precision, rounded as for a matrix of this dtype; or raise."""
+def for_dtype(dtype: DType, factors: Factors[Array], layout: Any) -> Factors[Array]:
+    """Round factors as for an A of this dtype, or raise. The layout is their structure or map."""
     dtype, ops = working_dtype(dtype), ops_for(factors.lower)
     factors = factors.each(lambda data: ops.packed(data, dtype))
-    for sparsity, data in zip(sparsities, factors.parts, strict=False):
+    for sparsity, data in zip(layout.triangles, factors.parts, strict=False):
         if ops.has_nonfinite(data) or ops.has_zero(pivots_of(sparsity, data)):
             row = row_out_of_range(sparsity.on_host(), to_host(data))
-            raise out_of_range(frame.row_of_a(row), dtype)
+            raise out_of_range(layout.frame.row_of_a(row), dtype)
     return factors

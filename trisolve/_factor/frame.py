@@ -21,14 +21,15 @@ class Frame(NamedTuple):
     scales: Sides | None = None
 
     @classmethod
-    def of(cls, orders: Sides | None, scales: Sides | None = None) -> "Frame":
-        """``orders`` is the rows and the columns."""
+    def of(cls, orders: Sides | HostArray | None, scales: Sides | None = None) -> "Frame":
+        """``orders`` is the rows and the columns, or one order for both."""
         if scales and np.array_equal(*scales):
             scales = scales[0], scales[0]
         if orders is None:
             return cls(None, scales)
-        rows = Permutation.of(orders[0])
-        return cls((rows, rows if np.array_equal(*orders) else Permutation.of(orders[1])), scales)
+        rows, columns = orders if isinstance(orders, tuple) else (orders, orders)
+        first, same = Permutation.of(rows), np.array_equal(rows, columns)
+        return cls((first, first if same else Permutation.of(columns)), scales)
 
     @property
     def is_symmetric(self) -> bool:

@@ -13,13 +13,16 @@ from .._backends.cpu.convert import convert
 from .._backends.cpu.ops import exponents_of, sizes_of
 from .._data.sparsity import rows_of
 from .._solve.reading import Source
-from .._types import HostArray
+from .._types import DType, HostArray
 from .factor_map import FactorMap
 from .factors import Factors, for_dtype
 from .faults import FactorError, out_of_range
+from .recipe import Recipe
 from .validation import refuse_incurable
 
-Eliminate = Callable[..., Any]  # That of ``numeric.py``.
+Eliminate = Callable[..., Any]  # That of ``numeric.py``, which takes the next as a keyword.
+# A's values in the format's range; the format; and what a vector of ones becomes by that scaling.
+Narrow = tuple[HostArray, DType, HostArray | None]
 
 _NONE = -(2**13)  # The exponent of a zero: below all others, whatever their shifts.
 
@@ -58,9 +61,8 @@ def _shifted(values: HostArray, shifts: HostArray) -> HostArray:
     return convert(values, values.dtype, shifts=shifts)
 
 
-def _refuse_lost_diagonal(source: Source, values: HostArray, factor_map: FactorMap) -> None:
+def _refuse_lost_diagonal(source: Source, values: HostArray, recipe: Recipe) -> None:
     """Raise if Cholesky's diagonal rounds to zero, which would look like a lack of shift."""
-    recipe = factor_map.recipe
     assert recipe.precision is not None
     refuse_incurable(source, recipe)
     diagonal = source._replace(data=values).to_scipy().diagonal().real * (1 + recipe.shifts[0])
@@ -107,9 +109,9 @@ def in_narrow_format(
             left, right = left[frame.orders[0].order], right[frame.orders[1].order]
         ones = np.ldexp(1.0, -right)
     if recipe.is_hermitian:
-        _refuse_lost_diagonal(source, values, factor_map)
-    factors = eliminate(source, factor_map, values=values, precision=recipe.precision, ones=ones)
+        _refuse_lost_diagonal(source, values, recipe)
+    factors = eliminate(source, factor_map, narrow=(values, recipe.precision, ones))
     factors = _unshifted(factors, factor_map, left, right) if is_shifted else factors
-    factors = for_dtype(source.dtype, factors, factor_map.triangles, frame)
+    factors = for_dtype(source.dtype, factors, factor_map)
     underflows = _underflows(eliminate, source, factor_map, factors)
     return factors._replace(report=factors.report._replace(underflows=underflows))

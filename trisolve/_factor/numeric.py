@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends.base import Answer
-from .._backends.choose import ops_for
-from .._backends.factorisation import Modification, Part, Task
+from .._backends.base import Answer, Part, Task
 from .._data.arrays import array_module, like, on_device, to_host
 from .._data.formats import FLOAT64, promote
 from .._data.indexing import taken
@@ -18,9 +16,9 @@ from .._solve.reading import Source
 from .._types import Array, DType, HostArray
 from .equilibration import norms
 from .factor_map import FactorMap
-from .factors import Factors, Report
+from .factors import Factors, Report, has_nonzero
 from .faults import bad_pivot, out_of_range
-from .narrow import in_narrow_format
+from .narrow import Narrow, in_narrow_format
 from .ssor import relaxation
 from .validation import check_finite, hermitian_tolerance, refuse_incurable, refuse_unread
 
@@ -37,6 +35,9 @@ class _Checks(NamedTuple):
         return not self.is_listed or bool(self.is_outside)
 
 
+_PASSED = _Checks()
+
+
 def factorise(
     source: Source, factor_map: FactorMap, scale: bool, is_listed: Answer = True
 ) -> Factors[Array] | None:
@@ -44,9 +45,9 @@ def factorise(
 
     They lie where A does: in the map's packing if it has one, and else in their sparsities' order.
     """
-    recipe, outside = factor_map.recipe, factor_map.outside
+    recipe, outside, data = factor_map.recipe, factor_map.outside, source.data
     announce(len(source.indices), "computing %s", recipe.title)
-    checks = _Checks(is_listed, *(_has_nonzero(source, at) for at in (outside, factor_map.witness)))
+    checks = _Checks(is_listed, has_nonzero(data, outside), has_nonzero(data, factor_map.witness))
     if recipe.is_plain_elimination:
         factors = _eliminate(source, factor_map, checks)
     elif checks.fail:
@@ -59,38 +60,24 @@ def factorise(
         return None
     if checks.is_outside:
         offsets = to_host(outside)
-        raise outside_pattern(entry_at(source, int(offsets[to_host(source.data)[offsets] != 0][0])))
+        raise outside_pattern(entry_at(source, int(offsets[to_host(data)[offsets] != 0][0])))
     if recipe.reads_lower is not None and not checks.is_read:
         refuse_unread(source, recipe.reads_lower)
     return factors
 
 
 def _eliminate(
-    source: Source,
-    factor_map: FactorMap,
-    checks: _Checks = _Checks(),  # noqa: B008
-    values: Array | None = None,
-    precision: DType | None = None,
-    ones: HostArray | None = None,
+    source: Source, factor_map: FactorMap, checks: _Checks = _PASSED, narrow: Narrow | None = None
 ) -> Factors[Array] | None:
-    """Incomplete Cholesky, with each shift in turn, or LU; None if the checks fail.
-
-    The last three are for a narrow format: A's values once they are scaled into its range, the
-    format itself, and what a vector of ones becomes by that scaling.
-    """
-    recipe, frame = factor_map.recipe, factor_map.frame
-    values, is_cholesky = source.data if values is None else values, recipe.is_hermitian
+    """Incomplete Cholesky, with each shift in turn, or LU; None if the checks fail."""
+    recipe, frame, is_cholesky = factor_map.recipe, factor_map.frame, factor_map.flip is not None
+    values, precision, ones = narrow or (source.data, None, None)
     # A kernel only raises a doubt, and early enough that its own rounding does not matter.
     has_both = is_cholesky and recipe.reads_lower is None
     tolerance = hermitian_tolerance(source.dtype) / 2
     unseen = _doubt_unseen(source, factor_map, tolerance if has_both else None)
     lower, upper = _parts(factor_map, values.dtype)
-    task = Task(
-        values,
-        lower,
-        upper,
-        factor_map.flip,
-        factor_map.schedule,
+    task = Task(values, lower, upper, factor_map.flip, factor_map.schedule)._replace(
         answers=(*checks, unseen),
         has_both=has_both,
         tolerance=tolerance,
@@ -127,7 +114,7 @@ def _parts(factor_map: FactorMap, dtype: DType) -> list[Part]:
     """L and U, with room for their values. Without a packing, Cholesky's two share one array."""
     backend, triangles, flip = factor_map.backend, factor_map.triangles, factor_map.flip
     if factor_map.packing:
-        slots, sizes = factor_map.packing
+        slots, sizes = map(list, zip(*factor_map.packing, strict=True))
         results = backend.room(sizes, dtype, persistent=True)
     else:
         own = triangles if flip is None else triangles[:1]
@@ -138,19 +125,11 @@ def _parts(factor_map: FactorMap, dtype: DType) -> list[Part]:
     return [*map(Part, triangles, factor_map.sources, slots, results)]
 
 
-def _has_nonzero(source: Source, offsets: Array) -> Answer:
-    """Whether A has a nonzero at one of these offsets, of which some may be ``ZERO``."""
-    if not offsets.size:
-        return False
-    ops = ops_for(source.data)
-    return ops.has_nonzero(ops.gather(source.data, EntryMap(offsets), source.data.dtype))
-
-
 def _doubt_unseen(source: Source, factor_map: FactorMap, tolerance: float | None) -> Answer:
     """Whether an entry that no kernel reads is not finite, or is too far from its mirror."""
     offsets, ops = factor_map.dropped, factor_map.backend
     if not offsets.size:
-        return _has_nonzero(source, factor_map.unmatched)
+        return has_nonzero(source.data, factor_map.unmatched)
     dtype = promote(source.data.dtype, FLOAT64)
     own = ops.gather(source.data, EntryMap(offsets), dtype)
     if tolerance is None or not on_device(own):  # On the host, to doubt costs less than to compare.
@@ -172,8 +151,8 @@ def _floors(source: Source, factor_map: FactorMap) -> tuple[Array, Array]:
 
 def _modification(
     source: Source, values: HostArray, factor_map: FactorMap, v: HostArray | None
-) -> Modification:
-    """The one that keeps A's row sums, whatever its columns have been scaled by."""
+) -> tuple[float, HostArray, HostArray]:
+    """A task's modification, to keep A's row sums, whatever its columns have been scaled by."""
     recipe, frame, offsets = factor_map.recipe, factor_map.frame, factor_map.dropped
     if v is None:
         v = 1 / frame.scales_in_order(1) if frame.scales else np.ones(factor_map.lower.n)
@@ -185,4 +164,4 @@ def _modification(
         np.add.at(sums, rows, values * v[columns])
         if recipe.reads_lower is not None:
             np.add.at(sums, columns, values.conj() * v[rows])
-    return Modification(recipe.modified, v, sums)
+    return recipe.modified, v, sums

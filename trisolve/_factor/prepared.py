@@ -92,7 +92,7 @@ class Prepared:
     def _frame(self, order: HostArray | None) -> Frame:
         """That of A, for an order of the matched matrix."""
         if self._rows is None:
-            return Frame.of(None if order is None else (order, order), self.scales)
+            return Frame.of(order, self.scales)
         order = np.arange(len(self._rows), dtype=np.int32) if order is None else order
         return Frame.of((self._rows[order], order), self.scales)
 
@@ -105,18 +105,14 @@ class Prepared:
         """Raises ``OverBudgetError`` past the budget."""
         source, frame = self._source, self._frame(self.order(ordering, budget))
         announce(len(source.indices), "computing %s", recipe.title)
-        read = self.matrix if self._is_hermitian else source
         if self._is_hermitian:
-            structure, factors = dropping.cholesky(
-                self.matrix, self.diagonal, frame, recipe, budget
-            )
+            found = dropping.cholesky(read := self.matrix, self.diagonal, frame, recipe, budget)
         else:
-            structure, factors = dropping.lu(self.matrix, self._transpose, frame, recipe, budget)
-        pattern = read.indptr.copy(), read.indices.copy()
-        structure = structure._replace(pattern=pattern)
+            found, read = dropping.lu(self.matrix, self._transpose, frame, recipe, budget), source
+        structure = found[0]._replace(pattern=(read.indptr.copy(), read.indices.copy()))
         if not recipe.is_plain_elimination:
             return structure, None
-        return structure, for_dtype(source.dtype, factors, structure.triangles, frame)
+        return structure, for_dtype(source.dtype, found[1], structure)
 
 
 def scaled_anew(source: Source, structure: Structure) -> Frame:

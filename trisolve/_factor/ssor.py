@@ -52,4 +52,4 @@ def relaxation(source: Source, factor_map: FactorMap) -> Factors[Array]:
     if not ((diagonal.real > 0).all() and _is_hermitian(source, values, factor_map)):
         right = (left * xp.sign(diagonal).conj())[rows_of(factor_map.upper)]
         upper = scaled(factor_map.upper, backend.gather(values, above, values.dtype), right)
-    return for_dtype(source.dtype, Factors(lower, upper), factor_map.triangles, frame)
+    return for_dtype(source.dtype, Factors(lower, upper), factor_map)

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from .._backends.cpu.pauses import resumed
 from .._data.arrays import array_module, grown, like, on_device, packed
-from .._data.positions import Positions, cut_positions, sorted_positions
+from .._data.positions import cut_positions, sorted_positions
 from .._data.progress import announce
 from .._data.sparsity import Sparsity, rows_of
 from .._data.triangle import cut_triangle
@@ -60,10 +60,6 @@ class Structure(NamedTuple):
         """The same in another memory. The frame and the pattern stay on the host."""
         upper, is_fill = self.upper and self.upper.moved(move), tuple(map(move, self.is_fill))
         return self._replace(lower=self.lower.moved(move), upper=upper, is_fill=is_fill)
-
-
-def _frame_of(order: HostArray | None) -> Frame:
-    return Frame() if order is None else Frame.of((order, order))
 
 
 def graph_of(matrix: Source | sp.csr_array, frame: Frame) -> tuple[HostArray, ...]:
@@ -128,7 +124,7 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
 def _on_gpu(source: Source, recipe: Recipe, frame: Frame) -> Structure:
     """The structure without fill."""
     xp, rows, columns = array_module(source.indices), rows_of(source), source.indices
-    matrix, hermitian = Positions(source.indptr, columns, rows), recipe.is_hermitian
+    hermitian = recipe.is_hermitian
     if frame.orders or recipe.reads_lower is False:
         if hermitian:
             read = xp.flatnonzero(
@@ -140,9 +136,9 @@ def _on_gpu(source: Source, recipe: Recipe, frame: Frame) -> Structure:
             rows, columns = rank[rows], rank[columns]
         if hermitian:
             rows, columns = xp.maximum(rows, columns), xp.minimum(rows, columns)
-        matrix = sorted_positions(rows, columns, len(source.indptr) - 1)[0]
-    upper = None if hermitian else cut_positions(matrix, False)[0]
-    return Structure(recipe, cut_positions(matrix, True)[0], upper, frame)
+        source = source._replace(**sorted_positions(rows, columns, len(source.indptr) - 1)[0])
+    upper = None if hermitian else cut_positions(source, False)[0]
+    return Structure(recipe, cut_positions(source, True)[0], upper, frame)
 
 
 def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
@@ -153,11 +149,11 @@ def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -
             pattern = pattern_of(source)
             pattern = _mirrored(pattern, recipe) if hermitian else pattern
             ordering = order_of(ordering, pattern, hermitian)
-        return _on_gpu(source, recipe, _frame_of(ordering))
+        return _on_gpu(source, recipe, Frame.of(ordering))
     pattern, plain = pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
         pattern = _mirrored(pattern, recipe)
-    frame = _frame_of(order_of(ordering, pattern, hermitian))
+    frame = Frame.of(order_of(ordering, pattern, hermitian))
     if not plain:
         pattern = _filled(pattern if hermitian else pattern.T.tocsr(), frame, recipe)
     sides = [True] if hermitian else [True, False]
@@ -166,11 +162,3 @@ def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -
     upper = None if hermitian else parts[1].sparsity
     found = Structure(recipe, parts[0].sparsity, upper, frame, is_fill)
     return found.moved(partial(like, source.indices))
-
-
-def with_upper_of(source: Source, structure: Structure) -> Structure:
-    """The structure with a U that has room for the mirror of L, and for this matrix on the host."""
-    orders = structure.frame.orders
-    own = symbolic(source, structure.recipe, orders and orders[0].order).triangles[1]
-    upper, lower = (part.to_scipy(np.ones(part.nnz, bool)) for part in (own, structure.lower))
-    return structure._replace(upper=Sparsity.of(upper + lower.T.tocsr(), lower=False, copy=False))

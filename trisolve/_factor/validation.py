@@ -93,13 +93,11 @@ def _check_hermitian(matrix: sp.csr_array, diagonal: HostArray, tolerance: float
     i, j = asymmetry(matrix, np.sqrt(tolerance * np.abs(diagonal), dtype=float))
     if i < 0:
         return
-    fault = (
-        f"A is not Hermitian in row {i}: entry {i, j} is {matrix[i, j]} and the conjugate of "
-        f"entry {j, i} is {np.conj(matrix[j, i])}"
-    )
-    one_triangle = i != j and cut_triangle(matrix, i > j, matrix.dtype)[1] < 0
-    half = Cause.ONLY_LOWER if i > j else Cause.ONLY_UPPER
-    raise FactorError(fault, half if one_triangle else Cause.NOT_HERMITIAN)
+    cause = Cause.NOT_HERMITIAN
+    if i != j and cut_triangle(matrix, i > j, matrix.dtype)[1] < 0:
+        cause = Cause.ONLY_LOWER if i > j else Cause.ONLY_UPPER
+    fault = f"A is not Hermitian in row {i}: entry {i, j} is {matrix[i, j]} and the conjugate of"
+    raise FactorError(f"{fault} entry {j, i} is {np.conj(matrix[j, i])}", cause)
 
 
 def refuse_incurable(source: Source, recipe: Recipe) -> HostArray:

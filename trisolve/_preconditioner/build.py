@@ -1,20 +1,24 @@
 """A first build: the symbolic step, the analysis, and then an update like any other.
 
-Each function takes the back end last, and is called through ``set_up``.
+Each function is called through ``set_up``, which supplies the back end.
 """
 
 from functools import partial
+
+import numpy as np
 
 from .._backends.base import Backend
 from .._backends.choose import backend_at
 from .._data.arrays import to_host
 from .._data.options import Options
-from .._data.triangle import Triangle, check_size
+from .._data.sparsity import Sparsity
+from .._data.triangle import Triangle
+from .._factor.factor_map import FactorMap
 from .._factor.factors import Factors, pivots_of
 from .._factor.frame import Frame
-from .._factor.prepared import Outcome, symbolic_by_values
+from .._factor.prepared import symbolic_by_values
 from .._factor.recipe import Recipe
-from .._factor.symbolic import Structure, symbolic, with_upper_of
+from .._factor.symbolic import Structure, symbolic
 from .._factor.validation import source_of
 from .._solve.reading import Source, is_read_on_gpu
 from .._types import Array, HostArray, Matrix
@@ -25,23 +29,11 @@ from .update import Update, Updater
 def from_matrix(
     A: Matrix, recipe: Recipe, ordering: str | HostArray | None, options: Options, backend: Backend
 ) -> Update:
+    source = source_of(A, recipe, backend_at(None) if recipe.reads_values else backend)
     if recipe.reads_values:
-        source = source_of(A, recipe, backend_at(None))
-        return from_outcome(
-            A, source, symbolic_by_values(source, recipe, ordering), options, backend
-        )
-    source = source_of(A, recipe, backend)
+        structure, factors = symbolic_by_values(source, recipe, ordering)
+        return from_structure(structure, factors, source, options, backend, A)
     return from_structure(symbolic(source, recipe, ordering), None, source, options, backend)
-
-
-def from_outcome(
-    A: Matrix, source: Source, outcome: Outcome, options: Options, backend: Backend
-) -> Update:
-    """For what the host has found from A's values. It goes where A's successors will be read."""
-    structure, factors = outcome
-    is_on_gpu = not structure.recipe.needs_host and is_read_on_gpu(A, backend)
-    move = backend.fetched if is_on_gpu else to_host
-    return from_structure(structure.moved(move), factors, source, options, backend)
 
 
 def from_triangles(
@@ -54,10 +46,12 @@ def from_triangles(
 
 
 def from_lower(A: Matrix, structure: Structure, options: Options, backend: Backend) -> Update:
-    """For SSOR that was stored without the positions of U, which it now takes from A."""
-    check_size(structure.lower, A.shape[0])
-    source = source_of(A, structure.recipe, backend_at(None))
-    return from_structure(with_upper_of(source, structure), None, source, options, backend)
+    """For SSOR that was stored without U's positions. They become A's, and the mirror of L's."""
+    source, orders = source_of(A, structure.recipe, backend_at(None)), structure.frame.orders
+    own = symbolic(source, structure.recipe, orders and orders[0].order).triangles[1]
+    upper, lower = (part.to_scipy(np.ones(part.nnz, bool)) for part in (own, structure.lower))
+    both = Sparsity.of(upper + lower.T.tocsr(), lower=False, copy=False)
+    return from_structure(structure._replace(upper=both), None, source, options, backend)
 
 
 def from_structure(
@@ -66,11 +60,16 @@ def from_structure(
     source: Source | None,
     options: Options,
     backend: Backend,
+    A: Matrix | None = None,
 ) -> Update:
-    """Analyse a structure; then load the factors, or without any, factorise the matrix."""
-    on_gpu = backend.sets_up(structure.lower)
+    """Analyse a structure; then load the factors, or without any, factorise the matrix.
+
+    A structure that the host has found from ``A`` goes to the GPU if new values will be read there.
+    """
+    needs_host = structure.recipe.needs_host
+    on_gpu = backend.sets_up(structure.lower) or (not needs_host and is_read_on_gpu(A, backend))
     structure = backend.kept(structure) if on_gpu else structure.moved(to_host)
-    factoriser = backend if on_gpu and not structure.recipe.needs_host else backend_at(None)
+    factoriser = backend if on_gpu and not needs_host else backend_at(None)
     updater = Updater(structure, plans := Plans(structure, options, backend), factoriser)
     if factors:
         last = structure.triangles[len(factors.parts) - 1]
@@ -78,7 +77,7 @@ def from_structure(
         return Update(updater, plans.load(factors), source, pivots)
     assert source
     source = source.moved(factoriser.fetched)
-    factor_map = plans.factor_map(structure, source, factoriser)
+    factor_map = FactorMap.of(source, structure, factoriser, plans.solves)
     update = updater.factorise(source, source.times(factor_map.scales), factor_map)
     assert update
     return update

@@ -14,15 +14,13 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from .._backends.choose import ops_for
 from .._data.arrays import to_host
 from .._data.formats import component, limits
-from .._data.maps import EntryMap
 from .._data.noise import with_random_signs
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix, canonical
-from .._factor.factors import Factors, pivots_of
+from .._factor.factors import Factors, has_nonzero, pivots_of
 from .._factor.frame import Frame
 from .._types import Array, ArrayLike, HostArray, Matrix
 
@@ -57,9 +55,8 @@ def _is_diagonal(factor: Triangle) -> bool:
     """Stored zeros do not count."""
     if factor.sparsity.nnz == factor.n:
         return True
-    ops, nonzeros = ops_for(factor.data), factor.sparsity.indices != rows_of(factor.sparsity)
-    offsets = EntryMap(nonzeros.nonzero()[0])
-    return not ops.has_nonzero(ops.gather(factor.data, offsets, factor.data.dtype))
+    is_off = factor.sparsity.indices != rows_of(factor.sparsity)
+    return not has_nonzero(factor.data, is_off.nonzero()[0])
 
 
 def refuse_likely_mistakes(factors: Factors[Triangle], diagonal: HostArray | None) -> None:

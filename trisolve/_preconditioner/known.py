@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backends.base import Backend
-from .._factor.factor_map import FactorMap
+from .._factor.factor_map import FactorMap, Solves
 from .._factor.symbolic import Structure
 from .._factor.validation import source_of
 from .._solve.analysis import PATTERN_ORDER
 from .._solve.input_map import InputMap, Listing
 from .._solve.reading import Source
-from .plans import Plans
 
 
 class KnownListing(NamedTuple):
@@ -21,14 +20,14 @@ class KnownListing(NamedTuple):
 
     @classmethod
     def of(
-        cls, listing: Listing, structure: Structure, plans: Plans, backend: Backend
+        cls, listing: Listing, structure: Structure, solves: Solves, backend: Backend
     ) -> "KnownListing":
         """Validate a listing, and make its maps for the back end that factorises."""
         source = source_of(listing.matrix, structure.recipe, backend)
         pattern = source._replace(data=np.empty(0, source.data.dtype))
         # The index arrays may be the user's.
         pattern = pattern.moved(np.array) if backend.name == "cpu" else backend.kept(pattern)
-        factor_map = backend.kept(plans.factor_map(structure, pattern, backend))
+        factor_map = backend.kept(FactorMap.of(pattern, structure, backend, solves))
         return cls(InputMap.of(listing, pattern), pattern, factor_map)
 
     def source(self, listing: Listing) -> Source:

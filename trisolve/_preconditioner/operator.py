@@ -6,22 +6,23 @@ from typing import Any
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from .._backends.choose import backend_for, set_up
+from .._backends.choose import backend_for, ops_for, set_up
 from .._data.arrays import on_device, to_host
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
+from .._data.triangle import check_size
 from .._data.validation import as_matrix
+from .._factor.factors import Factors
 from .._factor.faults import FactorError
 from .._factor.symbolic import Structure
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
-from .._solve.stages import Stage, Substitute
+from .._solve.stages import Around, Stage, Substitute, around
 from .._types import ArrayLike, HostArray, Matrix
 from .advice import explained
 from .build import from_lower, from_structure
-from .framing import Around, permutes, stages_around
 from .halves import Half
-from .stability import Gauge, refuse_unstable
+from .stability import estimate, probe_of, refuse_unstable
 from .stored import dump, load
 from .update import Update
 
@@ -54,30 +55,26 @@ class Preconditioner(Inverse):
     def __init__(self, update: Update, previous: "Preconditioner | None" = None) -> None:
         """``previous`` is the one whose ``with_values`` was called. Unstable factors raise."""
         self._updater, self._factors, source, pivots = update
-        structure, plans, (lower, upper, _) = (
-            self._updater.structure,
-            self._updater.plans,
-            self._factors,
-        )
+        structure, plans = self._updater.structure, self._updater.plans
+        lower, upper, report = self._factors
         self._frame, self._recipe = structure.frame, structure.recipe
         with plans.backend.active():
             if previous and previous._frame is self._frame:
                 self._around: Around = previous._around
             else:
-                self._around = stages_around(self._frame, plans.backend, plans.is_folded)
+                orders = None if plans.is_folded else self._frame.orders
+                self._around = around(plans.backend, orders, self._frame.scales)
             second = Substitute(upper) if upper else Substitute(lower).flipped(True, True)
             stages = [*self._around[0], Substitute(lower), second, *self._around[1]]
             super().__init__(lower.dtype, stages, lower)
             if source and self._recipe.may_be_unstable and self._n:
-                gauge = self._updater.gauge if previous else Gauge(keeps=False)
-                self._judge(gauge.estimate(self.solve, source, structure, pivots))
-
-    def _judge(self, instability: float) -> None:
-        """Only an incomplete LU reports the figure."""
-        refuse_unstable(instability, self.dtype, self._recipe)
-        if self._recipe.method == "ilu":
-            report = self._factors.report._replace(instability=instability)
-            self._factors = self._factors._replace(report=report)
+                new_probe = partial(probe_of, source, structure, pivots)
+                found, probe = estimate(self.solve, source, self._updater.probed, new_probe)
+                if previous and probe is not None:
+                    self._updater.probed = found, ops_for(probe).persistent(probe)
+                refuse_unstable(found, self.dtype, self._recipe)
+                if self._recipe.method == "ilu":  # SSOR does not report the figure.
+                    self._factors = Factors(lower, upper, report._replace(instability=found))
 
     @property
     def L(self) -> sp.csr_array:
@@ -144,7 +141,7 @@ class Preconditioner(Inverse):
         cut, into, back = len(self._around[0]) + 1, list[Stage](), list[Stage]()
         if self._updater.plans.is_folded:  # They leave their vector in A's order, not in L's.
             with self._backend.active():
-                into, back = permutes(self._frame, self._backend)
+                into, back = around(self._backend, self._frame.orders)
         first = Half(self, 0, [*self._stages[:cut], *into])
         if not self._factors.upper and self._frame.is_symmetric:
             return first, first.H
@@ -182,6 +179,7 @@ class Preconditioner(Inverse):
             raise
 
     def _update(self, A: Matrix) -> Update:
+        check_size(self._updater.structure.lower, A.shape[0])
         if self._recipe.method == "ssor" and not self._updater.structure.upper:
             structure, options = self._structure_on_host(), self._values.options
             return set_up(self._backend, partial(from_lower, A, structure, options))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +18,9 @@ from .._factor.symbolic import Structure
 from .._solve.reading import Source
 from .._types import Array, DType
 
-_SUSPECT = 100
+Apply = Callable[[Array], Array]
+Estimate = tuple[float, Array]  # The first instability that a probe gave, and that probe.
+_SUSPECT = 100  # An estimate so many times the first one may only show that the units have changed.
 
 
 def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) -> Array:
@@ -56,7 +57,7 @@ def size_of(error: Array, probe: Array) -> float:
 
 
 @np.errstate(all="ignore")
-def instability(solve: Callable[[Array], Array], source: Source, z: Array) -> float:
+def _instability(solve: Apply, source: Source, z: Array) -> float:
     """The size of M A z - z, in the units of z. It is 0 for exact factors."""
     ops, dtype = ops_for(z), source.data.dtype
     x = solve(ops.convert(_product(source, z), dtype))
@@ -78,25 +79,12 @@ def refuse_unstable(found: float, dtype: DType, recipe: Recipe) -> None:
         )
 
 
-@dataclass(eq=False)
-class Gauge:
-    """Estimates the instability of factors on one structure. It ``keeps`` a probe for the next."""
-
-    keeps: bool = True
-    last: tuple[Array, float] | None = None  # A probe, and the first estimate by it.
-
-    def estimate(
-        self,
-        solve: Callable[[Array], Array],
-        source: Source,
-        structure: Structure,
-        pivots: Callable[[], Array],
-    ) -> float:
-        """A far higher estimate may only mean that the units have changed, so it is made again."""
-        if last := self.last:
-            found = instability(solve, source, like(source.data, last[0]))
-            if found <= _SUSPECT * max(last[1], 1.0) or structure.frame.scales:
-                return found
-        found = instability(solve, source, z := probe_of(source, structure, pivots))
-        self.last = (ops_for(z).persistent(z), found) if self.keeps else None
-        return found
+def estimate(
+    solve: Apply, source: Source, last: Estimate | None, new_probe: Callable[[], Array]
+) -> tuple[float, Array | None]:
+    """The instability, and any new probe. The last one serves unless its result is suspect."""
+    if last:
+        found = _instability(solve, source, like(source.data, last[1]))
+        if found <= _SUSPECT * max(last[0], 1.0):
+            return found, None
+    return _instability(solve, source, probe := new_probe()), probe

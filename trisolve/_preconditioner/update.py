@@ -1,14 +1,13 @@
 """The one route from a matrix's values to factors in their plans: the first ones, and new ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, where_room
 from .._data.arrays import to_host
-from .._data.triangle import check_size
 from .._factor.equilibration import is_equilibrated
 from .._factor.factor_map import FactorMap, scales_by_entry
 from .._factor.factors import Factors, pivots_of
@@ -21,7 +20,7 @@ from .._solve.values import Values
 from .._types import Array, Matrix
 from .known import KnownListing
 from .plans import Plans
-from .stability import Gauge
+from .stability import Estimate
 
 
 class Update(NamedTuple):
@@ -45,25 +44,24 @@ class Updater:
     plans: Plans
     backend: Backend  # The one that factorises, which for a GPU's plans may be the host's.
     known: KnownListing | None = None  # That of the last new matrix.
-    gauge: Gauge = field(default_factory=Gauge)
+    probed: Estimate | None = None  # From the first update, for later ones.
 
     def factorise(
         self, source: Source, scaled: Source, factor_map: FactorMap, is_listed: Answer = True
     ) -> Update | None:
         """Factorise a matrix, given also with the frame's scaling; None unless it ``is_listed``."""
-        options = self.plans.options
+        options = self.plans.solves.options
         if factor_map.packing and not options.keeps(source.data.dtype):
-            factor_map = factor_map._replace(packing=None)  # It is from a matrix of another dtype.
+            factor_map = factor_map._replace(packing=())  # It is from a matrix of another dtype.
         if not (factors := factorise(scaled, factor_map, options.scale, is_listed)):
             return None
         last, packing = len(factors.parts) - 1, factor_map.packing
-        slots = packing.slots[last] if packing else None
+        slots = packing[last][0] if packing else None
         pivots = partial(pivots_of, factor_map.triangles[last], factors.parts[last], slots)
         return Update(self, self.plans.load(factors, is_packed=bool(packing)), source, pivots)
 
     def update(self, A: Matrix) -> Update:
         """Read a new matrix, and factorise it."""
-        check_size(self.structure.lower, A.shape[0])
         return where_room(lambda updater: updater._read(A), self)
 
     def on_host(self) -> "Updater":
@@ -79,7 +77,8 @@ class Updater:
             update = self._in_units(known.source(listing), known, is_listed)
             if update:
                 return update
-        self.known = known = KnownListing.of(listing, self.structure, self.plans, self.backend)
+        known = KnownListing.of(listing, self.structure, self.plans.solves, self.backend)
+        self.known = known
         update = self._in_units(known.source(listing), known, True)
         assert update
         return update

@@ -4,16 +4,15 @@ Threads that race to build one each build the same, and one is kept: a lock woul
 child that is forked meanwhile. Call everything inside ``backend.active()``.
 """
 
-import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from functools import partial
+from functools import cache
 from typing import NamedTuple
 
 from .._backends.base import ArrayOps, Backend, Plan
 from .._backends.choose import where_room
 from .._backends.cpu.ops import HOST, HostOps
-from .._data.arrays import on_device
+from .._data.arrays import moved, on_device
 from .._data.maps import EntryMap, composed, looked_up
 from .._data.progress import announce
 from .._data.sparsity import Sparsity
@@ -53,8 +52,8 @@ class Gatherer:
         if (key := (target.key, isinstance(ops, HostOps))) not in self._maps:
             entries = composed(self._to_pattern(), target.sources())
             if not self._keeps:  # From the pool, since to free any other memory waits for the GPU.
-                return entries and entries.moved(ops.fetched)
-            self._maps.setdefault(key, entries and entries.moved(ops.persistent))
+                return moved(entries, ops.fetched)
+            self._maps.setdefault(key, moved(entries, ops.persistent))
         return self._maps[key]
 
     def gather(
@@ -69,19 +68,6 @@ def for_setup(sparsity: Sparsity, backend: Backend) -> Sparsity:
     return backend.kept(sparsity) if backend.sets_up(sparsity) else sparsity.on_host()
 
 
-class Transposition:
-    """A sparsity's transpose. It is too large to keep, so it lives only as long as this object."""
-
-    def __init__(self, sparsity: Sparsity) -> None:
-        self._sparsity = sparsity
-        self._found: tuple[Sparsity, Array] | None = None
-
-    def __call__(self) -> tuple[Sparsity, Array]:
-        """What ``Sparsity.transposed`` gives, made on first need."""
-        self._found = self._found or where_room(Sparsity.transposed, self._sparsity)
-        return self._found
-
-
 class Analysis:
     """The plans of one sparsity on one back end, which every set of values shares.
 
@@ -93,35 +79,27 @@ class Analysis:
         self.ops: ArrayOps = backend if on_device(sparsity.indices) else HOST
         self._plans: dict[tuple[bool, int], Plan] = {}  # By direction and columns.
         self._first: tuple[Plan, Target] | None = None
-        self.diagonal = Target("diagonal", sparsity.diagonal_by_rows_of_a)
-        self._transposition: Callable[[], Transposition | None] = lambda: None
+        self.diagonal = Target("diagonal", lambda: sparsity.by_rows_of_a(sparsity.diagonal_sources))
+        self.held: tuple[Sparsity, Array] | None = None  # A transpose that several steps share.
 
-    def transposition(self) -> Transposition:
-        """The same one for all callers, for as long as any of them holds it."""
-        found = self._transposition() or Transposition(self.sparsity)
-        self._transposition = weakref.ref(found)
+    def transposed(self, hold: bool = False) -> tuple[Sparsity, Array]:
+        """``Sparsity.transposed``. It is large, so whoever has it held clears ``held`` again."""
+        found = self.held or where_room(Sparsity.transposed, self.sparsity)
+        self.held = found if hold else self.held
         return found
 
     def is_transpose_of(self, other: Sparsity) -> bool:
-        """For one in the same memory. A GPU transposes, which its factorisation needs anyway."""
-        own = self.sparsity
-        if own.nnz != other.nnz or not on_device(own.indices):
-            return own.nnz == other.nnz and mirrors(
-                *own.csr[:2], *other.csr[:2], other.indptr.copy()
-            )
-        own = self.transposition()()[0].moved(self.ops.fetched)
+        """For one in the same memory. A GPU holds the transpose, which its factorisation needs."""
+        if (own := self.sparsity).nnz != other.nnz:
+            return False
+        if not on_device(own.indices):
+            return mirrors(*own.csr[:2], *other.csr[:2], other.indptr.copy())
+        own = self.transposed(hold=True)[0].moved(self.ops.fetched)
         return bool(self.ops.equal([(own.indptr, other.indptr), (own.indices, other.indices)]))
-
-    def _planned(self, columns: int, triangle: Sparsity) -> Plan:
-        return self.backend.plan(triangle, self.backend.tile(triangle, columns))
 
     def adopt(self, plan: Plan, transposed: Plan | None) -> None:
         """Take the plan for one vector from elsewhere, and perhaps that of the transpose."""
         self._plans |= {(False, 1): plan} | ({(True, 1): transposed} if transposed else {})
-
-    @property
-    def is_planned(self) -> bool:
-        return bool(self._plans)
 
     def plan(
         self, transpose: bool, k: int = 1, items: int = 1, once: bool = False, waits: bool = False
@@ -130,20 +108,21 @@ class Analysis:
 
         Unless the caller ``waits`` for its own stream anyway, planning keeps off that.
         """
-        sparsity = self.sparsity
+        sparsity, backend = self.sparsity, self.backend
         # The triangle that is planned, and the offsets of its entries in the sparsity.
-        triangle = self.transposition() if transpose else lambda: (sparsity, None)
+        triangle = cache(self.transposed) if transpose else lambda: (sparsity, None)
 
         def planned(columns: int) -> Plan:
             if (key := (transpose, columns)) not in self._plans:
                 what = "the transpose of a triangle" if transpose else "a triangle"
-                announce(sparsity.nnz, "planning %s for %s", what, self.backend.name)
-                with nullcontext() if waits else self.backend.setup_stream():
-                    plan = where_room(partial(self._planned, columns), triangle()[0])
+                announce(sparsity.nnz, "planning %s for %s", what, backend.name)
+                with nullcontext() if waits else backend.setup_stream():
+                    own = triangle()[0]
+                    plan = where_room(lambda t: backend.plan(t, backend.tile(t, columns)), own)
                 self._plans.setdefault(key, plan)
             return self._plans[key]
 
-        plan = self.backend.pick(planned, k, items, once)
+        plan = backend.pick(planned, k, items, once)
         return plan, Target(plan, lambda: looked_up(triangle()[1], plan.sources(triangle()[0])))
 
     @property
@@ -161,7 +140,5 @@ class Maps:
     """The maps between an analysis' own orders. Those who get new values keep and share them."""
 
     def __init__(self, analysis: Analysis, keeps: bool = True) -> None:
-        self.from_pattern = Gatherer(keeps=keeps)
-        self.from_first = Gatherer(
-            lambda: EntryMap(analysis.first[0].slots(analysis.sparsity)[0]), keeps
-        )
+        sparsity, self.from_pattern = analysis.sparsity, Gatherer(keeps=keeps)
+        self.from_first = Gatherer(lambda: EntryMap(analysis.first[0].slots(sparsity)[0]), keeps)

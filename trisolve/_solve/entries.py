@@ -119,10 +119,8 @@ class Entries:
     def sources(self, sparsity: Sparsity) -> HostArray:
         """Each value's offset in the pattern's triangle; ``ZERO`` for all duplicates but one."""
         offsets = np.arange(len(self.rows)) if self.offsets is None else self.offsets
-        rank = sparsity.permutation.rank if sparsity.permutation else None
-        listed = (
-            (self.rows, self.columns) if rank is None else (rank[self.rows], rank[self.columns])
-        )
+        listed, order = (self.rows, self.columns), sparsity.permutation
+        listed = (order.rank[self.rows], order.rank[self.columns]) if order else listed
         places = np.full(sparsity.nnz, self.nnz)  # Those that are not listed land past the end.
         places[located(sparsity, listed)[0]] = offsets
         sources = np.full(self.nnz + 1, ZERO, sparsity.offset_dtype)

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from .._backends.base import Answer, ArrayOps, Backend
 from .._backends.choose import ops_for
-from .._data.arrays import array_module, device_of, like, on_device, to_host
+from .._data.arrays import array_module, device_of, like, moved, on_device, to_host
 from .._data.formats import numeric
 from .._data.maps import EntryMap, map_onto, map_to_positions
 from .._data.sparsity import Sparsity
@@ -97,10 +97,10 @@ class InputMap(Gatherer):
             entries, outside = map_onto(pattern, rows, columns, unit)
             if one_side:
                 outside &= columns < rows if pattern.lower else columns > rows
-        found = cls(entries and entries.moved(ops.persistent))
+        found = cls(moved(entries, ops.persistent))
         if outside is not None and (offsets := array_module(outside).flatnonzero(outside)).size:
             sums, where = map_to_positions(offsets, rows, columns)
-            found._outside = sums.moved(listing.ops.persistent), [*map(ops.persistent, where)]
+            found._outside = moved(sums, listing.ops.persistent), [*map(ops.persistent, where)]
         found._listed = matrix.format, [_kept(b, a if is_plain else None) for a, b in own]
         return found
 

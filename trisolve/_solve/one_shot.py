@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from .._backends.base import UNSCALED, Backend, Compressed, NeedsValidationError, Scaling
 from .._backends.choose import backend_for, set_up
 from .._backends.passes import in_passes
-from .._data.arrays import like
+from .._data.arrays import like, moved
 from .._data.formats import Route, component, numeric
 from .._data.options import Options, as_flag
 from .._data.validation import as_matrix, is_sparse
@@ -121,7 +121,7 @@ def spsolve_triangular(
         rounded = round_triangle(triangle, options)
         if not b.size:
             return like(b, np.empty(b.shape, route.result))
-        scaling = rounded.scaling.moved(backend.to_device)
+        scaling = moved(rounded.scaling, backend.to_device)
         return solve(Compressed.of(triangle.sparsity), rounded.data, scaling)
 
     return set_up(backend_for(options, A), solve_on)

@@ -13,7 +13,8 @@ from .._backends.choose import ops_for
 from .._data.arrays import array_module, to_host
 from .._data.formats import FLOAT64, numeric, promote
 from .._data.maps import EntryMap
-from .._data.positions import Positions, cut_positions, sorted_positions
+from .._data.positions import cut_positions, sorted_positions
+from .._data.sparsity import rows_of
 from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
 from .._data.validation import (
     INDEX_ARRAYS,
@@ -24,7 +25,7 @@ from .._data.validation import (
     working_dtype,
 )
 from .._data.vectors import as_array
-from .._types import Array, DeviceArray, DType, Matrix
+from .._types import Array, DType, Matrix
 from ..kernels.cpu.gather import ONE
 
 
@@ -39,9 +40,8 @@ class Source(NamedTuple):
 
     def moved(self, move: Callable[[Array], Array]) -> "Source":
         data, indices, indptr = map(move, self[:3])
-        return Source(
-            data, indices, indptr, self.dtype, self.rows if indices is self.indices else None
-        )
+        rows = self.rows if indices is self.indices else None
+        return Source(data, indices, indptr, self.dtype, rows)
 
     def times(self, factors: Array | None) -> "Source":
         """With each value multiplied by its factor, if there are any, in the same dtype."""
@@ -63,8 +63,8 @@ def is_read_on_gpu(A: Matrix, backend: Backend) -> bool:
     return is_listed and backend.sets_up(A)
 
 
-def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceArray] | None:
-    """A's sorted positions and their values, unless the host is to read it."""
+def _on_gpu(A: Matrix, backend: Backend, name: str) -> Source | None:
+    """A on the back end's GPU, unless the host is to read it."""
     if not is_read_on_gpu(A, backend):
         return None
     data = as_array(A.data, f"{name}.data")
@@ -73,29 +73,22 @@ def _on_gpu(A: Matrix, backend: Backend, name: str) -> tuple[Positions, DeviceAr
         return None
     data, dtype = backend.fetched(data)[: len(rows)], working_dtype(numeric(A.dtype, name))
     found, entries = sorted_positions(rows, columns, A.shape[0])
-    return found, backend.gather(data, entries, dtype) if entries else backend.packed(data, dtype)
+    data = backend.gather(data, entries, dtype) if entries else backend.packed(data, dtype)
+    return Source(data, dtype=numeric(A.dtype, name), **found)
 
 
 def read_matrix(A: Matrix, backend: Backend) -> Source:
     """A matrix from ``as_matrix``. Call it inside ``backend.active()``."""
     if found := _on_gpu(A, backend, "A"):
-        (indptr, indices, rows), data = found
-        return Source(data, indices, indptr, numeric(A.dtype, "A"), rows)
+        return found
     indptr, indices, data = arrays_of(canonical(A))
     return Source(data, indices, indptr, numeric(A.dtype, "A"))
 
 
-def _cut(
-    backend: Backend,
-    matrix: Positions,
-    data: DeviceArray,
-    lower: bool | None,
-    flags: tuple[bool, bool, bool],
-    dtype: DType,
-) -> Triangle | None:
+def _cut(matrix: Source, lower: bool | None, flags: tuple[bool, bool, bool]) -> Triangle | None:
     """What ``triangle_of`` gives; None where that would raise, or search for an order."""
-    unit, check, reorder = flags
-    sides = {True: matrix.indices < matrix.rows, False: matrix.indices > matrix.rows}
+    (unit, check, reorder), data, backend = flags, matrix.data, ops_for(matrix.data)
+    sides = {True: matrix.indices < rows_of(matrix), False: matrix.indices > rows_of(matrix)}
     stored = {side: bool(mask.any()) for side, mask in sides.items()}
     if reorder and all(stored.values()):
         return None
@@ -116,7 +109,7 @@ def _cut(
         sources[diagonal] = ONE
     elif backend.has_zero(backend.gather(data, EntryMap(sources[diagonal]), data.dtype)):
         return None
-    return Triangle(sparsity, backend.gather(data, EntryMap(sources), data.dtype), dtype)
+    return Triangle(sparsity, backend.gather(data, EntryMap(sources), data.dtype), matrix.dtype)
 
 
 def read_triangle(
@@ -130,6 +123,5 @@ def read_triangle(
 ) -> Triangle:
     """``triangle_of``, for this back end. Call it inside ``backend.active()``."""
     check_sides(lower, check, reorder)
-    found, flags = _on_gpu(A, backend, name), (unit, check, reorder)
-    triangle = found and _cut(backend, *found, lower, flags, numeric(A.dtype, name))
+    triangle = (found := _on_gpu(A, backend, name)) and _cut(found, lower, (unit, check, reorder))
     return triangle or triangle_of(A, lower, unit, check, name, reorder)

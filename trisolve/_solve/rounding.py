@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._backends.choose import ops_for
 from .._backends.cpu.ops import exponents_of, sizes_of
-from .._data.arrays import array_module, on_device, to_host
+from .._data.arrays import array_module, moved, on_device, to_host
 from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format, promote
 from .._data.indexing import largest_of, taken
 from .._data.maps import EntryMap
@@ -149,5 +149,5 @@ def round_triangle(triangle: Triangle, options: Options, transpose: bool = False
     if options.may_normalise:
         weights = ops.weights(_diagonal(triangle, narrow))
         weights = weights if rows is None else weights + rows
-    scaling = Scaling(rows, columns, weights).moved(triangle.sparsity.by_rows_of_a)
+    scaling = moved(Scaling(rows, columns, weights), triangle.sparsity.by_rows_of_a)
     return narrow._replace(scaling=scaling)

@@ -89,6 +89,22 @@ class Substitute(NamedTuple):
 
 
 Stage: TypeAlias = Permute | Scale | Substitute
+Around: TypeAlias = tuple[list[Stage], list[Stage]]  # The stages before some solves, and after.
+
+
+def around(
+    ops: ArrayOps, orders: Sequence[Permutation] | None, scales: Sequence[HostArray] | None = None
+) -> Around:
+    """For a matrix whose rows and columns are scaled, and then permuted. Equal sides share."""
+    before, after = list[Stage](), list[Stage]()
+    if scales:
+        before.append(first := Scale.of(ops, scales[0]))
+        after.append(first if scales[0] is scales[1] else Scale.of(ops, scales[1]))
+    if orders:
+        before.append(into := Permute.of(ops, orders[0]))
+        back = into if orders[0] is orders[1] else Permute.of(ops, orders[1])
+        after.insert(0, back.flipped(transpose=True, conjugate=False))
+    return before, after
 
 
 def flipped(stages: Sequence[Stage], transpose: bool, conjugate: bool) -> list[Stage]:

@@ -4,7 +4,7 @@ from functools import partial
 
 from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._backends.choose import where_room
-from .._data.arrays import to_host
+from .._data.arrays import moved, to_host
 from .._data.options import Options
 from .._data.triangle import Triangle, check_size, outside_pattern, singular, triangle_of
 from .._types import Array, DType, Matrix
@@ -58,7 +58,7 @@ class Updater:
             diagonal = self._maps.from_first.gather(ops, array, analysis.diagonal, stored)
             _refuse_zeros(ops, diagonal)
             scaling = Scaling(weights=ops.weights(diagonal)) if options.may_normalise else scaling
-        array, scaling = analysis.for_solves(array), scaling.moved(analysis.backend.persistent)
+        array, scaling = analysis.for_solves(array), moved(scaling, analysis.backend.persistent)
         return Values(analysis, self._maps, dtype, options, {plan: array}, scaling)
 
     def _rounded(self, input_map: InputMap, data: Array, dtype: DType, options: Options) -> Values:

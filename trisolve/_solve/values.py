@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._backends.cpu.threads import together
-from .._data.arrays import Layout, on_device, to_host
+from .._data.arrays import Layout, moved, on_device, to_host
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
 from .._data.triangle import Triangle
@@ -57,7 +57,7 @@ class Values:
         """Round a triangle's values for the first plan. They may keep data that is on the host."""
         triangle = Triangle(analysis.sparsity, analysis.ops.fetched(triangle.data), triangle.dtype)
         rounded = round_triangle(triangle, options)
-        scaling = rounded.scaling.moved(analysis.backend.persistent)
+        scaling = moved(rounded.scaling, analysis.backend.persistent)
         unrounded = analysis.ops.persistent(triangle.data) if rounded.is_lossy else None
         values = cls(analysis, maps, triangle.dtype, options, {}, scaling, unrounded)
         values._count(rounded)
@@ -80,7 +80,7 @@ class Values:
         rounded = round_triangle(triangle, self.options, transpose)
         self._count(rounded)
         if transpose not in self._scalings:
-            scaling = rounded.scaling.moved(self.analysis.backend.persistent)
+            scaling = moved(rounded.scaling, self.analysis.backend.persistent)
             self._scalings.setdefault(transpose, scaling)
         return rounded
 

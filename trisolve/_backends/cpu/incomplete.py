@@ -1,8 +1,6 @@
 """The host's factorisation: the call of ``kernels/cpu/incomplete.py``."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,30 +8,21 @@ from ..._data.arrays import packed
 from ..._data.formats import FLOAT64, limits, promote
 from ..._data.indexing import taken
 from ..._data.sparsity import Sparsity, entry_at
-from ..._types import Array, DType, HostArray
+from ..._types import DType, HostArray
 from ...kernels.cpu import incomplete
 from ...kernels.cpu.digits import Digits
 from ...kernels.cpu.pauses import DONE, NOT_FINITE
-from ..base import Plan
-from ..factorisation import Task, Transposed, Verdict
+from ..base import Task, Verdict
 from .pauses import resumed
 
 
-class Schedule(NamedTuple):
-    """The host takes the rows in their own order."""
+def schedule(lower: Sparsity, upper: Sparsity, *_: object) -> int:
+    """The host takes rows in their own order, so it needs only the kernel's ``window``.
 
-    window: int  # A power of two above the entries of U between a row and its oldest pivot.
-
-    def moved(self, move: Callable[[Array], Array]) -> "Schedule":
-        return self
-
-
-def schedule(
-    lower: Sparsity, upper: Sparsity, flip: Array | None, columns: Transposed, plan: Plan
-) -> Schedule:
-    starts = upper.indptr
-    oldest = taken(starts, taken(lower.indices, lower.indptr[:-1]))
-    return Schedule(1 << int(np.subtract(starts[1:], oldest, oldest).max(initial=0)).bit_length())
+    That is a power of two above the entries of U that lie between a row and its oldest pivot.
+    """
+    oldest = taken(upper.indptr, taken(lower.indices, lower.indptr[:-1]))
+    return 1 << int(np.subtract(upper.indptr[1:], oldest, oldest).max(initial=0)).bit_length()
 
 
 def row_out_of_range(sparsity: Sparsity, data: HostArray) -> int:
@@ -53,7 +42,7 @@ def _digits(precision: DType | None) -> Digits | None:
 
 def _eliminate(task: Task, results: tuple[HostArray, HostArray]) -> Verdict:
     """Run the kernel, into results in double precision."""
-    dtype, n, window = results[0].dtype, task.lower.sparsity.n, task.schedule.window
+    dtype, n, window = results[0].dtype, task.lower.sparsity.n, task.schedule
     parts = [(*own.sparsity.csr[:2], own.sources, own.slots) for own in (task.lower, task.upper)]
     work = np.zeros(n, dtype), np.empty(min(window + n, task.upper.sparsity.nnz), dtype), window - 1
     modification = None

@@ -7,12 +7,12 @@ from itertools import starmap
 
 import numpy as np
 
-from ..._data.arrays import array_module, packed, to_host
+from ..._data.arrays import array_module, moved, packed, to_host
 from ..._data.formats import WEIGHTLESS, carrier
 from ..._data.maps import EntryMap
 from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
-from ..base import Movable
+from ..base import Record
 from .convert import convert, find_peaks, permute
 
 
@@ -47,8 +47,8 @@ class HostOps:
     convert = staticmethod(convert)
     peaks = staticmethod(find_peaks)
 
-    def kept(self, record: Movable) -> Movable:
-        return record.moved(to_host)
+    def kept(self, record: Record) -> Record:
+        return moved(record, to_host)
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[HostArray]:
         return [np.zeros(size, dtype) for size in sizes]

@@ -16,7 +16,7 @@ from ..._types import DType, HostArray, Out
 from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
-from ...kernels.cpu.ordering import longest_first, sorted_by
+from ...kernels.cpu.ordering import dependency_order, sorted_by
 from ...kernels.cpu.planned import solve_tiles
 from ...kernels.cpu.sources import find_sources
 from ...kernels.cpu.tickets import ALONE, DONE
@@ -65,7 +65,8 @@ class PackedPlan(Plan):
 
     @classmethod
     def build(cls, sparsity: Sparsity, tiling: Tiling, threads: int | None) -> "PackedPlan":
-        order = longest_first(sparsity.indptr, sparsity.lower)
+        shortness = np.maximum(254 - sparsity.off_diagonal_counts(), 0)  # Longer rows are alike.
+        order = sorted_by(dependency_order(sparsity.n, sparsity.lower), shortness)
         order, parallelism = sorted_by(order, tiling.stage), tiling.parallelism
         arrays = tiling.tiles, _lines(order, tiling.tiles), _code(sparsity, order, tiling)
         most = threads_that_pay(sparsity.nnz, parallelism)

@@ -15,7 +15,7 @@ from .incomplete import factorise, schedule
 from .ops import DeviceOps
 from .paths import find_space
 from .plan import CudaPlan
-from .planner.choose import Candidate, choose, for_columns, reversed_candidate, serves
+from .planner.choose import Candidate, choose, for_columns, reversed_candidate
 from .products import multiply, sample
 from .runtime import find_gpu
 from .source import KernelSpec
@@ -84,8 +84,8 @@ class CudaBackend(DeviceOps):
 
     def plan(self, sparsity: Sparsity, tiling: Candidate) -> CudaPlan:
         if tiling.graph.sparsity.lower != sparsity.lower:
-            own = reversed_candidate(tiling, sparsity)
-            tiling = own if serves(own, tiling) else self.tile(sparsity, own.estimate.columns)
+            columns = tiling.estimate.columns
+            tiling = reversed_candidate(tiling, sparsity) or self.tile(sparsity, columns)
         return CudaPlan(self.gpu, sparsity, tiling)
 
     def setup_threads(self, entries: int) -> int:

@@ -1,7 +1,5 @@
 """The order in which ``incomplete.cu`` takes the entries of two factors, and its launch."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +8,8 @@ from ..._data.arrays import like
 from ..._data.formats import FLOAT64, promote
 from ..._data.indexing import inverted, stable_order, starts_of, taken
 from ..._data.sparsity import Sparsity
-from ..._types import Array, DeviceArray
-from ..factorisation import Task, Transposed, Verdict
+from ..._types import DeviceArray
+from ..base import Task, Transposed, Verdict
 from .answers import UNTOUCHED, Flags
 from .planner.layout import CACHE_LINE
 from .runtime import Gpu
@@ -24,10 +22,6 @@ class Schedule(NamedTuple):
     columns: Sparsity | None  # The transpose of U; None if that is L.
     offsets: DeviceArray  # For each entry of that, its offset in U.
 
-    def moved(self, move: Callable[[Array], Array]) -> "Schedule":
-        columns = self.columns and self.columns.moved(move)
-        return Schedule(move(self.order), move(self.starts), columns, move(self.offsets))
-
 
 def schedule(
     lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, columns: Transposed, plan: Any
@@ -38,7 +32,7 @@ def schedule(
         lengths += lower.indptr[1:] - lower.indptr[:-1] - 1
     order = stable_order(like(lengths, plan.levels))
     transpose = columns() if flip is None else (None, inverted(flip))
-    return Schedule(order, starts_of(taken(lengths, order)), *transpose).moved(partial(like, order))
+    return Schedule(order, starts_of(taken(lengths, order)), *transpose)
 
 
 def factorise(gpu: Gpu, task: Task) -> Verdict:

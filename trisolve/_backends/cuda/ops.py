@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._data.arrays import Layout, device_of, to_current_device, to_host
+from ..._data.arrays import Layout, device_of, moved, to_current_device, to_host
 from ..._data.maps import EntryMap
 from ..._types import Array, DeviceArray, DType, Out
-from ..base import Movable
+from ..base import Record
 from .answers import Flag, Flags
 from .arguments import Items, extent, format_of, strided
 from .planner.layout import THREADS
@@ -34,20 +34,14 @@ class DeviceOps:
     def fetched(self, array: Array) -> DeviceArray:
         return array if device_of(array) == self.gpu.ordinal else to_current_device(to_host(array))
 
-    def kept(self, record: Movable) -> Movable:
-        arrays = list[Array]()
-
-        def listed(array: Array) -> Array:
-            arrays.append(array)
-            return array
-
-        record.moved(listed)
+    def kept(self, record: Record) -> Record:
+        moved(record, (arrays := list[Array]()).append)
         copies = iter(self.gpu.all_persistent(arrays))
-        return record.moved(lambda _: next(copies))
+        return moved(record, lambda _: next(copies))
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[DeviceArray]:
         if persistent:
-            return self.gpu.all_unpooled([((size,), dtype) for size in sizes])
+            return self.gpu.unpooled([((size,), dtype) for size in sizes])
         return [self.gpu.cupy.ndarray(size, dtype) for size in sizes]
 
     def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> Flags:
@@ -77,7 +71,8 @@ class DeviceOps:
     ) -> DeviceArray:
         gpu, batch = self.gpu, values.shape[:-1]
         size = values.shape[-1] if entries is None else entries.sources.size
-        result = (gpu.unpooled if persistent else gpu.cupy.ndarray)((*batch, size), dtype)
+        kind = (*batch, size), dtype
+        result = gpu.unpooled([kind])[0] if persistent else gpu.cupy.ndarray(*kind)
         items, wide = Items.of(values, batch, 1), entries and entries.sources.itemsize == 8
         source = values, format_of(values.dtype), values.strides[-1], items.stride
         sizes, maps = (math.prod(batch), size), (*(entries or (None,) * 3), int(bool(wide)))

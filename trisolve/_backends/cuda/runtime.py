@@ -254,7 +254,7 @@ class Gpu:
         """Unpooled copies, which any stream may read at once. Only a GPU's arrays wait for it."""
         refuse_capture()
         stream = self.current_stream() if any(map(on_device, arrays)) else self._setup_stream
-        copies = self.all_unpooled([(array.shape, array.dtype) for array in arrays])
+        copies = self.unpooled([(array.shape, array.dtype) for array in arrays])
         for array, copy in zip(arrays, copies, strict=True):
             if array.size and on_device(array):
                 packed = self.cupy.ascontiguousarray(array)
@@ -271,16 +271,13 @@ class Gpu:
         """A copy for the next launch, which does not wait for the current stream."""
         if not (stream := self.current_stream()).is_capturing():
             return self.cupy.asarray(array)  # Through pinned memory.
-        copy = self.unpooled(array.shape, array.dtype)
+        (copy,) = self.unpooled([(array.shape, array.dtype)])
         copy.set(array, self._setup_stream)
         self._setup_stream.synchronize()
         with self.graphs.joining(stream, (copy,)):
             return copy
 
-    def unpooled(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        return self.all_unpooled([(shape, dtype)])[0]
-
-    def all_unpooled(self, kinds: Sequence[tuple[tuple[int, ...], DType]]) -> list[DeviceArray]:
+    def unpooled(self, kinds: Sequence[tuple[tuple[int, ...], DType]]) -> list[DeviceArray]:
         """Empty arrays in one allocation outside CuPy's pool, which outlasts their readers.
 
         The pool would hand a dropped solver's memory out again while another stream still reads

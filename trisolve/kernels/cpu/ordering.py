@@ -19,20 +19,14 @@ def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:
     return word(indptr, row) + 1 - lower, word(indptr, row + 1) - lower
 
 
-@helper
-def _count_up(counts: Array) -> None:
-    """Replace each count by the sum of those before it."""
-    total = 0
-    for key in range(counts.size):
-        counts[np.uint64(key)], total = total, total + word(counts, key)
-
-
 @kernel
 def _count_and_place(items: Array, keys: Array, starts: Array, result: Array) -> None:
     keep_loops_scalar()
     for item in range(keys.size):
         starts[np.uint64(word(keys, item))] += 1
-    _count_up(starts)
+    total = 0
+    for key in range(starts.size):
+        starts[np.uint64(key)], total = total, total + word(starts, key)
     for at in range(items.size):
         item = word(items, at)
         own = np.uint64(word(keys, item))
@@ -110,27 +104,6 @@ def find_paths(
         while row >= 0:
             second[np.uint64(row)], third[np.uint64(row)] = y, z
             row = word(successor, row)
-
-
-@kernel
-def _place_by_length(indptr: Array, lower: bool, starts: Array, order: Array) -> None:
-    keep_loops_scalar()
-    n, last = order.size, starts.size - 1
-    for row in range(n):
-        starts[np.uint64(max(last - word(indptr, row + 1) + word(indptr, row), 0))] += 1
-    _count_up(starts)
-    for turn in range(n):
-        row = turn if lower else n - 1 - turn
-        key = np.uint64(max(last - word(indptr, row + 1) + word(indptr, row), 0))
-        order[np.uint64(starts[key])] = row
-        starts[key] += 1
-
-
-def longest_first(indptr: Array, lower: bool) -> Array:
-    """The rows by their length, and then in dependency order. Past 255 entries all are alike."""
-    order = np.empty(len(indptr) - 1, np.int32)
-    _place_by_length(indptr, lower, np.zeros(256, np.int64), order)
-    return order
 
 
 @kernel

@@ -13,6 +13,7 @@ from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import helper, kernel
 from .pauses import DONE, NEEDS_ROOM, PAUSED, TOO_FULL
 
+Arrays = tuple[Array, ...]
 ABSENT = np.iinfo(np.int32).max  # The level of a position that holds no entry.
 _KEY_COST, _ENTRY_COST = 2, 30  # In products: to read an entry of a pivot, and to make one.
 
@@ -34,7 +35,7 @@ def colour(indptr: Array, indices: Array, colours: Array, taken: Array) -> None:
 
 
 @kernel
-def count_below(graph: tuple[Array, ...], below: Array) -> None:
+def count_below(graph: Arrays, below: Array) -> None:
     """Add to below[j] the entries of column j that lie under the diagonal."""
     indptr, indices, _, rank = graph
     for row in range(rank.size):
@@ -47,12 +48,12 @@ def count_below(graph: tuple[Array, ...], below: Array) -> None:
 def add_fill(
     first: int,
     allowance: int,
-    graph: tuple[Array, ...],
+    graph: Arrays,
     fill: int,
     limit: int,
-    pattern: tuple[Array, ...],
+    pattern: Arrays,
     pivots: tuple[Array, Array],
-    work: tuple[Array, ...],
+    work: Arrays,
 ) -> tuple[int, int, int]:
     """Write the rows of L + U from ``first`` on, unsorted, and mark the entries that are fill.
 
@@ -114,7 +115,7 @@ def add_fill(
 
 
 @helper
-def _look_up(part: tuple[Array, ...], row: int, offsets: Array, begin: int, end: int) -> None:
+def _look_up(part: Arrays, row: int, offsets: Array, begin: int, end: int) -> None:
     starts, columns, sources = part
     for at in range(word(starts, row), word(starts, row + 1)):
         offset = word(offsets, word(columns, at)) - 1
@@ -122,7 +123,7 @@ def _look_up(part: tuple[Array, ...], row: int, offsets: Array, begin: int, end:
 
 
 @helper
-def _follows(part: tuple[Array, ...], row: int, indices: Array, begin: int) -> bool:
+def _follows(part: Arrays, row: int, indices: Array, begin: int) -> bool:
     """Take a row to be A's entries from ``begin`` on, one after another. Returns whether it is."""
     (starts, columns, sources), differ = part, 0
     begin -= word(starts, row)
@@ -134,11 +135,7 @@ def _follows(part: tuple[Array, ...], row: int, indices: Array, begin: int) -> b
 
 @kernel
 def find_sources(
-    graph: tuple[Array, ...],
-    is_permuted: bool,
-    lower: tuple[Array, ...],
-    upper: tuple[Array, ...],
-    offsets: Array,
+    graph: Arrays, permuted: bool, lower: Arrays, upper: Arrays, offsets: Array
 ) -> None:
     """For each entry of two patterns, its offset in A or ``ZERO``.
 
@@ -150,7 +147,7 @@ def find_sources(
     for row in range(order.size):
         begin, end = word(indptr, word(order, row)), word(indptr, word(order, row) + 1)
         diagonal = begin + word(lower[0], row + 1) - word(lower[0], row) - 1
-        fits = not is_permuted and end - diagonal == word(upper[0], row + 1) - word(upper[0], row)
+        fits = not permuted and end - diagonal == word(upper[0], row + 1) - word(upper[0], row)
         if fits and _follows(lower, row, indices, begin) & _follows(upper, row, indices, diagonal):
             continue
         for at in range(begin, end):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
 from typing import NamedTuple, Protocol, TypeVar
 
 from ...._data.arrays import to_host
@@ -87,7 +86,7 @@ def tiled(
             yield f"{name}, whole", runs, whole, cells
 
 
-def _tiled_candidates(
+def tiled_candidates(
     graph: Graph, tiling: str, space: Space, columns: int, cells: Cells | None = None
 ) -> list[Candidate]:
     """Those with whole cells come first."""
@@ -106,7 +105,7 @@ def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
     return Candidate("shallow", plain.space, found, plain, cut, Cells(None))
 
 
-def _may_be_shallow(plain: Graph, columns: int) -> bool:
+def may_be_shallow(plain: Graph, columns: int) -> bool:
     """Whether there are few levels, and the average one fills a block."""
     fills_blocks = plain.sparsity.n * columns >= THREADS * max(plain.stages, 1)
     return fills_blocks and plain.stages <= SHALLOW_LEVELS and plain.sparsity.nnz <= TILE_ENTRIES
@@ -119,13 +118,6 @@ def graphs(plain: Graph, columns: int) -> list[Graph]:
     return [plain]
 
 
-def candidates(sparsity: Sparsity, columns: int) -> Iterator[Candidate]:
-    if _may_be_shallow(plain := plain_graph(sparsity, columns, find_space), columns):
-        yield shallow(plain, columns)
-    for graph, tiling in product(graphs(plain, columns), TILINGS):
-        yield from reversed(_tiled_candidates(graph, tiling, plain.space, columns))
-
-
 def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
     """The candidate that the model finds fastest; of equals, the first tiling, with whole cells.
 
@@ -133,7 +125,7 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
     After chains, only one tiling is tried without them; and boxes only if they were the best.
     """
     plain, best = plain_graph(sparsity, columns, space_finder), None
-    if _may_be_shallow(plain, columns):
+    if may_be_shallow(plain, columns):
         best = shallow(plain, columns)
         if best.estimate.path <= max(best.estimate.bulk(columns), LAUNCH):
             return best
@@ -142,7 +134,7 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
         for tiling in worth_trying(graph)[bool(chained and "boxes" not in chained) :]:
             if best and best.is_good_enough(graph.stages):
                 break
-            for candidate in (found := _tiled_candidates(graph, tiling, plain.space, columns)):
+            for candidate in (found := tiled_candidates(graph, tiling, plain.space, columns)):
                 if best is None or candidate.time < best.time:
                     best = candidate
             if chained and found:
@@ -151,21 +143,22 @@ def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_sp
     return best
 
 
-def reversed_candidate(given: Candidate, transpose: Sparsity) -> Candidate:
-    """The candidate for a triangle's transpose that takes the same cells and stages in reverse."""
+def reversed_candidate(given: Candidate, transpose: Sparsity) -> Candidate | None:
+    """The same cells and stages in reverse, for a triangle's transpose; None if they suit it badly.
+
+    That is where its rows are far longer than the triangle's own.
+    """
     graph, columns = reversed_graph(given.graph, transpose), given.estimate.columns
     if given.cut.is_shallow:
-        return shallow(graph, columns)
-    tiling, cell = next(name for name in TILINGS if name in given.tiling), given.cells.cell
-    cells = Cells(None if cell is None else transpose.n - 1 - cell)
-    found = _tiled_candidates(graph, tiling, given.space, columns, cells)
-    return min(found, key=lambda candidate: candidate.time)
-
-
-def serves(own: Candidate, given: Candidate) -> bool:
-    """Whether a ``reversed_candidate`` will do. Its rows may be far longer than the given one's."""
-    fits = not own.graph.chained or own.graph.longest <= LONGEST_CHAINED_ROW
-    return fits and own.time <= REVERSAL_SLACK * given.time
+        found = [shallow(graph, columns)]
+    elif graph.chained and graph.longest > LONGEST_CHAINED_ROW:
+        return None
+    else:
+        tiling, cell = next(name for name in TILINGS if name in given.tiling), given.cells.cell
+        cells = Cells(None if cell is None else transpose.n - 1 - cell)
+        found = tiled_candidates(graph, tiling, given.space, columns, cells)
+    best = min(found, key=lambda candidate: candidate.time)
+    return best if best.time <= REVERSAL_SLACK * given.time else None
 
 
 def for_columns(planned: Callable[[int], Planned], k: int, items: int = 1) -> Planned:

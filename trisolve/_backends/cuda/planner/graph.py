@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...._data.arrays import array_module, like, to_host
+from ...._data.arrays import array_module, like, moved, to_host
 from ...._data.indexing import counts_of, stable_order, taken
 from ...._data.sparsity import Sparsity, rows_of
 from ...._types import Array
@@ -116,7 +116,7 @@ def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
     order = taken(plain.order, stable_order(taken(plain.order, taken(head, plain.order))))
     lanes = _log_lanes(outer, plain.log_slots)
     return plain._replace(
-        space=space.moved(move),
+        space=moved(space, move),
         order=order,
         head=head,
         outer=outer,
