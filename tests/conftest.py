@@ -40,12 +40,6 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="emulate the large matrices too")
     parser.addoption("--no-pool", action="store_true", help="let a sanitizer see each array's ends")
     parser.addoption("--failures-at-once", action="store_true", help="print each as it happens")
-    parser.addoption(
-        "--small",
-        choices=["either", "packed", "direct"],
-        default="either",
-        help="how the CPU solves small triangles; by default each test's name decides",
-    )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -86,7 +80,9 @@ def pytest_generate_tests(metafunc):
     gpu = "gpu" if metafunc.config.getoption("gpu") else "emulated"
     marks = [pytest.mark.cuda] + [pytest.mark.cuda_tools] * (gpu == "emulated")
     cuda = pytest.param(gpu, marks=marks)
-    for name, kinds in (("device", ["cpu", cuda]), ("cuda", [cuda])):
+    is_slow = metafunc.definition.path.parent.name == "frameworks"
+    once = is_slow or metafunc.definition.get_closest_marker("as_shipped")
+    for name, kinds in (("device", ["cpu", *["unpacked"] * (not once), cuda]), ("cuda", [cuda])):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, kinds, indirect=True)
     if "seed" in metafunc.fixturenames:
@@ -160,9 +156,9 @@ def small_heap():
 
 @pytest.fixture(autouse=True)
 def small_triangles(request, monkeypatch):
-    """Most tests' triangles are too small to be packed, so half of the tests pack them anyway."""
-    how = "direct" if request.node.get_closest_marker("as_shipped") else request.config.option.small
-    if how == "packed" or (how == "either" and crc32(request.node.name.encode()) % 2):
+    """Most tests' triangles are too small to be packed. They are, but on the device "unpacked"."""
+    device = getattr(request.node, "callspec", None) and request.node.callspec.params.get("device")
+    if not (request.node.get_closest_marker("as_shipped") or device == "unpacked"):
         monkeypatch.setattr("trisolve._backends.cpu.backend.FEWEST_PACKED", 0)
 
 
@@ -170,7 +166,7 @@ def small_triangles(request, monkeypatch):
 def device(request):
     from devices import Device
 
-    return Device(request.param)
+    return Device("cpu" if request.param == "unpacked" else request.param)
 
 
 @pytest.fixture

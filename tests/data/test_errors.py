@@ -258,3 +258,13 @@ def test_a_changed_shape_does_not_reach_a_kernel():
     solver.shape = 1, 1
     with pytest.raises(ValueError, match="600 rows"):
         solver.solve(np.ones(1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", ">i4", "int64"])
+def test_a_negative_index_of_any_width_is_refused(dtype):
+    """In the narrowest, its bits are those of a column that the matrix has."""
+    A = sp.coo_array(([1.0] * 200, (np.arange(200) % 100, np.arange(200) % 100)), shape=(300, 300))
+    A.coords = A.coords[0].astype(dtype), A.coords[1].astype(dtype)
+    A.coords[1][7] = -1
+    with pytest.raises(ValueError, match=r"col\[7\] is -1"):
+        trisolve.TriangularSolver(A, unit_diagonal=True)

@@ -1,10 +1,14 @@
 """The package is a stack: each layer imports only from itself and from those below it."""
 
 import ast
+import sys
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
+from traceback import walk_stack
 
+import cases
 import pytest
 
 import trisolve
@@ -40,15 +44,54 @@ def test_a_layer_imports_only_from_lower_ones(layer):
     assert all(HEIGHTS[other] < HEIGHTS[layer] for other in imported - {layer})
 
 
-def test_no_modules_import_each_other_in_a_cycle():
-    def name(path):
-        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+def name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
-    needs = {
-        name(path): {m for module, item in imports(path) for m in (module, f"{module}.{item}")}
-        for path in PACKAGE.rglob("*.py")
-    }
-    assert needs.keys() <= set(TopologicalSorter(needs).static_order())
+
+NEEDS = {
+    name(path): {m for module, item in imports(path) for m in (module, f"{module}.{item}")}
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    assert NEEDS.keys() <= set(TopologicalSorter(NEEDS).static_order())
+
+
+@pytest.mark.parametrize("layer", HEIGHTS)
+def test_no_chain_of_imports_in_a_layer_has_more_than_eight_files(layer):
+    own = {module for module in NEEDS if module.split(".")[1] == layer}
+
+    @cache
+    def longest(module):
+        return [module, *max(map(longest, NEEDS[module] & own), key=len, default=[])]
+
+    assert 1 < len(chain := max(map(longest, own), key=len)) <= 8, chain
+
+
+def test_ic0_reaches_its_gpu_kernel_through_eight_files_and_enters_each_once(cuda):
+    """In the layers above the solves. Validation, and a record's accessors, do not count."""
+    given, entered = cuda.matrix(cases.poisson(9, 2)), []
+    aside = {"recipe.py", "validation.py", "as_ordering", "moved", "triangles"}
+
+    def look(frame, event, _):
+        code, path = frame.f_code, Path(frame.f_code.co_filename)
+        is_step = path.parent.name in ("_calls", "_preconditioner", "_factor")
+        is_step |= (path.name, code.co_name) == ("incomplete.py", "factorise")
+        if event == "call" and is_step and "incomplete.py" not in entered:
+            inside = {caller.f_code.co_filename for caller, _ in walk_stack(frame.f_back)}
+            if code.co_filename not in inside and not aside & {path.name, code.co_name}:
+                entered.append(path.name)
+
+    sys.setprofile(look)
+    try:
+        trisolve.ic0(given)
+    finally:
+        sys.setprofile(None)
+    assert entered == [
+        *("builders.py", "build.py", "symbolic.py", "plans.py"),
+        *("factor_map.py", "update.py", "numeric.py", "incomplete.py"),
+    ]
 
 
 def test_the_back_ends_keep_to_their_own_kernels():

@@ -78,7 +78,7 @@ class Part(NamedTuple):
 
     sparsity: Sparsity
     sources: Array  # Offsets among A's values, or ``ZERO``.
-    slots: Array  # Offsets in the result.
+    slots: Array  # Offsets in the result, as ``Plan.slots`` gives them.
     result: Array  # Of A's dtype.
 
 
@@ -136,8 +136,8 @@ class Plan(ABC):
         """For each of its values, the offset in the sparsity or ``ZERO``; None for the identity."""
 
     @abstractmethod
-    def slots(self, sparsity: Sparsity) -> tuple[Array, int]:
-        """For each entry of the sparsity, its offset among the plan's values; and their number."""
+    def slots(self, sparsity: Sparsity) -> Array:
+        """Each entry's offset among the plan's values; and after those, the padding's."""
 
     @abstractmethod
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
@@ -164,7 +164,7 @@ class ArrayOps(Protocol):
         """The record, ``moved`` to ``persistent`` arrays; on a GPU, in one allocation."""
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[Array]:
-        """Arrays for some plans' values, with zeros wherever a plan can have padding."""
+        """Empty arrays; if ``persistent``, in one allocation."""
 
     def packed(self, array: Array, dtype: DType) -> Array:
         """The array as kernels take it, in a dtype that holds its values; itself if it is so."""

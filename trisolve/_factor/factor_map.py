@@ -129,7 +129,7 @@ class FactorMap(NamedTuple):
     scales: Array | None  # From ``scales_by_entry``.
     schedule: Any = None
     # For L and for U, ``Plan.slots``; if the plans take the values just as a kernel writes them.
-    packing: tuple[tuple[Array, int], ...] = ()
+    packing: tuple[Array, ...] = ()
 
     @classmethod
     def of(

@@ -5,7 +5,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._backends.base import Answer
 from .._backends.choose import ops_for
 from .._backends.cpu.incomplete import row_out_of_range
 from .._data.arrays import like, to_host
@@ -50,13 +49,6 @@ def pivots_of(sparsity: Sparsity, data: Array, slots: Array | None = None) -> Ar
     offsets = like(data, sparsity.diagonal_sources)
     offsets = offsets if slots is None else taken(slots, offsets)
     return ops_for(data).gather(data, EntryMap(offsets), data.dtype)
-
-
-def has_nonzero(data: Array, offsets: Array) -> Answer:
-    """Whether there is a nonzero at one of these offsets, of which some may be ``ZERO``."""
-    if not offsets.size:
-        return False
-    return (ops := ops_for(data)).has_nonzero(ops.gather(data, EntryMap(offsets), data.dtype))
 
 
 @np.errstate(all="ignore")

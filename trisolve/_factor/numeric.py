@@ -14,13 +14,13 @@ from .._data.sparsity import entry_at, rows_of
 from .._data.triangle import outside_pattern
 from .._solve.reading import Source
 from .._types import Array, DType, HostArray
+from . import validation
 from .equilibration import norms
 from .factor_map import FactorMap
-from .factors import Factors, Report, has_nonzero
+from .factors import Factors, Report
 from .faults import bad_pivot, out_of_range
 from .narrow import Narrow, in_narrow_format
 from .ssor import relaxation
-from .validation import check_finite, hermitian_tolerance, refuse_incurable, refuse_unread
 
 
 class _Checks(NamedTuple):
@@ -35,9 +35,6 @@ class _Checks(NamedTuple):
         return not self.is_listed or bool(self.is_outside)
 
 
-_PASSED = _Checks()
-
-
 def factorise(
     source: Source, factor_map: FactorMap, scale: bool, is_listed: Answer = True
 ) -> Factors[Array] | None:
@@ -47,7 +44,8 @@ def factorise(
     """
     recipe, outside, data = factor_map.recipe, factor_map.outside, source.data
     announce(len(source.indices), "computing %s", recipe.title)
-    checks = _Checks(is_listed, has_nonzero(data, outside), has_nonzero(data, factor_map.witness))
+    answers = (validation.has_nonzero(data, at) for at in (outside, factor_map.witness))
+    checks = _Checks(is_listed, *answers)
     if recipe.is_plain_elimination:
         factors = _eliminate(source, factor_map, checks)
     elif checks.fail:
@@ -62,23 +60,26 @@ def factorise(
         offsets = to_host(outside)
         raise outside_pattern(entry_at(source, int(offsets[to_host(data)[offsets] != 0][0])))
     if recipe.reads_lower is not None and not checks.is_read:
-        refuse_unread(source, recipe.reads_lower)
+        validation.refuse_unread(source, recipe.reads_lower)
     return factors
 
 
 def _eliminate(
-    source: Source, factor_map: FactorMap, checks: _Checks = _PASSED, narrow: Narrow | None = None
+    source: Source,
+    factor_map: FactorMap,
+    checks: _Checks | None = None,
+    narrow: Narrow | None = None,
 ) -> Factors[Array] | None:
     """Incomplete Cholesky, with each shift in turn, or LU; None if the checks fail."""
     recipe, frame, is_cholesky = factor_map.recipe, factor_map.frame, factor_map.flip is not None
     values, precision, ones = narrow or (source.data, None, None)
     # A kernel only raises a doubt, and early enough that its own rounding does not matter.
     has_both = is_cholesky and recipe.reads_lower is None
-    tolerance = hermitian_tolerance(source.dtype) / 2
+    tolerance = validation.hermitian_tolerance(source.dtype) / 2
     unseen = _doubt_unseen(source, factor_map, tolerance if has_both else None)
     lower, upper = _parts(factor_map, values.dtype)
     task = Task(values, lower, upper, factor_map.flip, factor_map.schedule)._replace(
-        answers=(*checks, unseen),
+        answers=(*(checks or ()), unseen),
         has_both=has_both,
         tolerance=tolerance,
         floors=_floors(source, factor_map) if recipe.drop and not is_cholesky else None,
@@ -89,13 +90,13 @@ def _eliminate(
         if attempt:
             announce(len(source.indices), "factorising again with shift %g", shift)
         verdict = factor_map.backend.factorise(task._replace(shift=shift))
-        if checks.fail:
+        if checks and checks.fail:
             return None
         if attempt == 0 and (verdict.doubt or unseen):
             if is_cholesky:
-                refuse_incurable(source, recipe)
+                validation.refuse_incurable(source, recipe)
             else:
-                check_finite(source.to_scipy(), None)
+                validation.check_finite(source.to_scipy(), None)
         if verdict.breakdown < 0:
             break
     else:
@@ -112,16 +113,12 @@ def _eliminate(
 
 def _parts(factor_map: FactorMap, dtype: DType) -> list[Part]:
     """L and U, with room for their values. Without a packing, Cholesky's two share one array."""
-    backend, triangles, flip = factor_map.backend, factor_map.triangles, factor_map.flip
-    if factor_map.packing:
-        slots, sizes = map(list, zip(*factor_map.packing, strict=True))
-        results = backend.room(sizes, dtype, persistent=True)
-    else:
-        own = triangles if flip is None else triangles[:1]
-        slots = [array_module(t.indices).arange(t.nnz, dtype=t.offset_dtype) for t in own]
-        results = backend.room([part.nnz for part in own], dtype, persistent=False)
-        if flip is not None:
-            slots, results = [*slots, flip], 2 * results
+    triangles, slots, flip = factor_map.triangles, [*factor_map.packing], factor_map.flip
+    for own in () if slots else triangles if flip is None else triangles[:1]:
+        slots.append(array_module(own.indices).arange(own.nnz, dtype=own.offset_dtype))
+    results = factor_map.backend.room([*map(len, slots)], dtype, bool(factor_map.packing))
+    if len(slots) == 1:
+        slots, results = [*slots, flip], 2 * results
     return [*map(Part, triangles, factor_map.sources, slots, results)]
 
 
@@ -129,7 +126,7 @@ def _doubt_unseen(source: Source, factor_map: FactorMap, tolerance: float | None
     """Whether an entry that no kernel reads is not finite, or is too far from its mirror."""
     offsets, ops = factor_map.dropped, factor_map.backend
     if not offsets.size:
-        return has_nonzero(source.data, factor_map.unmatched)
+        return validation.has_nonzero(source.data, factor_map.unmatched)
     dtype = promote(source.data.dtype, FLOAT64)
     own = ops.gather(source.data, EntryMap(offsets), dtype)
     if tolerance is None or not on_device(own):  # On the host, to doubt costs less than to compare.

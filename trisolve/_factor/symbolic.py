@@ -149,7 +149,7 @@ def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -
             pattern = pattern_of(source)
             pattern = _mirrored(pattern, recipe) if hermitian else pattern
             ordering = order_of(ordering, pattern, hermitian)
-        return _on_gpu(source, recipe, Frame.of(ordering))
+        return _on_gpu(source, recipe, Frame() if ordering is None else Frame.of(ordering))
     pattern, plain = pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
         pattern = _mirrored(pattern, recipe)

@@ -6,9 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
-from .._backends.base import Backend
-from .._backends.choose import backend_at
+from .._backends.base import Answer, Backend
+from .._backends.choose import backend_at, ops_for
 from .._data.formats import limits, own_format
+from .._data.maps import EntryMap
 from .._data.sparsity import entry_at, rows_of
 from .._data.triangle import arrays_of, cut_triangle
 from .._data.validation import few_entries, first_missing
@@ -44,6 +45,13 @@ def ignored(matrix: Source | sp.csr_array, reads_lower: bool) -> Array:
     """Which entries of CSR lie in the triangle that is not read."""
     rows = rows_of(matrix)
     return matrix.indices > rows if reads_lower else matrix.indices < rows
+
+
+def has_nonzero(data: Array, offsets: Array) -> Answer:
+    """Whether there is a nonzero at one of these offsets, of which some may be ``ZERO``."""
+    if not offsets.size:
+        return False
+    return (ops := ops_for(data)).has_nonzero(ops.gather(data, EntryMap(offsets), data.dtype))
 
 
 def refuse_unread(source: Source, side: bool) -> None:

@@ -20,8 +20,9 @@ from .._data.noise import with_random_signs
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._data.validation import as_matrix, canonical
-from .._factor.factors import Factors, has_nonzero, pivots_of
+from .._factor.factors import Factors, pivots_of
 from .._factor.frame import Frame
+from .._factor.validation import has_nonzero
 from .._types import Array, ArrayLike, HostArray, Matrix
 
 _INCOMPLETE = 0.25  # The share of A's entries that dropping may miss, in the mean of the rows.
@@ -53,8 +54,6 @@ def _pivots(factor: Triangle, count: int | None = None) -> HostArray:
 
 def _is_diagonal(factor: Triangle) -> bool:
     """Stored zeros do not count."""
-    if factor.sparsity.nnz == factor.n:
-        return True
     is_off = factor.sparsity.indices != rows_of(factor.sparsity)
     return not has_nonzero(factor.data, is_off.nonzero()[0])
 

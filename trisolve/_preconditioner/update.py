@@ -56,7 +56,7 @@ class Updater:
         if not (factors := factorise(scaled, factor_map, options.scale, is_listed)):
             return None
         last, packing = len(factors.parts) - 1, factor_map.packing
-        slots = packing[last][0] if packing else None
+        slots = packing[last] if packing else None
         pivots = partial(pivots_of, factor_map.triangles[last], factors.parts[last], slots)
         return Update(self, self.plans.load(factors, is_packed=bool(packing)), source, pivots)
 

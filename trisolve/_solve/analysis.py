@@ -140,5 +140,7 @@ class Maps:
     """The maps between an analysis' own orders. Those who get new values keep and share them."""
 
     def __init__(self, analysis: Analysis, keeps: bool = True) -> None:
-        sparsity, self.from_pattern = analysis.sparsity, Gatherer(keeps=keeps)
-        self.from_first = Gatherer(lambda: EntryMap(analysis.first[0].slots(sparsity)[0]), keeps)
+        def to_pattern() -> EntryMap:
+            return EntryMap(analysis.first[0].slots(analysis.sparsity)[: analysis.sparsity.nnz])
+
+        self.from_pattern, self.from_first = Gatherer(keeps=keeps), Gatherer(to_pattern, keeps)

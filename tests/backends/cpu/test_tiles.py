@@ -101,6 +101,18 @@ def test_every_tiling_is_sound_on_any_pattern(seed, monkeypatch):
     for tiling in found:
         monkeypatch.setattr(backend, "choose", lambda _, tiling=tiling: tiling)
         assert_sound(A, trisolve.TriangularSolver(A, lower))
+        # The back end takes a tiling of the other triangle in reverse.
+        assert_sound(flipped := cases.tidy(A.T), trisolve.TriangularSolver(flipped, not lower))
+
+
+def test_slots_undo_the_sources_and_then_list_the_padding(seed):
+    rng = np.random.default_rng(seed)
+    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(3, 13))
+    A = patterns.triangle(pattern, n, lower := bool(rng.integers(2)), seed=seed)
+    sparsity, packed = Sparsity.of(A, lower, True), plan_of(trisolve.TriangularSolver(A, lower))[0]
+    slots = packed.slots(sparsity)
+    assert np.array_equal(packed.sources(sparsity)[slots[: A.nnz]], np.arange(A.nnz))
+    assert np.array_equal(np.sort(slots), np.arange(packed.entries))
 
 
 class SlowThread:

@@ -24,6 +24,7 @@ from plan_model import modelled_time
 import trisolve
 from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.cost import FITTED, PROCESSORS, TIE
+from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._backends.cuda.planner.layout import (
     CHAIN,
     ENTRY,
@@ -65,6 +66,28 @@ def test_every_candidate_is_sound_and_holds_the_matrix(seed, grouped):
         checked_graph(arrays, columns)
         assert len(values) == A.nnz
         assert (rebuilt(arrays, values) != A).nnz == 0
+
+
+def test_every_candidate_in_reverse_is_sound_and_holds_the_transpose(seed, monkeypatch):
+    monkeypatch.setattr(choose, "REVERSAL_SLACK", np.inf)
+    rng = np.random.default_rng(seed)
+    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(0, 14))
+    A = patterns.triangle(pattern, n, bool(rng.integers(2)), seed=seed)
+    for candidate in *plans.candidates(A), plans.shallow(A):
+        transpose, offsets = candidate.graph.sparsity.transposed()
+        own = choose.reversed_candidate(candidate, transpose)
+        arrays, sources = lay_out(own.graph, own.cut)
+        checked_graph(arrays, 1)
+        assert (rebuilt(arrays, cases.tidy(A).data[offsets][sources]) != A.T).nnz == 0
+
+
+@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+def test_the_model_finds_a_plan_in_reverse_nearly_as_fast_as_a_new_one(pattern):
+    chosen = plans.planner(patterns.triangle(pattern, 20_000))(1)
+    transpose = chosen.graph.sparsity.transposed()[0]
+    new = choose.choose(transpose, 1)
+    own = choose.reversed_candidate(chosen, transpose) or new
+    assert own.time + chosen.time <= choose.REVERSAL_SLACK * (new.time + chosen.time)
 
 
 def step(first, rows, kind=SOLVE, link=0):

@@ -48,8 +48,8 @@ class DirectPlan(Plan):
     def sources(self, sparsity: Sparsity) -> None:
         return None
 
-    def slots(self, sparsity: Sparsity) -> tuple[HostArray, int]:
-        return np.arange(sparsity.nnz, dtype=sparsity.offset_dtype), sparsity.nnz
+    def slots(self, sparsity: Sparsity) -> HostArray:
+        return np.arange(sparsity.nnz, dtype=sparsity.offset_dtype)
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         substitute = in_order(HOST, self.substitute, self._permutation)

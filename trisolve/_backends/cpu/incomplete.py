@@ -45,6 +45,8 @@ def _eliminate(task: Task, results: tuple[HostArray, HostArray]) -> Verdict:
     dtype, n, window = results[0].dtype, task.lower.sparsity.n, task.schedule
     parts = [(*own.sparsity.csr[:2], own.sources, own.slots) for own in (task.lower, task.upper)]
     work = np.zeros(n, dtype), np.empty(min(window + n, task.upper.sparsity.nnz), dtype), window - 1
+    for part, result in zip((task.lower, task.upper), results, strict=True):
+        result[part.slots[part.sparsity.nnz :]] = 0
     modification = None
     if task.modification:
         share, v, dropped = task.modification
@@ -65,12 +67,14 @@ def factorise(task: Task) -> Verdict:
     lower, upper, double = task.lower, task.upper, promote(task.values.dtype, FLOAT64)
     if task.values.dtype == double:
         return _eliminate(task, (lower.result, upper.result))
-    wide = np.zeros(len(lower.result), double), np.zeros(len(upper.result), double)
+    wide = np.empty(len(lower.result), double), np.empty(len(upper.result), double)
     if (verdict := _eliminate(task, wide)).breakdown >= 0:
         return verdict
     with np.errstate(all="ignore"):
         lower.result[:], upper.result[:] = wide
     for part in (lower, upper) if task.flip is None else (lower,):
-        if (row := row_out_of_range(part.sparsity, taken(part.result, part.slots))) >= 0:
+        pivots = taken(part.result, taken(part.slots, part.sparsity.diagonal_offsets))
+        if not (np.isfinite(part.result).all() and pivots.all()):
+            row = row_out_of_range(part.sparsity, taken(part.result, part.slots))
             return verdict._replace(out_of_range=row)
     return verdict

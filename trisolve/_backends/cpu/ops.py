@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from itertools import starmap
+from itertools import accumulate, starmap
 
 import numpy as np
 
@@ -51,7 +51,8 @@ class HostOps:
         return moved(record, to_host)
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[HostArray]:
-        return [np.zeros(size, dtype) for size in sizes]
+        whole = np.empty(sum(sizes), dtype)  # The allocator reuses it more readily than its parts.
+        return [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def gather(
         self, values: HostArray, entries: EntryMap | None, dtype: DType, persistent: bool = False

@@ -84,10 +84,10 @@ class PackedPlan(Plan):
         find_sources(*sparsity.csr, self.tiles, self.code, (sources, None))
         return sources
 
-    def slots(self, sparsity: Sparsity) -> tuple[HostArray, int]:
-        slots = np.empty(sparsity.nnz, index_dtype(self.entries))
+    def slots(self, sparsity: Sparsity) -> HostArray:
+        slots = np.empty(self.entries, index_dtype(self.entries))
         find_sources(*sparsity.csr, self.tiles, self.code, (slots, True))
-        return slots, self.entries
+        return slots
 
     @property
     def info(self) -> dict[str, Any]:

@@ -47,8 +47,8 @@ class CudaPlan(Plan):
     def sources(self, sparsity: Sparsity) -> Array:
         return self._sources
 
-    def slots(self, sparsity: Sparsity) -> tuple[Array, int]:
-        return inverted(self._sources), sparsity.nnz  # It has no padding.
+    def slots(self, sparsity: Sparsity) -> Array:
+        return inverted(self._sources)  # It has no padding.
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         """A solve is one memset and one launch; and one more launch to normalise b's columns."""

@@ -43,26 +43,26 @@ def _row_sources(
 
 
 @helper
-def _lane_sources(
-    indptr: Array, lower: bool, row: int, length: int, found: Found, out: int
-) -> None:
+def _lane_sources(indptr: Array, lower: bool, row: int, length: int, found: Found, out: int) -> int:
+    """Returns how many of the lane's values, before its diagonal, are the row's own."""
     begin, end = off_diagonal(indptr, row, lower)
     for j in range(end - begin):
         _put(found[0], found[1], out + j * WIDTH, begin + j if lower else end - 1 - j)
     _put(found[0], found[1], out + length * WIDTH, end if lower else begin - 1)
+    return end - begin
 
 
 @kernel
 def find_sources(
     indptr: Array, indices: Array, lower: bool, tiles: Array, code: Array, found: Found
 ) -> None:
-    """Each value's offset in the triangle, with padding left as it is; or the inverse of that.
+    """Each value's offset in the triangle, with padding left as it is; or else ``Plan.slots``.
 
-    Of the lanes that repeat a row, the inverse has the last, which is the last to store its x.
+    Of the lanes that repeat a row, the slots have the last, which is the last to store its x.
     """
     keep_loops_scalar()
     keep_loops_rolled()
-    out = 0
+    out, spare = 0, indices.size
     for tile in range(len(tiles) - 1):
         base, at = tiles[tile, BASE], tiles[tile, CODE]
         while kind_at(code, at) != END:
@@ -76,7 +76,12 @@ def find_sources(
             else:
                 for lane in range(WIDTH):
                     row = first + lane if kind == STRIP else base + word(code, at + 1 + lane)
-                    _lane_sources(indptr, lower, row, length, found, out + lane)
+                    used = _lane_sources(indptr, lower, row, length, found, out + lane)
+                    is_last = kind == STRIP or lane + 1 == WIDTH
+                    repeats = not is_last and row == base + word(code, at + 2 + lane)
+                    for j in range(0 if repeats else used, length + repeats if found[1] else 0):
+                        _put(found[0], found[1], out + lane + j * WIDTH, spare)
+                        spare += 1
                 out += (length + 1) * WIDTH
                 at += 1 + (1 if kind == STRIP else WIDTH)
                 at += length * WIDTH if kind in (PACK, SPREAD) else length
