@@ -73,8 +73,8 @@ def _eliminate(
     """Incomplete Cholesky, with each shift in turn, or LU; None if the checks fail."""
     recipe, frame, is_cholesky = factor_map.recipe, factor_map.frame, factor_map.flip is not None
     values, precision, ones = narrow or (source.data, None, None)
-    # A kernel only raises a doubt, and early enough that its own rounding does not matter.
     has_both = is_cholesky and recipe.reads_lower is None
+    # A kernel only raises a doubt, and early enough that its own rounding does not matter.
     tolerance = validation.hermitian_tolerance(source.dtype) / 2
     unseen = _doubt_unseen(source, factor_map, tolerance if has_both else None)
     lower, upper = _parts(factor_map, values.dtype)
