@@ -1,6 +1,7 @@
 """An ILU knows how unstable it is, in any units, and no error sends anyone to one that is."""
 
 import pickle
+from contextlib import suppress
 from functools import partial
 from unittest.mock import patch
 
@@ -176,3 +177,19 @@ def test_a_zero_pivot_is_sent_to_matching_and_then_to_a_call_that_works_where_th
     with pytest.raises(LinAlgError, match=r"zero pivot.*Otherwise use preconditioner\(A\)"):
         trisolve.ilu0(waves)
     assert steps(waves, trisolve.preconditioner(waves)) < 50
+
+
+@pytest.mark.parametrize("peclet", [30, 3.5], ids=["refused", "barely legal"])
+def test_one_bad_update_does_not_make_a_later_change_of_units_seem_unstable(device, peclet):
+    M = device.build(trisolve.ilu0, mild := swept(30, 0.3))
+    with suppress(LinAlgError):
+        assert M.with_values(device.matrix(swept(30, peclet))).info["instability"] > 1e3
+    assert M.with_values(device.matrix(in_units(mild, False, True, 3))).info["instability"] < 1
+
+
+@pytest.mark.parametrize("build", [trisolve.ilu0, trisolve.ssor])
+def test_the_host_takes_over_where_a_gpu_has_no_room_for_the_probe(cuda, build):
+    A, b = swept(6, 0.3), np.ones(36)
+    with patch("trisolve._preconditioner.stability.exact_residual", side_effect=MemoryError):
+        M = build(cuda.matrix(A))
+    assert (M @ b == build(cuda.matrix(A)) @ b).all()

@@ -112,7 +112,7 @@ class Verdict(NamedTuple):
     breakdown: int  # The first row that breaks down.
     is_finite: bool  # Whether that row's entries are.
     out_of_range: int  # The first row of L, or else of U, that the results' dtype cannot hold.
-    doubt: bool  # Whether Cholesky's A may be other than Hermitian, finite, and positive definite.
+    doubt: bool  # Whether Cholesky's A may not be Hermitian, finite, and positive on its diagonal.
 
 
 class NeedsValidationError(Exception):
@@ -263,11 +263,11 @@ class Backend(ArrayOps, Protocol):
         """
 
     def schedule(
-        self, lower: Sparsity, upper: Sparsity, flip: Array | None, columns: Transposed, plan: Any
+        self, lower: Sparsity, upper: Sparsity, flip: Array | None, flipped: Transposed, plan: Any
     ) -> Any:
         """What ``factorise`` needs to know of these positions, as a record that can be ``kept``.
 
-        ``flip`` is as in a ``Task``. Without one, ``columns`` is U's transpose. The plan is L's.
+        ``flip`` is as in a ``Task``. Without one, ``flipped`` gives U's transpose. The plan is L's.
         """
 
     def factorise(self, task: Task) -> Verdict:

@@ -39,10 +39,10 @@ def where_room(work: Callable[[Any], Result], place: Any) -> Result:
     return work(host)
 
 
-def set_up(backend: Backend, build: Callable[[Backend], Result]) -> Result:
-    """Return ``build(backend)``, from inside ``active()`` and where there is room."""
+def set_up(backend: Backend, build: Callable[..., Any], finish: Any = lambda built: built) -> Any:
+    """Return ``finish(build(backend))``, from inside ``active()`` and where there is room."""
     with backend.active():
-        return where_room(build, backend)
+        return where_room(lambda own: finish(build(own)), backend)
 
 
 def backend_for(options: Options, A: object = None) -> Backend:

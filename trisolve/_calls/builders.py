@@ -26,7 +26,7 @@ def _built(
     backend, order = backend_for(options, A), as_ordering(ordering, A.shape[0])
     recipe = recipe._replace(ordering=order if isinstance(order, str) else None)
     try:
-        return Preconditioner(set_up(backend, partial(from_matrix, A, recipe, order, options)))
+        return set_up(backend, partial(from_matrix, A, recipe, order, options), Preconditioner)
     except FactorError as error:
         raise explained(error, A, recipe, options) from None
 
@@ -80,8 +80,8 @@ def preconditioner(
         if is_in_doubt and not Trial(source, outcome).helps():
             fault = "no useful factors of A were found within the bounds on fill and work; the last"
             raise FactorError(f"{fault} try was {outcome[0].recipe.call()}", Cause.NO_CHOICE)
-        build = partial(from_structure, *outcome, source, options, A=A)
-        return Preconditioner(set_up(backend, build))
+        build = partial(from_structure, *outcome, source, options, given=A)
+        return set_up(backend, build, Preconditioner)
     except FactorError as error:
         raise explained(error, A, None, options) from None
 

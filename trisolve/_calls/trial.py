@@ -25,7 +25,6 @@ class Trial:
 
     def __init__(self, source: Source, outcome: Outcome) -> None:
         self._matrix = source._replace(data=source.in_double()).to_scipy()
-        self._most_instability = most_instability(source.dtype)
         update = from_structure(*outcome, source, _OPTIONS, CpuBackend(1, packs=False))
         self._M = Preconditioner(update._replace(source=None))  # So it is not refused as unstable.
         if update.factors.upper:
@@ -36,7 +35,7 @@ class Trial:
     @np.errstate(all="ignore")
     def helps(self) -> bool:
         """Whether SciPy's gmres converges with them. It gives up once it falls behind that pace."""
-        if not next(self.errors()) < self._most_instability:
+        if not next(self.errors()) < most_instability(self._M.dtype):
             return False
         A, x, b = self._matrix, None, self._matrix @ self._probe
         size = np.linalg.norm(b)

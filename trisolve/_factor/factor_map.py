@@ -125,7 +125,7 @@ class FactorMap(NamedTuple):
     outside: Array  # Those that count and have no place in the factors, so must be zero.
     unmatched: Array  # Those of a Hermitian A above the diagonal that have none below.
     dropped: Array  # Those that ``drop`` gave no place, and that may be nonzero all the same.
-    witness: Array  # If one triangle is read: perhaps one of its entries off the diagonal.
+    witness: Array  # One off the diagonal that is read, if any: a nonzero spares ``refuse_unread``.
     scales: Array | None  # From ``scales_by_entry``.
     schedule: Any = None
     # For L and for U, ``Plan.slots``; if the plans take the values just as a kernel writes them.

@@ -26,26 +26,26 @@ from .ssor import relaxation
 class _Checks(NamedTuple):
     """Questions on A. A GPU factorises without waiting for them, and answers all at once."""
 
-    is_listed: Answer = True  # Whether its values are in the order that the map is for.
+    is_known: Answer = True  # Whether it has the listing that the map was made for.
     is_outside: Answer = False  # Whether it has a nonzero for which the factors have no place.
     is_read: Answer = False  # If true, the triangle that is read has a nonzero off the diagonal.
 
     @property
     def fail(self) -> bool:
-        return not self.is_listed or bool(self.is_outside)
+        return not self.is_known or bool(self.is_outside)
 
 
 def factorise(
-    source: Source, factor_map: FactorMap, scale: bool, is_listed: Answer = True
+    source: Source, factor_map: FactorMap, scale: bool, is_known: Answer = True
 ) -> Factors[Array] | None:
-    """The factors of a matrix that has the frame's scaling in it; None unless it ``is_listed``.
+    """The factors of a matrix that has the frame's scaling in it; None unless ``is_known``.
 
     They lie where A does: in the map's packing if it has one, and else in their sparsities' order.
     """
     recipe, outside, data = factor_map.recipe, factor_map.outside, source.data
     announce(len(source.indices), "computing %s", recipe.title)
     answers = (validation.has_nonzero(data, at) for at in (outside, factor_map.witness))
-    checks = _Checks(is_listed, *answers)
+    checks = _Checks(is_known, *answers)
     if recipe.is_plain_elimination:
         factors = _eliminate(source, factor_map, checks)
     elif checks.fail:
@@ -54,7 +54,7 @@ def factorise(
         factors = relaxation(source, factor_map)
     else:
         factors = in_narrow_format(_eliminate, source, factor_map, scale)
-    if not checks.is_listed:
+    if not checks.is_known:
         return None
     if checks.is_outside:
         offsets = to_host(outside)

@@ -60,14 +60,14 @@ def from_structure(
     source: Source | None,
     options: Options,
     backend: Backend,
-    A: Matrix | None = None,
+    given: Matrix | None = None,
 ) -> Update:
     """Analyse a structure; then load the factors, or without any, factorise the matrix.
 
-    A structure that the host has found from ``A`` goes to the GPU if new values will be read there.
+    The user's ``given`` matrix shows where new values will be read. The structure then goes there.
     """
     needs_host = structure.recipe.needs_host
-    on_gpu = backend.sets_up(structure.lower) or (not needs_host and is_read_on_gpu(A, backend))
+    on_gpu = backend.sets_up(structure.lower) or (not needs_host and is_read_on_gpu(given, backend))
     structure = backend.kept(structure) if on_gpu else structure.moved(to_host)
     factoriser = backend if on_gpu and not needs_host else backend_at(None)
     updater = Updater(structure, plans := Plans(structure, options, backend), factoriser)

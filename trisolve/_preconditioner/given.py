@@ -177,7 +177,7 @@ def from_factors(
             check_against(A, factors, frame, given, partial(_factors, backend=backend_at(None)))
         return from_triangles(factors, "from_factors", frame, options, backend)
 
-    return Preconditioner(set_up(backend_for(options, L), build))
+    return set_up(backend_for(options, L), build, Preconditioner)
 
 
 def _own_solution(lu: SuperLU, b: HostArray) -> HostArray | None:
@@ -266,4 +266,4 @@ def from_superlu(
         frame = Frame.of((inverted(ranks[0]), inverted(ranks[1])))
         return from_triangles(factors, "from_superlu", frame, options, backend)
 
-    return Preconditioner(set_up(backend_for(options, lu.L), build))
+    return set_up(backend_for(options, lu.L), build, Preconditioner)

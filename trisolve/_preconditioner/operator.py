@@ -69,10 +69,10 @@ class Preconditioner(Inverse):
             super().__init__(lower.dtype, stages, lower)
             if source and self._recipe.may_be_unstable and self._n:
                 new_probe = partial(probe_of, source, structure, pivots)
-                found, probe = estimate(self.solve, source, self._updater.probed, new_probe)
-                if previous and probe is not None:
-                    self._updater.probed = found, ops_for(probe).persistent(probe)
+                found, probe = estimate(self.solve, source, self._updater.probe, new_probe)
                 refuse_unstable(found, self.dtype, self._recipe)
+                if previous and probe is not self._updater.probe:
+                    self._updater.probe = ops_for(probe).persistent(probe)
                 if self._recipe.method == "ilu":  # SSOR does not report the figure.
                     self._factors = Factors(lower, upper, report._replace(instability=found))
 
@@ -201,4 +201,4 @@ class Preconditioner(Inverse):
         state = pickling.checked_state(state)
         options = Options.checked(**state["options"])
         build = partial(from_structure, *load(state), None, options)
-        Preconditioner.__init__(self, set_up(backend_for(options), build))
+        set_up(backend_for(options), build, partial(Preconditioner.__init__, self))

@@ -28,7 +28,7 @@ class Plans:
         order = orders[0] if orders and self.is_folded else None
         self._analyses = [Analysis(part.in_order(order), backend) for part in structure.triangles]
         (lower, *upper), threads = self._analyses, backend.setup_threads(structure.lower.nnz)
-        # Most preconditioners get no second factors, so the first keep no maps.
+        # ``load`` makes these after the first factors, since most preconditioners get no second.
         self._maps: list[Maps | None] = [None, None]
         announce(lower.sparsity.nnz, "planning the factors for %s", backend.name)
 
@@ -51,6 +51,7 @@ class Plans:
         """The factors in their plans, L^H's included, so that no application waits for anything.
 
         Unless a kernel has packed them, they are in their sparsities' order, and are rounded here.
+        The first call ends the set-up, and lets go of the transpose that its steps have shared.
         """
         (plans, _, options, threads), analyses = self.solves, self._analyses
         each, dtype = zip(analyses, self._maps, factors.parts, strict=False), factors.lower.dtype
@@ -67,6 +68,6 @@ class Plans:
             )
             steps = [partial(load, own, m, Triangle(own.sparsity, a, dtype)) for own, m, a in each]
             lower, *upper = together(steps, threads)
-        if not self._maps[0]:  # These were the first factors.
+        if not self._maps[0]:
             self._maps, analyses[-1].held = [*map(Maps, analyses)], None
         return Factors(lower, upper[0] if upper else None, factors.report)

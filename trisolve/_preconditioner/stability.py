@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,7 @@ from .._solve.reading import Source
 from .._types import Array, DType
 
 Apply = Callable[[Array], Array]
-Estimate = tuple[float, Array]  # The first instability that a probe gave, and that probe.
-_SUSPECT = 100  # An estimate so many times the first one may only show that the units have changed.
+_SUSPECT = 100  # A higher estimate by an earlier matrix's probe may only show a change of units.
 
 
 def probe_of(source: Source, structure: Structure, pivots: Callable[[], Array]) -> Array:
@@ -79,12 +79,10 @@ def refuse_unstable(found: float, dtype: DType, recipe: Recipe) -> None:
         )
 
 
-def estimate(
-    solve: Apply, source: Source, last: Estimate | None, new_probe: Callable[[], Array]
-) -> tuple[float, Array | None]:
-    """The instability, and any new probe. The last one serves unless its result is suspect."""
-    if last:
-        found = _instability(solve, source, like(source.data, last[1]))
-        if found <= _SUSPECT * max(last[0], 1.0):
-            return found, None
+def estimate(solve: Apply, source: Source, kept: Any, new_probe: Any) -> tuple[float, Array]:
+    """The instability, and its probe: one that was kept if it can serve, else ``new_probe()``."""
+    if kept is not None:
+        found = _instability(solve, source, like(source.data, kept))
+        if found <= _SUSPECT:
+            return found, kept
     return _instability(solve, source, probe := new_probe()), probe

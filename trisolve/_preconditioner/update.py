@@ -20,11 +20,10 @@ from .._solve.values import Values
 from .._types import Array, Matrix
 from .known import KnownListing
 from .plans import Plans
-from .stability import Estimate
 
 
 class Update(NamedTuple):
-    """All that a preconditioner is made from."""
+    """What a build, ``with_values`` or unpickling gives: all that a preconditioner is made from."""
 
     updater: "Updater"
     factors: Factors[Values]
@@ -42,18 +41,18 @@ class Updater:
 
     structure: Structure
     plans: Plans
-    backend: Backend  # The one that factorises, which for a GPU's plans may be the host's.
-    known: KnownListing | None = None  # That of the last new matrix.
-    probed: Estimate | None = None  # From the first update, for later ones.
+    factoriser: Backend  # For a GPU's plans, it may be the host.
+    known: KnownListing | None = None  # None until the first ``with_values``: a build keeps no map.
+    probe: Array | None = None  # The last for which ``with_values`` found stable factors.
 
     def factorise(
-        self, source: Source, scaled: Source, factor_map: FactorMap, is_listed: Answer = True
+        self, source: Source, scaled: Source, factor_map: FactorMap, is_known: Answer = True
     ) -> Update | None:
-        """Factorise a matrix, given also with the frame's scaling; None unless it ``is_listed``."""
+        """Factorise a matrix, given also with the frame's scaling; None unless ``is_known``."""
         options = self.plans.solves.options
         if factor_map.packing and not options.keeps(source.data.dtype):
             factor_map = factor_map._replace(packing=())  # It is from a matrix of another dtype.
-        if not (factors := factorise(scaled, factor_map, options.scale, is_listed)):
+        if not (factors := factorise(scaled, factor_map, options.scale, is_known)):
             return None
         last, packing = len(factors.parts) - 1, factor_map.packing
         slots = packing[last] if packing else None
@@ -62,38 +61,37 @@ class Updater:
 
     def update(self, A: Matrix) -> Update:
         """Read a new matrix, and factorise it."""
-        return where_room(lambda updater: updater._read(A), self)
+        return where_room(lambda updater: updater._update_here(A), self)
 
     def on_host(self) -> "Updater":
-        """One that leaves the numeric step to the host."""
-        if self.backend.name == "cpu":
+        """One that leaves the numeric step to the host, as all that descend from it then do."""
+        if self.factoriser.name == "cpu":
             return self
         return Updater(self.structure, self.plans, backend_at(None))
 
-    def _read(self, A: Matrix) -> Update:
-        """A GPU begins before it is certain that A lists its entries as the last matrix did."""
-        listing, known = Listing.of(A, self.plans.backend, self.backend), self.known
-        if known and (is_listed := known.input_map.recognises(listing)) is not False:
-            update = self._in_units(known.source(listing), known, is_listed)
-            if update:
+    def _update_here(self, A: Matrix) -> Update:
+        """A GPU begins before it is sure that A has the known listing, as ``bool()`` would wait."""
+        listing, known = Listing.of(A, self.plans.backend, self.factoriser), self.known
+        if known and (same := known.input_map.recognises(listing)) is not False:  # noqa: SIM102
+            if update := self._in_units(known.source(listing), known, same):
                 return update
-        known = KnownListing.of(listing, self.structure, self.plans.solves, self.backend)
+        known = KnownListing.of(listing, self.structure, self.plans.solves, self.factoriser)
         self.known = known
         update = self._in_units(known.source(listing), known, True)
         assert update
         return update
 
-    def _in_units(self, source: Source, known: KnownListing, is_listed: Answer) -> Update | None:
+    def _in_units(self, source: Source, known: KnownListing, is_known: Answer) -> Update | None:
         """Factorise with the frame's scaling; or with a new one, if A's units have changed."""
         updater, factor_map = self, known.factor_map
         scaled = source.times(factor_map.scales)
         if factor_map.scales is not None and not is_equilibrated(scaled):
-            if not is_listed:
+            if not is_known:
                 return None
             frame = scaled_anew(source.moved(to_host), self.structure)
-            scales = self.backend.persistent(scales_by_entry(source, frame))
+            scales = self.factoriser.persistent(scales_by_entry(source, frame))
             factor_map = factor_map._replace(frame=frame, scales=scales)
             structure, scaled = self.structure._replace(frame=frame), source.times(scales)
             known = known._replace(factor_map=factor_map)
-            updater = Updater(structure, self.plans, self.backend, known)
-        return updater.factorise(source, scaled, factor_map, is_listed)
+            updater = Updater(structure, self.plans, self.factoriser, known)
+        return updater.factorise(source, scaled, factor_map, is_known)

@@ -24,14 +24,14 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, columns: Transposed, plan: Any
+    lower: Sparsity, upper: Sparsity, flip: DeviceArray | None, flipped: Transposed, plan: Any
 ) -> Schedule:
     """By the levels of L's plan. With a ``flip``, only U is computed."""
     lengths = upper.indptr[1:] - upper.indptr[:-1]
     if flip is None:
         lengths += lower.indptr[1:] - lower.indptr[:-1] - 1
     order = stable_order(like(lengths, plan.levels))
-    transpose = columns() if flip is None else (None, inverted(flip))
+    transpose = flipped() if flip is None else (None, inverted(flip))
     return Schedule(order, starts_of(taken(lengths, order)), *transpose)
 
 
