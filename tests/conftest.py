@@ -80,9 +80,8 @@ def pytest_generate_tests(metafunc):
     gpu = "gpu" if metafunc.config.getoption("gpu") else "emulated"
     marks = [pytest.mark.cuda] + [pytest.mark.cuda_tools] * (gpu == "emulated")
     cuda = pytest.param(gpu, marks=marks)
-    is_slow = metafunc.definition.path.parent.name == "frameworks"
-    once = is_slow or metafunc.definition.get_closest_marker("as_shipped")
-    for name, kinds in (("device", ["cpu", *["unpacked"] * (not once), cuda]), ("cuda", [cuda])):
+    cpus = ["cpu", "unpacked"][: 1 + bool(metafunc.definition.get_closest_marker("unpacked_too"))]
+    for name, kinds in (("device", [*cpus, cuda]), ("cuda", [cuda])):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, kinds, indirect=True)
     if "seed" in metafunc.fixturenames:

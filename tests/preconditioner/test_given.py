@@ -32,6 +32,8 @@ DIAGONALS = {
 }
 UNIT = np.array([[1, 0], [0.5, 1]])
 
+pytestmark = pytest.mark.unpacked_too
+
 
 def factors(is_complex=False):
     """They are well conditioned with a unit diagonal too."""

@@ -24,6 +24,8 @@ BUILDERS = {
 # Positive definite, and yet IC(0) breaks down (Kershaw, 1978).
 KERSHAW = np.array([[3.0, -2, 0, 2], [-2, 3, -2, 0], [0, -2, 3, -2], [2, 0, -2, 3]])
 
+pytestmark = pytest.mark.unpacked_too
+
 
 def matrix_for(name, is_complex=False):
     return patterns.system(hermitian=name == "ic0", is_complex=is_complex)

@@ -25,6 +25,8 @@ BUILDERS = {
 }
 b, B = patterns.numbers(N), patterns.numbers((N, 5))
 
+pytestmark = pytest.mark.unpacked_too
+
 
 def pair(name, is_complex=False):
     """Two matrices of one pattern, in numbers that float32 holds."""

@@ -46,7 +46,7 @@ def test_the_steps_of_a_long_set_up_are_information(is_long, caplog, monkeypatch
         trisolve.ilu(A, 1, matching=True, ordering="rcm")
     records = [record for record in caplog.records if record.name == "trisolve.setup"]
     steps = [record.message.split()[0] for record in records]
-    assert steps == ["matching", "finding", "finding", "computing", "planning", "planning"]
+    assert steps == ["matching", "finding", "finding", "planning", "computing"]
     assert {record.levelname for record in records} == {"INFO" if is_long else "DEBUG"}
 
 

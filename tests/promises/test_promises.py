@@ -26,6 +26,8 @@ import trisolve
 
 COMPLEX = "complex128", "complex64"
 
+pytestmark = pytest.mark.unpacked_too
+
 
 @pytest.mark.parametrize("dtype", [*FORMATS, *COMPLEX])
 def test_the_sentinel_is_all_ones_and_no_other_nan(device, dtype):

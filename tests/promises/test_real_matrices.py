@@ -267,11 +267,13 @@ def test_the_matching_has_the_largest_product(A, name):
     assert best - logs[rows].trace() <= len(rows) * 2.0**-32  # The step in which costs are counted.
 
 
-@pytest.mark.parametrize("build", [trisolve.preconditioner, trisolve.ilu0, trisolve.ic0])
+@pytest.mark.parametrize("build", [trisolve.ilu0, trisolve.ic0])
 @pytest.mark.parametrize("name", ["juba40k"])
-def test_a_structurally_singular_matrix_is_called_so(A, name, build):
-    with pytest.raises(LinAlgError, match=r"A is structurally singular: row \d+"):
+def test_a_structurally_singular_matrix_is_sent_to_a_call_that_says_so(A, name, build):
+    with pytest.raises(LinAlgError, match=r"use preconditioner\(A\).*If A is singular"):
         build(A)
+    with pytest.raises(LinAlgError, match=r"A is structurally singular: row \d+"):
+        trisolve.preconditioner(A)
 
 
 @pytest.mark.parametrize("name", ["west0479"])

@@ -33,6 +33,8 @@ LAYOUTS = {  # Each takes an (n, k) view of an array with room for it twice in e
     "reversed": lambda room, n, k: room[n:0:-1, k:0:-1],
 }
 
+pytestmark = pytest.mark.unpacked_too
+
 
 def fetched(array):
     """A CuPy array of any strides, an entry at a time; anything else as NumPy sees it."""

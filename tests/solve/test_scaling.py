@@ -13,6 +13,8 @@ NARROW = FORMATS[1:]
 A = patterns.triangle("random", 300)
 b = patterns.numbers(300)
 
+pytestmark = pytest.mark.unpacked_too
+
 
 def bound(dtype):
     """One roundoff for the matrix, two for x, and those of a row of five in float32."""

@@ -17,6 +17,8 @@ import trisolve
 L = patterns.triangle("random", 50, is_complex=True)
 b = patterns.numbers(50, is_complex=True)
 
+pytestmark = pytest.mark.unpacked_too
+
 
 @pytest.mark.parametrize("precision", ["float64", "float16"])
 @pytest.mark.parametrize("pattern", ["ragged", "dense tail"])

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._backends.cpu.threads import together
 from .._data.arrays import Layout, moved, on_device, to_host
-from .._data.memory import arrays_in, device_bytes, host_bytes
+from .._data.memory import arrays_in
 from .._data.options import Options
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
@@ -160,6 +160,4 @@ class Values:
             "padded_entries": first.size,
             "value_bytes": first.nbytes,
             "bytes": sum(array.nbytes for array in read if on_device(array) == on_device(first)),
-            "device_bytes": device_bytes(self),
-            "host_bytes": host_bytes(self),
         }

@@ -144,7 +144,8 @@ def test_a_solver_without_new_values_keeps_no_map_but_its_plans_own(emulated, he
     emulated.apply(solver, np.ones(5000), "T")
     grown = {key: solver.info[key] - info[key] for key in ("bytes", "device_bytes")}
     assert held() - before == grown["device_bytes"]
-    assert grown["device_bytes"] - grown["bytes"] == 4 * (info["nonzeros"] + info["rows"])
+    more = grown["device_bytes"] - grown["bytes"] - 4 * (info["nonzeros"] + info["rows"])
+    assert 0 <= more < 8 * 128  # The nine arrays of a plan each begin on a cache line.
 
 
 @pytest.mark.parametrize("updated", [False, True])

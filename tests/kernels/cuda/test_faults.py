@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from oracle import all_ones, assert_stable
 
 import trisolve
-from trisolve._backends.cuda import incomplete
+from trisolve._backends.cuda import backend
 from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.paths import find_space
 from trisolve._data.sparsity import Sparsity
@@ -204,10 +204,8 @@ def breakdown(device):
     A[20, 20], A[25, 25] = 1, all_ones("float64")
     matrix, verdicts = device.matrix(A), []
     with pytest.MonkeyPatch.context() as patched:
-        launch = incomplete.factorise
-        patched.setattr(
-            incomplete, "factorise", lambda *a: verdicts.append(launch(*a)) or verdicts[0]
-        )
+        launch = backend.factorise
+        patched.setattr(backend, "factorise", lambda *a: verdicts.append(launch(*a)) or verdicts[0])
         with pytest.raises(ValueError, match="finite"):
             trisolve.ilu0(matrix)
     assert verdicts[0].breakdown == 20
