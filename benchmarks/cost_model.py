@@ -26,7 +26,7 @@ def _model(matrix, record):
     plain = plans.graph(matrix, columns)
     if name == "shallow":
         return lambda costs: choose.shallow(plain, columns, costs).estimate.time(k) / 1e6
-    graph = choose.graphs(plain, columns)[0] if name.startswith("chained") else plain
+    graph = choose.graphs(plain, columns)[0 if name.startswith("chained") else -1]
     tiling = name.removeprefix("chained ").removesuffix(", whole")
     cuts = {own[0]: own[1:3] for own in choose.tiled(graph, tiling, columns)}
     runs, cut = cuts[name]

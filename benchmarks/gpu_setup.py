@@ -59,12 +59,13 @@ def counted(machine, call, matrix):
     gc.collect()
     pool = cupy.cuda.MemoryPool()  # An empty one, so that the peak has all that it takes.
     machine.reset()
-    machine.peak, held, before = 0, machine.allocated, machine.transferred
+    machine.peak, machine.traffic, held, before = 0, 0, machine.allocated, machine.transferred
     lasting = patch.object(Gpu, "_memory", autospec=True, side_effect=Gpu._memory)
     with machine.recording() as tape, cupy.cuda.using_allocator(pool.malloc), lasting as allocate:
         result = call()
     pool.free_all_blocks()
     moved, peak = machine.transferred - before, max(machine.peak - held, 0)
+    traffic = machine.traffic
     done, size = (
         Counter(what for what, _ in machine.log),
         cases.csr_bytes(matrix, matrix.data.itemsize),
@@ -80,6 +81,7 @@ def counted(machine, call, matrix):
         "over A's, %": 100 * moved / size,
         "launches": sum(count for what, count in done.items() if what not in TRANSFERS),
         "waits": waits,
+        "traffic / A's": traffic / size,
         "cudaMalloc": sum(call.args[1] > 0 for call in allocate.call_args_list),
         "host ms": 1000 * float(np.median([replayed() for _ in range(7)])),
         "peak memory / A's": peak / size,

@@ -13,11 +13,11 @@ from plan_model import modelled_time
 from scipy.sparse.linalg import spsolve_triangular
 
 from trisolve import TriangularSolver
-from trisolve._backends.boxes import find_space
 from trisolve._backends.cuda.backend import CudaBackend
 from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.encode import lay_out
 from trisolve._backends.cuda.planner.graph import plain_graph
+from trisolve._backends.cuda.planner.host import HOST_PASSES
 from trisolve._backends.cuda.planner.layout import GROUP_COLUMNS, THREADS
 from trisolve._backends.cuda.planner.tilings import TILINGS
 from trisolve._backends.cuda.source import KernelSpec
@@ -38,7 +38,7 @@ def _triangle(matrix):
 
 
 def graph(matrix, columns=1):
-    return plain_graph(_triangle(matrix).sparsity, columns, find_space)
+    return plain_graph(_triangle(matrix).sparsity, columns, HOST_PASSES)
 
 
 def shallow(matrix, columns=1):
@@ -57,7 +57,7 @@ def candidates(matrix, columns=1):
 def planned(matrix, candidate=None):
     """All the host's work for a solver on a GPU: the candidate, its arrays and its values."""
     triangle = _triangle(matrix)
-    candidate = candidate or choose.choose(triangle.sparsity, 1)
+    candidate = candidate or choose.choose(triangle.sparsity, 1, HOST_PASSES)
     arrays, sources = lay_out(candidate.graph, candidate.cut)
     return candidate, arrays, triangle.data[sources]
 
@@ -82,7 +82,7 @@ def counts(candidate, arrays=None):
 
 def planner(matrix):
     """What gives the chosen candidate for so many columns at a time, and remembers it."""
-    return cache(partial(choose.choose, _triangle(matrix).sparsity))
+    return cache(partial(choose.choose, _triangle(matrix).sparsity, passes=HOST_PASSES))
 
 
 def passes(plan_for, k):

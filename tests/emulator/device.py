@@ -37,6 +37,7 @@ class HostDevice(Captures):
         self.rehearsal = operations.Rehearsal(self)
         self.log = deque(maxlen=2**14)  # (what, stream)
         self.transferred = 0  # Bytes to and from the host.
+        self.traffic = 0  # Bytes that launches read and wrote. For CuPy's, those of their arrays.
         self.allocated = self.peak = 0  # Bytes of the device's memory.
         self.tape, self.is_replaying = None, False
         self.capacity = 2**62
@@ -139,6 +140,7 @@ class HostDevice(Captures):
         if self.is_replaying:
             return
         if shortcut := self._shortcuts.get(name):
+            self.traffic += operations.bytes_of(arguments)
             self.enqueue(name, stream, lambda: shortcut(*operations.seen(arguments)))
             return
         source = self._fault(source) if self._fault else source
@@ -146,7 +148,8 @@ class HostDevice(Captures):
 
         def work():
             seed = next(self._seeds) % 2**32
-            run(seed, seed.bit_count() % 2 if self._canonical is None else self._canonical)
+            canonical = seed.bit_count() % 2 if self._canonical is None else self._canonical
+            self.traffic += run(seed, canonical)
 
         self.enqueue(name, stream, work, addresses)
 
@@ -181,6 +184,7 @@ class HostDevice(Captures):
         if kind == BY_ADDRESS:
             kind = bool(self.block_at(target)) + 2 * bool(self.block_at(source))
         self.transferred += size * (kind != DEVICE_TO_DEVICE)
+        self.traffic += 2 * size * (kind == DEVICE_TO_DEVICE)
         work = partial(ctypes.memmove, target, source, size)
         what = {1: "upload", 2: "download"}.get(kind, "copy")
         skipped = self.rehearsal.skipped  # Then the source may hold no values yet.
@@ -198,6 +202,7 @@ class HostDevice(Captures):
         self.deviceSynchronize()
 
     def memsetAsync(self, target, byte, size, stream):
+        self.traffic += size
         self.enqueue("memset", stream, partial(ctypes.memset, target, byte, size), [target])
 
     def memset(self, target, byte, size):

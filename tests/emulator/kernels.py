@@ -29,7 +29,7 @@ def _machine():
     machine = library((HERE / "machine.cpp").read_text(), "-O2", "-fno-optimize-sibling-calls")
     pointer, number = ctypes.c_void_p, ctypes.c_uint
     machine.run.argtypes = [pointer] * 2 + [number] * 2 + [pointer] + [number] * 2 + [ctypes.c_bool]
-    machine.run.restype = ctypes.c_char_p
+    machine.run.restype, machine.traffic.restype = ctypes.c_char_p, ctypes.c_size_t
     return machine
 
 
@@ -88,8 +88,9 @@ class Kernel:
     def launch(self, arguments, packed, grid, threads):
         """What runs the kernel for a seed and a model of NaN; and the addresses that it is given.
 
-        The kernel reads a copy of ``packed``, CuPy's array of pointers to its 8-byte arguments.
-        ``arguments`` gives its bounds, and is not kept alive.
+        A run returns the bytes that it read and wrote. The kernel reads a copy of ``packed``,
+        CuPy's array of pointers to its 8-byte arguments. ``arguments`` gives its bounds, and is not
+        kept alive.
         """
         self.check(arguments)
         if threads > self._library.most_threads():
@@ -110,6 +111,7 @@ class Kernel:
             )
             if failure:
                 raise KernelError(f"{self.name}: {failure.decode()}, with seed {seed}")
+            return _machine().traffic()
 
         return run, [low for low, _ in extents]
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -22,10 +23,25 @@ constexpr size_t STACK = 32 * 1024 + 192;  // Staggered, so that stacks share no
 constexpr int QUIET_ROUNDS = 400;  // With no progress for this long, everyone waits for ever.
 constexpr int SPINNING = 3;        // So many looks in vain, with no sleep, are a spin.
 
+constexpr size_t SECTOR = 32;  // The bytes that a GPU's memory moves at a time.
+constexpr int READ = 1, WRITE = 2;
+
 struct Range {
     uintptr_t begin, end;
 };
 struct Block;
+
+// The sectors of one argument that a launch has read, and those that it has written.
+struct Touched {
+    std::unique_ptr<char, void (*)(void *)> marks;
+
+    explicit Touched(Range of)
+        : marks(static_cast<char *>(calloc((of.end - of.begin) / SECTOR + 1, 1)), free) {}
+    bool is_new(size_t offset, int access) {
+        char &own = marks.get()[offset / SECTOR];
+        return !(own & access) && (own |= access);
+    }
+};
 
 struct Fiber {
     void *home[5], *context[5];
@@ -57,6 +73,8 @@ struct Launch {
     unsigned grid, threads, shared_bytes;
     bool canonical;
     std::vector<Range> ranges;
+    std::vector<Touched> touched;
+    size_t traffic;
 } launch;
 
 Block blocks[MAX_RESIDENT];
@@ -150,14 +168,18 @@ void run_round(Block &block, std::minstd_rand &random) {
 }
 
 // Whether the access is to one of the kernel's arguments.
-inline bool check(const void *pointer, size_t bytes, size_t alignment) {
+inline bool check(const void *pointer, size_t bytes, size_t alignment, int access) {
     const uintptr_t address = uintptr_t(pointer);
     if (address - uintptr_t(current->stack) < STACK) return false;
     if (address % alignment) fail("misaligned access");
     const uintptr_t shared = uintptr_t(current->block->shared);
     if (address >= shared && address + bytes <= shared + launch.shared_bytes) return false;
     for (const Range &range : launch.ranges)
-        if (address >= range.begin && address + bytes <= range.end) return true;
+        if (address >= range.begin && address + bytes <= range.end) {
+            Touched &own = launch.touched[&range - launch.ranges.data()];
+            launch.traffic += SECTOR * own.is_new(address - range.begin, access);
+            return true;
+        }
     fail("access out of bounds");
 }
 
@@ -174,7 +196,7 @@ void use_shared(unsigned bytes) {
     if (bytes > MAX_SHARED) fail("too much shared memory");
     launch.shared_bytes = bytes;
 }
-void touch(const void *address) { check(address, 1, 1); }
+void touch(const void *address) { check(address, 1, 1, READ); }
 bool canonical_nans() { return launch.canonical; }
 void pause() {
     own_warp().spins = 0;
@@ -183,7 +205,7 @@ void pause() {
 
 // Others run after a load that saw all ones, and before every store: a complex value tears.
 void load(void *to, const void *address, unsigned bytes) {
-    check(address, bytes, bytes);
+    check(address, bytes, bytes, READ);
     memcpy(to, address, bytes);
     if (memcmp(to, "\xff\xff\xff\xff\xff\xff\xff\xff", bytes)) return;
     own_warp().saw_sentinel |= uintptr_t(address) - uintptr_t(shared_memory()) < MAX_SHARED;
@@ -191,7 +213,7 @@ void load(void *to, const void *address, unsigned bytes) {
 }
 
 void begin_atomic(void *address, unsigned bytes) {
-    check(address, bytes, bytes);
+    check(address, bytes, bytes, WRITE);
     give_way();
     progress = true;
 }
@@ -250,23 +272,27 @@ unsigned long long collective(Collective kind, unsigned mask, unsigned long long
 // else.
 #define CHECKS(bytes)                                                                              \
     void __asan_load##bytes##_noabort(void *at) {                                                  \
-        if (check(at, bytes, bytes < 8 ? bytes : 8)) progress = true, own_warp().spins = 0;        \
+        if (check(at, bytes, bytes < 8 ? bytes : 8, READ)) progress = true, own_warp().spins = 0;  \
     }                                                                                              \
-    void __asan_store##bytes##_noabort(void *at) { check(at, bytes, bytes < 8 ? bytes : 8); }
+    void __asan_store##bytes##_noabort(void *at) { check(at, bytes, bytes < 8 ? bytes : 8, WRITE); }
 
 extern "C" {
 
 CHECKS(1)
 CHECKS(2) CHECKS(4) CHECKS(8) CHECKS(16) void __asan_loadN_noabort(void *at, size_t bytes) {
-    check(at, bytes, 1);
+    check(at, bytes, 1, READ);
 }
-void __asan_storeN_noabort(void *at, size_t bytes) { check(at, bytes, 1); }
+void __asan_storeN_noabort(void *at, size_t bytes) { check(at, bytes, 1, WRITE); }
+
+// The bytes that the last kernel read from its arguments, and those that it wrote, each once.
+size_t traffic() { return launch.traffic; }
 
 // Run a kernel to its end. Returns what went wrong, or an empty string.
 const char *run(void (*kernel)(void **), void **parameters, unsigned grid, unsigned threads,
                 const Range *ranges, unsigned range_count, unsigned seed, bool canonical) {
     if (threads % LANES || threads > MAX_THREADS) return "invalid launch configuration";
     launch = {kernel, parameters, grid, threads, 0, canonical, {ranges, ranges + range_count}};
+    for (const Range &range : launch.ranges) launch.touched.emplace_back(range);
     *failure = 0;
     std::minstd_rand random(std::mt19937{seed}());
     const unsigned resident = 2 + random() % (MAX_RESIDENT - 1);

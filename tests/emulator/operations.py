@@ -95,6 +95,11 @@ def _arrays(value):
         yield value
 
 
+def bytes_of(arguments):
+    """Those of the CuPy arrays among them. An array that is passed twice counts once."""
+    return sum({(own.data.ptr, own.nbytes): own.nbytes for own in _arrays(arguments)}.values())
+
+
 def _refuse_flushing(caller, arrays):
     narrow = any(a.dtype.kind in "fcV" and a.dtype.char not in "dD" for a in arrays)
     if caller.startswith(SOLVING) or (
@@ -165,6 +170,8 @@ class _Operation:
         if not finished and device.tape is not None:
             device.tape.append(values)
         _fill(result := result if finished else _allocated(values), values)
+        device.traffic += bytes_of([arguments, keywords]) + bytes_of(result)
+        device.traffic += arguments[0].nbytes if namesake is np.ndarray.sort else 0  # In place.
         return result
 
 

@@ -46,22 +46,32 @@ template <class Address, class Word> void store_relaxed(Address address, Word wo
     machine::store(located(address), &word, sizeof word);
 }
 
-inline u64 atomicAdd(u64 *address, u64 value) {
-    machine::begin_atomic(address, 8);
-    return (*address += value) - value;
+template <class T, class Change> T atomic(T *address, Change change) {
+    machine::begin_atomic(address, sizeof(T));
+    const T before = *address;
+    *address = change(before);
+    return before;
 }
-inline void atomicMin(u32 *address, u32 value) {
-    machine::begin_atomic(address, 4);
-    *address = min(*address, value);
+template <class T> T atomicAdd(T *address, T value) {
+    return atomic(address, [=](T own) { return own + value; });
 }
-inline void atomicMax(int *address, int value) {
-    machine::begin_atomic(address, 4);
-    *address = max(*address, value);
+template <class T> T atomicMin(T *address, T value) {
+    return atomic(address, [=](T own) { return min(own, value); });
+}
+template <class T> T atomicMax(T *address, T value) {
+    return atomic(address, [=](T own) { return max(own, value); });
+}
+inline u32 atomicOr(u32 *address, u32 value) {
+    return atomic(address, [=](u32 own) { return own | value; });
+}
+inline int atomicCAS(int *address, int expected, int value) {
+    return atomic(address, [=](int own) { return own == expected ? value : own; });
 }
 
 inline void __nanosleep(u32) { machine::pause(); }
 inline void __syncthreads() { machine::sync_block(); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline int __popcll(u64 bits) { return __builtin_popcountll(bits); }
 inline int __clz(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
 inline u32 __ballot_sync(u32 mask, int vote) {
     return machine::collective(machine::BALLOT, mask, vote != 0, 0);

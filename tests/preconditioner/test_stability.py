@@ -190,6 +190,6 @@ def test_one_bad_update_does_not_make_a_later_change_of_units_seem_unstable(devi
 @pytest.mark.parametrize("build", [trisolve.ilu0, trisolve.ssor])
 def test_the_host_takes_over_where_a_gpu_has_no_room_for_the_probe(cuda, build):
     A, b = swept(6, 0.3), np.ones(36)
-    with patch("trisolve._preconditioner.stability.exact_residual", side_effect=MemoryError):
+    with patch("trisolve._backends.cuda.probes.product", side_effect=MemoryError):
         M = build(cuda.matrix(A))
     assert (M @ b == build(cuda.matrix(A)) @ b).all()

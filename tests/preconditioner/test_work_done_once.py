@@ -13,8 +13,9 @@ from oracle import assert_stable
 
 import trisolve
 from trisolve._backends.cpu.backend import CpuBackend
+from trisolve._backends.cpu.ops import HostOps
 from trisolve._backends.cuda.backend import CudaBackend
-from trisolve._data.sparsity import Sparsity
+from trisolve._backends.cuda.ops import DeviceOps
 
 A, b = cases.poisson(14, 3), patterns.numbers(14**3)
 # It has as many entries below the diagonal as above, in other places.
@@ -26,14 +27,15 @@ def steps(monkeypatch):
     """How often a triangle has been tiled, planned and transposed."""
     counts = Counter()
 
-    def watch(owner, name):
+    def watch(owner, name, kind=lambda method: method):
         own = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given: (counts.update([name]), own(*given))[1])
+        monkeypatch.setattr(owner, name, kind(lambda *a: (counts.update([name]), own(*a))[1]))
 
     for backend in CpuBackend, CudaBackend:
         watch(backend, "tile")
         watch(backend, "plan")
-    watch(Sparsity, "transposed")
+    for ops in HostOps, DeviceOps:
+        watch(ops, "transposed", staticmethod)
     return counts
 
 

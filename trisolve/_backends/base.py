@@ -10,11 +10,11 @@ from .._data.arrays import Layout
 from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
-from .._types import Array, DType, HostArray, Out, SparseMatrix
+from .._types import Array, DType, Out, SparseMatrix
 
 
 class Answer(Protocol):
-    """A truth value. If a GPU finds it, the first look at it waits for that."""
+    """A truth value. If a GPU finds it, the first look waits for it and for all earlier ones."""
 
     def __bool__(self) -> bool: ...
 
@@ -94,16 +94,15 @@ class Task(NamedTuple):
     upper: Part
     flip: Array | None  # For each entry of U, the offset of the same one in L.
     schedule: Any  # From this back end's ``schedule``.
-    answers: Sequence[Answer] = ()  # Those that a GPU still owes come with the verdict.
     shift: float = 0.0  # Cholesky factorises A + shift diag(A).
     has_both: bool = False  # Whether Cholesky's A has both triangles, or only one.
     tolerance: float = 0.0  # How far the two may differ, relative to the diagonal.
     # For LU, by row: the least pivot; and what replaces a smaller one, negated where it has.
     floors: tuple[Array, Array] | None = None
-    # Only the host has the last two. This is the share of the dropped fill that goes onto the
-    # diagonal; the v for which L U v is to be A v; and v times the entries of A that have no place.
-    modification: tuple[float, HostArray, HostArray] | None = None
-    precision: DType | None = None  # The format to which every operation is rounded.
+    # The share of the dropped fill that goes onto the diagonal; the v for which L U v is to be A v,
+    # or None for ones; and by row, v times the entries of A that have no place, or None for zeros.
+    modification: tuple[float, Array | None, Array | None] | None = None
+    precision: DType | None = None  # The format that every operation is rounded to, on the host.
 
 
 class Verdict(NamedTuple):
@@ -161,7 +160,13 @@ class ArrayOps(Protocol):
         """
 
     def kept(self, record: Record) -> Record:
-        """The record, ``moved`` to ``persistent`` arrays; on a GPU, in one allocation."""
+        """The record, ``moved`` to ``persistent`` arrays; on a GPU, in one allocation.
+
+        Those that are outside any pool stay as they are, and nothing waits for them.
+        """
+
+    def transposed(self, sparsity: Sparsity) -> tuple[Sparsity, Array]:
+        """``Sparsity.transposed``, for one in this memory."""
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[Array]:
         """Empty arrays; if ``persistent``, in one allocation."""
@@ -263,7 +268,13 @@ class Backend(ArrayOps, Protocol):
         """
 
     def schedule(
-        self, lower: Sparsity, upper: Sparsity, flip: Array | None, flipped: Transposed, plan: Any
+        self,
+        lower: Sparsity,
+        upper: Sparsity,
+        flip: Array | None,
+        flipped: Transposed,
+        plan: Any,
+        is_modified: bool,
     ) -> Any:
         """What ``factorise`` needs to know of these positions, as a record that can be ``kept``.
 
@@ -271,7 +282,7 @@ class Backend(ArrayOps, Protocol):
         """
 
     def factorise(self, task: Task) -> Verdict:
-        """Write the task's results. It waits once, and the task's answers come along."""
+        """Write the task's results. It waits once, and earlier answers come along."""
 
     def direct(self, matrix: Compressed, data: Array, b: Array, dtype: DType) -> Array:
         """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""

@@ -1,16 +1,15 @@
-"""Grouping rows into boxes, for both planners, in NumPy or CuPy arrays.
+"""Grouping rows into boxes, for both planners.
 
 The boxes lie in three coordinates that never fall along a dependency, so no two form a cycle. Any
 matrix has such coordinates. On a grid they follow its directions, so the boxes are compact.
 """
 
-from math import isqrt, prod
+from collections.abc import Callable
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from .._data.arrays import array_module, like, to_host
-from .._data.indexing import index_dtype
 from .._data.sparsity import Sparsity
 from .._types import Array, HostArray
 from ..kernels.cpu.ordering import dependency_order, find_paths, levels_of
@@ -24,11 +23,12 @@ class Space(NamedTuple):
 
     coordinates: tuple[Array, ...]  # int32, by row.
     extents: list[int]
+    middle: int  # A typical level: the median of those of the rows that ``sample_of`` names.
 
     @classmethod
-    def of(cls, *coordinates: Array) -> "Space":
-        largest = [own.max() for own in coordinates if own.size] or [np.int32(-1)]
-        return cls(coordinates, (to_host(array_module(largest[0]).stack(largest)) + 1).tolist())
+    def of(cls, coordinates: tuple[Array, ...], largest: list[int], sample: HostArray) -> "Space":
+        middle = int(np.sort(sample)[len(sample) // 2]) if len(sample) else 0
+        return cls(coordinates, [int(own) + 1 for own in largest], middle)
 
     @property
     def levels(self) -> Array:
@@ -40,20 +40,24 @@ class Space(NamedTuple):
         return self.extents[0]
 
 
-def _sample(array: Array) -> Array:
+def sample_of(size: int) -> HostArray:
     """Offsets into a long array that spread evenly, and are in step with no grid."""
-    count = min(SAMPLES, len(array) // 64 + 1)  # They pass to and from the host.
-    shares = np.arange(count) * ((5**0.5 - 1) / 2) % 1.0
-    return like(array, (shares * len(array)).astype(index_dtype(len(array))))
+    count = min(SAMPLES, size // 64 + 1, size)  # They may pass to a GPU.
+    return (np.arange(count) * ((5**0.5 - 1) / 2) % 1.0 * size).astype(np.int64)
 
 
-def find_strides(sparsity: Sparsity) -> list[int]:
+def distances_of(sparsity: Sparsity, offsets: HostArray) -> HostArray:
+    """How far these entries lie from the diagonal."""
+    return abs(sparsity.indptr[1:].searchsorted(offsets, "right") - sparsity.indices[offsets])
+
+
+def find_strides(
+    sparsity: Sparsity, measure: Callable[[Sparsity, HostArray], HostArray] = distances_of
+) -> list[int]:
     """Up to two distances from the diagonal that separate the directions of a grid."""
     if not sparsity.nnz:
         return []
-    xp, entries = array_module(sparsity.indices), _sample(sparsity.indices)
-    rows = xp.searchsorted(sparsity.indptr[1:], entries, "right")
-    distances = np.sort(abs(to_host(rows.astype(np.int32) - sparsity.indices[entries])))
+    distances = np.sort(measure(sparsity, sample_of(sparsity.nnz)))
     distances = distances[distances > 0]
     # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.
     outliers = len(distances) // 50 + 1
@@ -79,21 +83,20 @@ def find_space(
     """
     n = sparsity.n
     levels = levels_of(*sparsity.csr, n) if levels is None else levels
-    if not strides:
-        return Space.of(levels)
-    chains = chains or (dependency_order(n, sparsity.lower), np.full(n, -1, np.int32))
-    second, third = np.full((2, n), -1, np.int32)
-    find_paths(*sparsity.csr, *chains, *[*strides, n][:2], second, third)
-    return Space.of(levels, second, third)
+    coordinates = [levels]
+    if strides:
+        chains = chains or (dependency_order(n, sparsity.lower), np.full(n, -1, np.int32))
+        coordinates += [*np.full((2, n), -1, np.int32)]
+        find_paths(*sparsity.csr, *chains, *[*strides, n][:2], *coordinates[1:])
+    largest = [own.max(initial=-1) for own in coordinates]
+    return Space.of(tuple(coordinates), largest, levels[sample_of(n)])
 
 
-def cross_section(space: Space) -> tuple[Array, int]:
+def cross_section(space: Space) -> tuple[HostArray, int]:
     """The rows of a typical level, and the number of distinct points that they lie on."""
     levels, second, third = space.coordinates
-    xp = array_module(levels)
-    sample = np.sort(to_host(levels[_sample(levels)]))
-    middle = xp.flatnonzero(levels == int(sample[len(sample) // 2]))
-    points = xp.sort(second[middle].astype(np.int64) * space.extents[2] + third[middle])
+    middle = np.flatnonzero(levels == space.middle)
+    points = np.sort(second[middle].astype(np.int64) * space.extents[2] + third[middle])
     return middle, 1 + int((points[1:] != points[:-1]).sum())
 
 
@@ -110,16 +113,15 @@ def best_sides(space: Space, most_points: int, volume: int) -> tuple[int, int, i
     return int(x[best]), int(y[best]), int(z[best])
 
 
-def find_boxes(space: Space, sides: tuple[int, int, int]) -> tuple[Array, list[int]] | None:
-    """Each row's box as a flat index, and the number of boxes in each direction.
+def box_counts(space: Space, sides: tuple[int, int, int]) -> list[int]:
+    """The number of boxes in each direction. There must be no more in all than there are rows."""
+    return [-(-extent // side) for extent, side in zip(space.extents, sides, strict=True)]
 
-    Returns those two, or None if there are more boxes than rows.
-    """
-    counts = [-(-extent // side) for extent, side in zip(space.extents, sides, strict=True)]
-    if prod(counts) > len(space.coordinates[0]):
-        return None
-    box = space.coordinates[0] // sides[0]
+
+def boxes_of(space: Space, sides: tuple[int, int, int]) -> HostArray:
+    """Each row's box, as a flat index."""
+    box, counts = space.coordinates[0] // sides[0], box_counts(space, sides)
     for axis in 1, 2:
         box *= counts[axis]
         box += space.coordinates[axis] // sides[axis]
-    return box, counts
+    return box

@@ -71,12 +71,6 @@ def starts_of(counts: Array, dtype: DTypeLike = np.int64) -> Array:
     return starts
 
 
-def starts_among(groups: Array, count: int) -> Array:
-    """What ``starts_of`` gives for so many groups, from the group of each item in rising order."""
-    xp = array_module(groups)
-    return xp.searchsorted(groups, xp.arange(count + 1, dtype=groups.dtype))
-
-
 def groups_of(starts: Array, size: int) -> Array:
     """The group of each of ``size`` items, as int32, from what ``starts_of`` gives."""
     if not on_device(starts):

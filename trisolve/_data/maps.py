@@ -146,3 +146,19 @@ def map_to_positions(
     offsets = order if offsets is None else offsets[order]
     (firsts,), targets = selected(is_new, offsets), is_new.cumsum(dtype=order.dtype) - 1
     return _collected(offsets, targets, len(firsts), rows, columns), (rows[firsts], columns[firsts])
+
+
+def sorted_positions(rows: Array, columns: Array, n: int) -> tuple[Array, Array, EntryMap | None]:
+    """The indptr and indices of some entries' distinct positions, and the map to those."""
+    xp, same_row, entries = array_module(rows), rows[1:] == rows[:-1], None
+    if not ((rows[1:] > rows[:-1]) | (same_row & (columns[1:] > columns[:-1]))).all():
+        entries, (rows, columns) = map_to_positions(None, rows, columns)
+    return xp.searchsorted(rows, xp.arange(n + 1, dtype=rows.dtype)), columns, entries
+
+
+def map_to_sums(groups: Array, count: int) -> EntryMap:
+    """The map that adds up values by their groups, from 0 to ``count`` - 1, each in its order."""
+    xp, dtype = array_module(groups), index_dtype(max(len(groups), count - FIRST_SUM))
+    sizes, members = counts_of(groups, count), stable_order(groups).astype(dtype, copy=False)
+    sources = xp.where(sizes > 0, FIRST_SUM - xp.arange(count, dtype=dtype), ZERO)
+    return EntryMap(sources, starts_of(sizes, dtype), members)

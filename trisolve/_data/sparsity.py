@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from .._types import Array, HostArray
 from ..kernels.cpu.triangles import transpose
 from .arrays import array_module, like, on_device, to_host
-from .indexing import groups_of, index_dtype, inverted, stable_order, starts_among
+from .indexing import groups_of, index_dtype, inverted
 
 
 def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
@@ -19,9 +19,24 @@ def entry_at(matrix: sp.csr_array, offset: int) -> tuple[int, int]:
 
 
 def rows_of(matrix: sp.csr_array) -> Array:
-    """The row of each entry of CSR. Never write to them."""
-    rows = getattr(matrix, "rows", None)
-    return groups_of(matrix.indptr, len(matrix.indices)) if rows is None else rows
+    """The row of each entry of CSR."""
+    return groups_of(matrix.indptr, len(matrix.indices))
+
+
+class Census(NamedTuple):
+    """How many entries a matrix has on each side of its diagonal, and how many are not zero."""
+
+    below: int
+    on_diagonal: int
+    above: int
+    nonzero_below: int
+    nonzero_on_diagonal: int
+    nonzero_above: int
+
+    def read(self, reads_lower: bool | None) -> int:
+        """The entries of one triangle, or for None of both."""
+        below, above = self.below * (reads_lower is not False), self.above * (not reads_lower)
+        return below + self.on_diagonal + above
 
 
 class Permutation(NamedTuple):
@@ -38,19 +53,22 @@ class Permutation(NamedTuple):
     def inverse(self) -> "Permutation":
         return Permutation(self.rank, self.order)
 
+    def along(self, move: Callable[[Array], Array]) -> "Permutation":
+        """Moved if it lies on a GPU. One on the host stays there."""
+        return Permutation(*map(move, self)) if on_device(self.order) else self
+
 
 @dataclass(frozen=True, eq=False)
 class Sparsity:
     """Sorted CSR in which each row holds its diagonal: last if ``lower``, else first.
 
-    Its two arrays lie on the host or on a GPU, and a permutation always on the host.
+    Its two arrays lie on the host or on a GPU. A permutation lies with them or on the host.
     """
 
     indptr: Array  # int64
     indices: Array  # int32
     lower: bool
     permutation: Permutation | None = None  # With one, the triangle is A[order][:, order].
-    rows: Array | None = None  # Of each entry, if they came for free. No copy has them.
 
     @classmethod
     def of(cls, matrix: sp.csr_array, lower: bool, copy: bool) -> "Sparsity":
@@ -60,12 +78,15 @@ class Sparsity:
 
     def in_order(self, permutation: Permutation | None) -> "Sparsity":
         """The same triangle, as that of a permuted A."""
-        return Sparsity(self.indptr, self.indices, self.lower, permutation, self.rows)
+        return Sparsity(self.indptr, self.indices, self.lower, permutation)
 
     def moved(self, move: Callable[[Array], Array]) -> "Sparsity":
         indptr, indices = move(self.indptr), move(self.indices)
-        moved = Sparsity(indptr, indices, self.lower, self.permutation)
-        return self if indices is self.indices else moved
+        if indptr is self.indptr and indices is self.indices:
+            return self
+        return Sparsity(
+            indptr, indices, self.lower, self.permutation and self.permutation.along(move)
+        )
 
     def on_host(self) -> "Sparsity":
         return self.moved(to_host)
@@ -108,7 +129,7 @@ class Sparsity:
         """The row and column in A."""
         row, column = entry_at(self, offset)
         if self.permutation:
-            row, column = self.permutation.order[[row, column]].tolist()
+            row, column = (int(self.permutation.order[own]) for own in (row, column))
         return row, column
 
     def to_scipy(self, data: Array, copy: bool = False) -> sp.csr_array:
@@ -116,14 +137,12 @@ class Sparsity:
         return sp.csr_array(tuple(map(to_host, arrays)), shape=(self.n,) * 2, copy=copy)
 
     def transposed(self) -> tuple["Sparsity", Array]:
-        """The transpose, and for each of its entries the offset here."""
-        if on_device(self.indices):
-            rows = self.indices.take(offsets := stable_order(self.indices))
-            arrays = starts_among(rows, self.n), rows_of(self).take(offsets)
-            flipped = Sparsity(*arrays, not self.lower, rows=rows)
-        else:  # SciPy's conversion prefetches nothing, and takes up to twice as long.
-            arrays = np.zeros_like(self.indptr), np.empty_like(self.indices)
-            flipped = Sparsity(*arrays, not self.lower)
-            offsets = np.empty(self.nnz, self.offset_dtype)
-            transpose(self.indptr, self.indices, flipped.indptr, flipped.indices, offsets)
-        return flipped.in_order(self.permutation), offsets
+        """The transpose of one on the host, and for each of its entries the offset here.
+
+        SciPy's conversion prefetches nothing, and takes up to twice as long.
+        """
+        arrays = np.zeros_like(self.indptr), np.empty_like(self.indices)
+        transpose(
+            self.indptr, self.indices, *arrays, offsets := np.empty(self.nnz, self.offset_dtype)
+        )
+        return Sparsity(*arrays, not self.lower, self.permutation), offsets

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from .._data.arrays import array_module, like, on_device, to_host
+from .._data.arrays import array_module, on_device
 from .._data.formats import limits
 from .._data.indexing import largest_of, taken
 from .._data.sparsity import rows_of
@@ -25,7 +25,7 @@ _MOST_SWEEPS = 40
 _DAMPING = 0.35  # With 0.5, two rows that face each other would only swap their scales.
 _MOMENTUM = 0.7  # It lets a few sweeps reach far.
 _RANGE = 2.0**-511, 2.0**511  # The product of two scales stays finite.
-_NOT_MUCH_LARGER = 2.0
+NOT_MUCH_LARGER = 2.0
 _DRIFT = 32.0  # How far new values may stray from the first ones before they get their own scales.
 _DOMINANT = 2.2  # The 1-norm of a row whose diagonal, 1, nearly outweighs the rest.
 _ROUGHLY_BALANCED = 8.0  # Enough for an estimate of an order of magnitude.
@@ -48,16 +48,16 @@ def norms(source: Source, r: Array, c: Array, adds: bool = False) -> Array:
     return xp.stack([largest_of(sizes, keys, len(r)) for keys in (rows, source.indices)])
 
 
-def _reciprocal(sizes: Array) -> Array:
+def _reciprocal(sizes: HostArray) -> HostArray:
     """Zero for a zero, so that it takes no part."""
-    return (sizes > 0) / array_module(sizes).clip(sizes, *_RANGE)
+    return (sizes > 0) / np.clip(sizes, *_RANGE)
 
 
-def _by_diagonal(sizes: Array) -> tuple[Array, Array]:
+def _by_diagonal(sizes: HostArray) -> Sides:
     """The scales from which balancing starts. The two sides share A's overall size."""
-    xp, present, largest = array_module(sizes), sizes > 0, sizes.max()
-    ends = xp.stack([largest, xp.where(present, sizes, largest).min()])
-    middle = xp.where(ends > 0, ends**0.25, 1.0).prod()
+    present, largest = sizes > 0, sizes.max()
+    ends = np.array([largest, np.where(present, sizes, largest).min()])
+    middle = np.where(ends > 0, ends**0.25, 1.0).prod()
     return present / middle, _reciprocal(sizes / middle)
 
 
@@ -89,16 +89,13 @@ def _sound_sizes(source: Source, pivots: HostArray) -> HostArray:
     return sizes
 
 
-def units_of(source: Source, pivots: Array) -> Array:
-    """The scales c, where A lies, with pivots in double precision standing for its diagonal."""
+def units_of(source: Source, pivots: HostArray) -> HostArray:
+    """The scales c, on the host, with pivots in double precision standing for A's diagonal."""
     r, c = _by_diagonal(sizes := abs(pivots))
-    if on_device(c) and float(norms(source, r, c).max()) <= _NOT_MUCH_LARGER:
-        return c
-    source, sides = source.moved(to_host), (to_host(r), to_host(c))
-    balanced, sizes = _balanced(source, *sides, _ROUGHLY_BALANCED)[1], to_host(sizes)
-    if balanced is not sides[1] and ((sound := _sound_sizes(source, sizes)) != sizes).any():
-        balanced = _balanced(source, *_by_diagonal(sound), _ROUGHLY_BALANCED)[1]
-    return like(c, balanced)
+    balanced = _balanced(source, r, c, _ROUGHLY_BALANCED)[1]
+    if balanced is not c and ((sound := _sound_sizes(source, sizes)) != sizes).any():
+        return _balanced(source, *_by_diagonal(sound), _ROUGHLY_BALANCED)[1]
+    return balanced
 
 
 def is_equilibrated(scaled: Source) -> bool:
@@ -125,12 +122,12 @@ def equilibrate(source: Source, diagonal: HostArray, matching: Matching | None) 
     are used only where they are needed.
     """
     r, c = _by_diagonal(diagonal)
-    is_bounded = matching and norms(source, r, c).max() <= _NOT_MUCH_LARGER
+    is_bounded = matching and norms(source, r, c).max() <= NOT_MUCH_LARGER
     if matching and not is_bounded and (duals := _from_duals(matching, source)):
         (r, c), is_bounded = duals, True
     start, (r, c) = c, _balanced(source, r, c, _DOMINANT)
-    if is_bounded and c is not start and (top := norms(source, r, c).max()) > _NOT_MUCH_LARGER:
-        back = (start / c) ** (1 - 1 / math.log(top, _NOT_MUCH_LARGER))  # Go only part of the way.
+    if is_bounded and c is not start and (top := norms(source, r, c).max()) > NOT_MUCH_LARGER:
+        back = (start / c) ** (1 - 1 / math.log(top, NOT_MUCH_LARGER))  # Go only part of the way.
         r, c = r / back, c * back
     ones: HostArray = np.ones(len(r))
     for rows in r, ones:  # A column with no diagonal goes by the rows that have one, if it can.

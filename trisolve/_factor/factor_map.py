@@ -8,13 +8,14 @@ import numpy as np
 
 from .._backends.base import Backend, Plan, Transposed
 from .._backends.cpu.threads import together
+from .._backends.cuda.positions import locate
 from .._data.arrays import array_module, like, moved, on_device
 from .._data.indexing import index_dtype, taken
-from .._data.maps import located, looked_up
+from .._data.maps import EntryMap, located, map_to_sums
 from .._data.options import Options
 from .._data.sparsity import Sparsity, rows_of
 from .._solve.reading import Source
-from .._types import Array
+from .._types import Array, HostArray
 from ..kernels.cpu import symbolic
 from .frame import Frame
 from .recipe import Recipe
@@ -22,20 +23,41 @@ from .symbolic import Structure, graph_of
 from .validation import ignored
 
 
-def _sources(source: Source, parts: list[Sparsity], frame: Frame) -> list[Array]:
-    """For each entry of each part of the permuted A, its offset in A or ``ZERO``."""
-    if on_device(source.indices):
-        rows = columns = frame.orders and like(source.indices, frame.orders[0].order)
-        if frame.orders and frame.orders[1] is not frame.orders[0]:
-            columns = like(source.indices, frame.orders[1].order)
-        places = ((looked_up(rows, rows_of(p)), looked_up(columns, p.indices)) for p in parts)
-        return located(source, *places)
+def _host_sources(
+    source: Source, structure: Structure, upper: Sparsity, flip: HostArray | None, counts: bool
+) -> tuple[HostArray, HostArray, int | None]:
+    """What the GPU's ``locate`` gives."""
+    recipe, lower, _, frame, is_fill, _ = structure
     dtype = index_dtype(len(source.indices))
-    found = [np.empty(part.nnz, dtype) for part in parts]
-    each = ((part.indptr, part.indices, to) for part, to in zip(parts, found, strict=True))
-    graph, scratch = graph_of(source, frame), np.zeros(parts[0].n, dtype)
-    symbolic.find_sources(graph, bool(frame.orders), *each, scratch)
-    return found
+    below, above = found = [np.empty(part.nnz, dtype) for part in (lower, upper)]
+    each = ((part.indptr, part.indices, to) for part, to in zip((lower, upper), found, strict=True))
+    symbolic.find_sources(
+        graph_of(source, frame), bool(frame.orders), *each, np.zeros(lower.n, dtype)
+    )
+    masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
+    if recipe.reads_lower is not None:
+        unread = np.append(ignored(source, recipe.reads_lower), False)  # The last is for ZERO.
+        masks = tuple(
+            unread[own] | mask for own, mask in zip(found, masks or (False, False), strict=True)
+        )
+    for sources, mask in zip(found, masks, strict=False):
+        sources |= -mask.view(np.int8)  # ZERO has every bit set.
+    hits = None
+    if counts:  # Both triangles have the diagonal.
+        diagonal = taken(above, upper.indptr[:-1])
+        hits = sum(int(np.count_nonzero(own >= 0)) for own in found) - int((diagonal >= 0).sum())
+    return below if flip is None else taken(below, flip), above, hits
+
+
+def _sources(
+    source: Source, structure: Structure, upper: Sparsity, flip: Array | None, counts: bool
+) -> tuple[Array, Array, int | None]:
+    """The sources of L and U; and if it ``counts``, how many of A's entries are among them."""
+    if not on_device(source.indices):
+        return _host_sources(source, structure, upper, flip, counts)
+    recipe, lower, _, frame, is_fill, _ = structure
+    orders = frame.orders and [like(source.indices, own.order) for own in frame.orders]
+    return locate(source, (lower, upper), flip, is_fill, orders, recipe.reads_lower, counts)
 
 
 def _is_known(source: Source, structure: Structure) -> Array:
@@ -51,27 +73,17 @@ def _is_known(source: Source, structure: Structure) -> Array:
 
 
 def _without_place(
-    source: Source, structure: Structure, upper: Sparsity, below: Array, above: Array
+    source: Source, structure: Structure, below: Array, above: Array
 ) -> tuple[Array, Array, Array]:
-    """A map's ``outside``, ``unmatched`` and ``dropped``.
-
-    Sources in a triangle that is not read become ``ZERO``.
-    """
+    """A map's ``outside``, ``unmatched`` and ``dropped``."""
     xp, nnz, side = array_module(below), len(source.indices), structure.recipe.reads_lower
-    is_done = xp.zeros(nnz + 1, bool)  # By entry of A. The last is for ZERO.
-    none, left = xp.empty(0, np.int64), nnz
+    is_done, none = xp.zeros(nnz + 1, bool), xp.empty(0, np.int64)  # The last is for ZERO.
     if side is not None:
         is_done[:-1] = ignored(source, side)
-        left -= xp.count_nonzero(is_done)
-        for sources in below, above:
-            sources |= -is_done[sources].view(np.int8)
     if structure.pattern:  # An entry that the first matrix lacked is outside, even on fill.
         outside = xp.flatnonzero(~(is_done[:-1] | _is_known(source, structure)))
         is_done[below] = is_done[above] = is_done[outside] = True
         return outside, none, xp.flatnonzero(~is_done[:-1])
-    counts = [xp.count_nonzero(at >= 0) for at in (below, above, taken(above, upper.indptr[:-1]))]
-    if counts[0] + counts[1] - counts[2] == left:  # Both triangles have the diagonal.
-        return none, none, none
     is_done[below] = is_done[above] = True
     is_left = ~is_done[:-1]
     if structure.upper or side is not None:
@@ -80,21 +92,63 @@ def _without_place(
     return xp.flatnonzero(is_left & ~is_above), xp.flatnonzero(is_left & is_above), none
 
 
-def _offsets(source: Source, structure: Structure, upper: Sparsity, flip: Array | None) -> Any:
-    """A map's fields from ``sources`` to ``witness``."""
-    recipe, lower, _, frame, is_fill, _ = structure
-    below, above = _sources(source, [lower, upper], frame)
-    masks = is_fill if flip is None or not is_fill else (is_fill[0], taken(is_fill[0], flip))
-    for sources, mask in zip((below, above), masks, strict=False):
-        sources |= -mask.view(np.int8)  # ZERO has every bit set.
-    placeless = _without_place(source, structure, upper, below, above)
-    below = below if flip is None else taken(below, flip)
-    has_second = recipe.reads_lower is not None and lower.n > 0 and int(upper.indptr[1]) > 1
-    second = slice(1, 1 + has_second)  # That entry of U's first row.
-    return (below, above), *placeless, array_module(below).maximum(below[second], above[second])
+def _entries_read(source: Source, side: bool | None) -> int:
+    if source.census:
+        return source.census.read(side)
+    return len(source.indices) - (side is not None and int(ignored(source, side).sum()))
 
 
-def scales_by_entry(source: Source, frame: Frame) -> Array | None:
+def _offsets(
+    source: Source, structure: Structure, upper: Sparsity, flip: Array | None, is_first: bool
+) -> Any:
+    """A map's fields from ``sources`` to ``witness``.
+
+    A structure has a place for all that it read of its first matrix. But a Hermitian one may have
+    read only half.
+    """
+    xp, side = array_module(source.indices), structure.recipe.reads_lower
+    fits = is_first and not structure.pattern and bool(structure.upper or side is not None)
+    below, above, hits = _sources(source, structure, upper, flip, not (fits or structure.pattern))
+    placeless = (none := xp.empty(0, np.int64), none, none)
+    if not (fits or (hits is not None and hits == _entries_read(source, side))):
+        placeless = _without_place(source, structure, below, above)
+    has_second = side is not None and upper.n > 0 and int(upper.indptr[1]) > 1
+    witness = xp.maximum(below[1:2], above[1:2]) if has_second else none  # In U's first row.
+    return (below, above), *placeless, witness
+
+
+def _unscaled_ones(source: Source, frame: Frame) -> Array | None:
+    """The vector that stands for A's ones among the factors' unknowns; None for ones."""
+    return like(source.indices, 1 / frame.scales_in_order(1)) if frame.scales else None
+
+
+class Modification(NamedTuple):
+    """How to keep A's row sums, whatever its columns have been scaled by.
+
+    That takes a v for which L U v is to be A v, and v times the entries that ``drop`` gave no
+    place. Each of those is a term, and so is its conjugate if it stands for its mirror too.
+    """
+
+    v: Array | None  # None for ones.
+    columns: Array | None = None  # By term: where it reads v.
+    sums: EntryMap | None = None  # From the terms to their rows.
+
+    @classmethod
+    def of(cls, source: Source, structure: Structure, dropped: Array) -> "Modification":
+        frame, here = structure.frame, partial(like, source.indices)
+        v = _unscaled_ones(source, frame)
+        if not dropped.size:
+            return cls(v)
+        rows, columns = rows_of(source)[dropped], source.indices[dropped]
+        if frame.orders:
+            rows, columns = here(frame.orders[0].rank)[rows], here(frame.orders[1].rank)[columns]
+        if structure.recipe.reads_lower is not None:
+            joined = array_module(rows).concatenate
+            rows, columns = joined([rows, columns]), joined([columns, rows])
+        return cls(v, columns, map_to_sums(rows, structure.lower.n))
+
+
+def _scales_by_entry(source: Source, frame: Frame) -> Array | None:
     """What each of A's entries is multiplied by, where they lie."""
     if frame.scales is None:
         return None
@@ -126,33 +180,59 @@ class FactorMap(NamedTuple):
     unmatched: Array  # Those of a Hermitian A above the diagonal that have none below.
     dropped: Array  # Those that ``drop`` gave no place, and that may be nonzero all the same.
     witness: Array  # One off the diagonal that is read, if any: a nonzero spares ``refuse_unread``.
-    scales: Array | None  # From ``scales_by_entry``.
-    schedule: Any = None
+    scales: Array | None  # What the frame multiplies each of A's entries by.
+    modification: Modification | None
+    schedule: Any
     # For L and for U, ``Plan.slots``; if the plans take the values just as a kernel writes them.
-    packing: tuple[Array, ...] = ()
+    packing: tuple[Array, ...]
 
     @classmethod
     def of(
-        cls, source: Source, structure: Structure, backend: Backend, solves: Solves
+        cls, source: Source, structure: Structure, backend: Backend, solves: Solves, is_first: bool
     ) -> "FactorMap":
-        """For an A on this back end, of which only the positions and the dtype count."""
+        """For an A on this back end, of which only the positions and the dtype count.
+
+        ``is_first`` says that the structure was made from this very matrix.
+        """
         structure, plans = structure.moved(backend.fetched), solves.plans
         recipe, lower, upper, frame, *_ = structure
         upper, flip = (upper, None) if upper else moved(solves.transposed(), backend.fetched)
-        steps: list[Callable[[], Any]] = [partial(_offsets, source, structure, upper, flip)]
-        steps.append(partial(backend.schedule, lower, upper, flip, solves.transposed, plans[0]))
+        steps: list[Callable[[], Any]] = [
+            partial(_offsets, source, structure, upper, flip, is_first)
+        ]
+        steps.append(
+            partial(
+                backend.schedule,
+                lower,
+                upper,
+                flip,
+                solves.transposed,
+                plans[0],
+                bool(recipe.modified),
+            )
+        )
         if recipe.is_plain_elimination and solves.options.keeps(source.data.dtype):
             steps += [partial(plans[0].slots, lower), partial(plans[1].slots, upper)]
         offsets, *planned = together(steps, solves.threads)
         schedule, *packing = moved(tuple(planned), backend.fetched)
-        found = recipe, frame, backend, lower, upper, flip, *offsets, scales_by_entry(source, frame)
-        return cls._make([*found, schedule, tuple(packing)])
+        found = (
+            recipe,
+            frame,
+            backend,
+            lower,
+            upper,
+            flip,
+            *offsets,
+            _scales_by_entry(source, frame),
+        )
+        modification = Modification.of(source, structure, offsets[3]) if recipe.modified else None
+        return cls._make([*found, modification, schedule, tuple(packing)])
 
     @property
     def triangles(self) -> tuple[Sparsity, Sparsity]:
         return self.lower, self.upper
 
-    def moved(self, move: Callable[[Array], Array]) -> "FactorMap":
-        """With its own arrays moved, but not the structure's."""
-        own = self._fields.index("flip" if self.flip is None else "upper")
-        return FactorMap._make([*self[:own], *moved(self[own:], move)])
+    def rescaled(self, source: Source, frame: Frame) -> "FactorMap":
+        """For a frame that has other scales."""
+        own = self.modification and self.modification._replace(v=_unscaled_ones(source, frame))
+        return self._replace(frame=frame, scales=_scales_by_entry(source, frame), modification=own)

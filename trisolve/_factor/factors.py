@@ -46,8 +46,10 @@ class Factors(NamedTuple, Generic[Held]):
 
 def pivots_of(sparsity: Sparsity, data: Array, slots: Array | None = None) -> Array:
     """The diagonal of a factor whose entries lie at these slots, or else in their own order."""
-    offsets = like(data, sparsity.diagonal_sources)
-    offsets = offsets if slots is None else taken(slots, offsets)
+    if slots is None:
+        offsets = like(data, sparsity.diagonal_sources)
+    else:
+        offsets = taken(slots, sparsity.diagonal_offsets)
     return ops_for(data).gather(data, EntryMap(offsets), data.dtype)
 
 

@@ -1,12 +1,14 @@
 """The permutations and the scaling that lie between A and the matrix that is factorised."""
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 
+from .._data.arrays import on_device
 from .._data.sparsity import Permutation, rows_of
-from .._types import HostArray
+from .._types import Array, HostArray
 
 Sides: TypeAlias = tuple[HostArray, HostArray]  # An array for A's rows, and one for its columns.
 
@@ -14,7 +16,8 @@ Sides: TypeAlias = tuple[HostArray, HostArray]  # An array for A's rows, and one
 class Frame(NamedTuple):
     """The factors are those of (diag(r) A diag(c))[rows][:, columns], for ``scales`` (r, c).
 
-    All of it lies on the host. Two sides that are equal are one object.
+    Two sides that are equal are one object. All of it lies on the host, but for an order alone,
+    which a GPU may hold with the factors' positions.
     """
 
     orders: tuple[Permutation, Permutation] | None = None  # Their ranks are perm_r and perm_c.
@@ -30,6 +33,12 @@ class Frame(NamedTuple):
         rows, columns = orders if isinstance(orders, tuple) else (orders, orders)
         first, same = Permutation.of(rows), np.array_equal(rows, columns)
         return cls((first, first if same else Permutation.of(columns)), scales)
+
+    def moved(self, move: Callable[[Array], Array]) -> "Frame":
+        """With an order that lies on a GPU moved."""
+        if not (self.orders and on_device(self.orders[0].order)):
+            return self
+        return Frame((order := self.orders[0].along(move), order))
 
     @property
     def is_symmetric(self) -> bool:

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .._backends.base import Answer, Part, Task
 from .._data.arrays import array_module, like, on_device, to_host
 from .._data.formats import FLOAT64, promote
@@ -79,11 +77,10 @@ def _eliminate(
     unseen = _doubt_unseen(source, factor_map, tolerance if has_both else None)
     lower, upper = _parts(factor_map, values.dtype)
     task = Task(values, lower, upper, factor_map.flip, factor_map.schedule)._replace(
-        answers=(*(checks or ()), unseen),
         has_both=has_both,
         tolerance=tolerance,
         floors=_floors(source, factor_map) if recipe.drop and not is_cholesky else None,
-        modification=_modification(source, values, factor_map, ones) if recipe.modified else None,
+        modification=_modification(values, factor_map, ones),
         precision=precision,
     )
     for attempt, shift in enumerate(recipe.shifts):
@@ -147,18 +144,17 @@ def _floors(source: Source, factor_map: FactorMap) -> tuple[Array, Array]:
 
 
 def _modification(
-    source: Source, values: HostArray, factor_map: FactorMap, v: HostArray | None
-) -> tuple[float, HostArray, HostArray]:
-    """A task's modification, to keep A's row sums, whatever its columns have been scaled by."""
-    recipe, frame, offsets = factor_map.recipe, factor_map.frame, factor_map.dropped
-    if v is None:
-        v = 1 / frame.scales_in_order(1) if frame.scales else np.ones(factor_map.lower.n)
-    sums = np.zeros(len(v), promote(values.dtype, FLOAT64))
-    if offsets.size:
-        rows, columns, values = rows_of(source)[offsets], source.indices[offsets], values[offsets]
-        if frame.orders:
-            rows, columns = frame.orders[0].rank[rows], frame.orders[1].rank[columns]
-        np.add.at(sums, rows, values * v[columns])
-        if recipe.reads_lower is not None:
-            np.add.at(sums, columns, values.conj() * v[rows])
-    return recipe.modified, v, sums
+    values: Array, factor_map: FactorMap, v: HostArray | None
+) -> tuple[float, Array | None, Array | None] | None:
+    """A task's modification. A ``v`` takes the place of the map's."""
+    if not factor_map.modification:
+        return None
+    (own, columns, sums), ops, lost = factor_map.modification, factor_map.backend, None
+    v, dtype = own if v is None else v, promote(values.dtype, FLOAT64)
+    if sums:
+        terms = ops.gather(values, EntryMap(factor_map.dropped), dtype)
+        if factor_map.recipe.reads_lower is not None:
+            terms = array_module(terms).concatenate([terms, terms.conj()])
+        terms = terms if v is None else ops.convert(terms, dtype, factors=taken(v, columns))
+        lost = ops.gather(terms, sums, dtype)
+    return factor_map.recipe.modified, v, lost

@@ -1,4 +1,4 @@
-"""The orders in which a matrix can be factorised. They are found on the host."""
+"""The orders in which a matrix can be factorised. This finds them on the host."""
 
 import numpy as np
 import scipy.sparse as sp

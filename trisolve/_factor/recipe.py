@@ -97,7 +97,7 @@ class Recipe(NamedTuple):
     @property
     def needs_host(self) -> bool:
         """Whether only the host can do the numeric step."""
-        return bool(self.modified) or self.precision is not None
+        return self.precision is not None
 
     @property
     def may_be_unstable(self) -> bool:

@@ -1,20 +1,21 @@
 """The symbolic step: an order, and the factors' positions with their fill.
 
-Finding an order or fill runs on the host. The rest runs where A lies.
+Finding fill, or any order but the multicolour one, runs on the host. The rest runs where A lies.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
 
 from .._backends.cpu.pauses import resumed
-from .._data.arrays import array_module, grown, like, on_device, packed
-from .._data.positions import cut_positions, sorted_positions
+from .._backends.cuda.paths import colours_of
+from .._backends.cuda.positions import cut, inspected, inverted, rearranged, sorted_rows
+from .._data.arrays import grown, like, on_device, packed
 from .._data.progress import announce
-from .._data.sparsity import Sparsity, rows_of
+from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import cut_triangle
 from .._solve.reading import Source
 from .._types import Array, HostArray
@@ -57,9 +58,11 @@ class Structure(NamedTuple):
         return [self.lower, self.upper] if self.upper else [self.lower]
 
     def moved(self, move: Callable[[Array], Array]) -> "Structure":
-        """The same in another memory. The frame and the pattern stay on the host."""
+        """The same in another memory. The pattern stays on the host, and so does a frame there."""
         upper, is_fill = self.upper and self.upper.moved(move), tuple(map(move, self.is_fill))
-        return self._replace(lower=self.lower.moved(move), upper=upper, is_fill=is_fill)
+        return self._replace(
+            lower=self.lower.moved(move), upper=upper, frame=self.frame.moved(move), is_fill=is_fill
+        )
 
 
 def graph_of(matrix: Source | sp.csr_array, frame: Frame) -> tuple[HostArray, ...]:
@@ -121,35 +124,41 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
     return (pattern := half.to_scipy(copy=False)) + pattern.T
 
 
-def _on_gpu(source: Source, recipe: Recipe, frame: Frame) -> Structure:
-    """The structure without fill."""
-    xp, rows, columns = array_module(source.indices), rows_of(source), source.indices
-    hermitian = recipe.is_hermitian
-    if frame.orders or recipe.reads_lower is False:
-        if hermitian:
-            read = xp.flatnonzero(
-                rows <= columns if recipe.reads_lower is False else rows >= columns
-            )
-            rows, columns = rows[read], columns[read]
-        if frame.orders:
-            rank = like(rows, frame.orders[0].rank)
-            rows, columns = rank[rows], rank[columns]
-        if hermitian:
-            rows, columns = xp.maximum(rows, columns), xp.minimum(rows, columns)
-        source = source._replace(**sorted_positions(rows, columns, len(source.indptr) - 1)[0])
-    upper = None if hermitian else cut_positions(source, False)[0]
-    return Structure(recipe, cut_positions(source, True)[0], upper, frame)
+def _coloured_on_gpu(source: Source, recipe: Recipe) -> Permutation:
+    """The multicolour order. A row's earlier neighbours must all lie below the diagonal."""
+    announce(len(source.indices), "finding the multicolor ordering")
+    below = [source.indptr, source.indices]
+    if not recipe.is_hermitian or recipe.reads_lower is False:
+        below = rearranged(source, None, False if recipe.is_hermitian else None, fold=True)
+    return Permutation(*sorted_rows(colours_of(*below), ranks=True)[:2])
+
+
+def _order_on_gpu(source: Source, recipe: Recipe, ordering: str | HostArray) -> Permutation:
+    if not isinstance(ordering, str):
+        return Permutation(order := like(source.indices, ordering), inverted(order))
+    if ordering == "multicolor":
+        return _coloured_on_gpu(source, recipe)
+    pattern = _mirrored(pattern_of(source), recipe) if recipe.is_hermitian else pattern_of(source)
+    found = cast(HostArray, order_of(ordering, pattern, recipe.is_hermitian))
+    return _order_on_gpu(source, recipe, found)
+
+
+def _on_gpu(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
+    """The structure without fill. Its order stays on the GPU too."""
+    order = None if ordering is None else _order_on_gpu(source, recipe, ordering)
+    hermitian, matrix = recipe.is_hermitian, cast(Any, source)
+    if order or recipe.reads_lower is False:
+        side = recipe.reads_lower is not False if hermitian else None
+        matrix = inspected(*rearranged(source, order and order.rank, side, fold=hermitian))
+    lower, *upper = cut(matrix, [True] if hermitian else [True, False], persistent=True)[0]
+    return Structure(recipe, lower, upper[0] if upper else None, Frame(order and (order, order)))
 
 
 def symbolic(source: Source, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
     """The structure that follows from A's positions alone, where A lies."""
     hermitian = recipe.is_hermitian
     if on_device(source.indices) and not recipe.fill:
-        if isinstance(ordering, str):
-            pattern = pattern_of(source)
-            pattern = _mirrored(pattern, recipe) if hermitian else pattern
-            ordering = order_of(ordering, pattern, hermitian)
-        return _on_gpu(source, recipe, Frame() if ordering is None else Frame.of(ordering))
+        return _on_gpu(source, recipe, ordering)
     pattern, plain = pattern_of(source), ordering is None and not recipe.fill
     if hermitian and not (plain and recipe.reads_lower is not False):
         pattern = _mirrored(pattern, recipe)

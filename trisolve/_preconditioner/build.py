@@ -33,7 +33,8 @@ def from_matrix(
     if recipe.reads_values:
         structure, factors = symbolic_by_values(source, recipe, ordering)
         return from_structure(structure, factors, source, options, backend, A)
-    return from_structure(symbolic(source, recipe, ordering), None, source, options, backend)
+    structure, source = symbolic(source, recipe, ordering), source._replace(sides=None)
+    return from_structure(structure, None, source, options, backend)
 
 
 def from_triangles(
@@ -76,8 +77,8 @@ def from_structure(
         pivots = partial(pivots_of, last, factors.parts[-1])
         return Update(updater, plans.load(factors), source, pivots)
     assert source
-    source = source.moved(factoriser.fetched)
-    factor_map = FactorMap.of(source, structure, factoriser, plans.solves)
+    source = source.fetched_by(factoriser)
+    factor_map = FactorMap.of(source, structure, factoriser, plans.solves, is_first=True)
     update = updater.factorise(source, source.times(factor_map.scales), factor_map)
     assert update
     return update

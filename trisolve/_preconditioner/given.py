@@ -53,7 +53,8 @@ def _read_factors(
 
 
 def _adjoint(lower: Triangle) -> Triangle:
-    (sparsity, sources), ops, data = lower.sparsity.transposed(), ops_for(lower.data), lower.data
+    ops, data = ops_for(lower.data), lower.data
+    sparsity, sources = ops.transposed(lower.sparsity)
     data = ops.gather(data, EntryMap(sources), data.dtype)
     data = ops.convert(data, data.dtype, conjugate=data.dtype.kind == "c")
     return Triangle(sparsity, data, lower.dtype)

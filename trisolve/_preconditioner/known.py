@@ -25,10 +25,11 @@ class KnownListing(NamedTuple):
         """Validate a listing, and make its maps for the back end that factorises."""
         source = source_of(listing.matrix, structure.recipe, backend)
         pattern = source._replace(data=np.empty(0, source.data.dtype))
-        # The index arrays may be the user's.
-        pattern = pattern.moved(np.array) if backend.name == "cpu" else backend.kept(pattern)
-        factor_map = backend.kept(FactorMap.of(pattern, structure, backend, solves))
-        return cls(InputMap.of(listing, pattern), pattern, factor_map)
+        # The index arrays may be the user's. On a GPU, ``kept`` copies them.
+        pattern = pattern.moved(np.array) if backend.name == "cpu" else pattern.fetched_by(backend)
+        factor_map = FactorMap.of(pattern, structure, backend, solves, is_first=False)
+        pattern, factor_map = backend.kept((pattern, factor_map))
+        return cls(InputMap.of(listing, pattern, is_same=source.is_as_listed), pattern, factor_map)
 
     def source(self, listing: Listing) -> Source:
         """A matrix with this listing as sorted CSR, where it will be factorised."""

@@ -6,15 +6,15 @@ from typing import Any
 import scipy.sparse as sp
 from numpy.linalg import LinAlgError
 
+from .._backends.base import Record
 from .._backends.choose import backend_for, ops_for, set_up
-from .._data.arrays import on_device, to_host
+from .._data.arrays import moved, on_device, to_host
 from .._data.memory import arrays_in, device_bytes, host_bytes
 from .._data.options import Options
 from .._data.triangle import check_size
 from .._data.validation import as_matrix
 from .._factor.factors import Factors
 from .._factor.faults import FactorError
-from .._factor.symbolic import Structure
 from .._solve import pickling
 from .._solve.operator import Inverse, say_options_are_kept
 from .._solve.stages import Around, Stage, Substitute, around
@@ -22,7 +22,7 @@ from .._types import ArrayLike, HostArray, Matrix
 from .advice import explained
 from .build import from_lower, from_structure
 from .halves import Half
-from .stability import estimate, probe_of, refuse_unstable
+from .stability import estimate, refuse_unstable
 from .stored import dump, load
 from .update import Update
 
@@ -68,8 +68,7 @@ class Preconditioner(Inverse):
             stages = [*self._around[0], Substitute(lower), second, *self._around[1]]
             super().__init__(lower.dtype, stages, lower)
             if source and self._recipe.may_be_unstable and self._n:
-                new_probe = partial(probe_of, source, structure, pivots)
-                found, probe = estimate(self.solve, source, self._updater.probe, new_probe)
+                found, probe = estimate(self.solve, source, structure, pivots, self._updater.probe)
                 refuse_unstable(found, self.dtype, self._recipe)
                 if previous and probe is not self._updater.probe:
                     self._updater.probe = ops_for(probe).persistent(probe)
@@ -87,11 +86,11 @@ class Preconditioner(Inverse):
 
     @property
     def perm_r(self) -> HostArray | None:
-        return self._frame.orders[0].rank.copy() if self._frame.orders else None
+        return orders[0].rank.copy() if (orders := self._on_host(self._frame).orders) else None
 
     @property
     def perm_c(self) -> HostArray | None:
-        return self._frame.orders[1].rank.copy() if self._frame.orders else None
+        return orders[1].rank.copy() if (orders := self._on_host(self._frame).orders) else None
 
     @property
     def shift(self) -> float | None:
@@ -140,8 +139,9 @@ class Preconditioner(Inverse):
         """
         cut, into, back = len(self._around[0]) + 1, list[Stage](), list[Stage]()
         if self._updater.plans.is_folded:  # They leave their vector in A's order, not in L's.
+            orders = self._on_host(self._frame).orders
             with self._backend.active():
-                into, back = around(self._backend, self._frame.orders)
+                into, back = around(self._backend, orders)
         first = Half(self, 0, [*self._stages[:cut], *into])
         if not self._factors.upper and self._frame.is_symmetric:
             return first, first.H
@@ -181,21 +181,21 @@ class Preconditioner(Inverse):
     def _update(self, A: Matrix) -> Update:
         check_size(self._updater.structure.lower, A.shape[0])
         if self._recipe.method == "ssor" and not self._updater.structure.upper:
-            structure, options = self._structure_on_host(), self._values.options
+            structure, options = self._on_host(self._updater.structure), self._values.options
             return set_up(self._backend, partial(from_lower, A, structure, options))
         with self._backend.active():
             return self._updater.update(A)
 
-    def _structure_on_host(self) -> Structure:
-        if not on_device((structure := self._updater.structure).lower.indices):
-            return structure
+    def _on_host(self, record: Record) -> Record:
+        if not any(map(on_device, arrays_in(record))):
+            return record
         with self._backend.active(), self._backend.setup_stream():
-            return structure.moved(to_host)
+            return moved(record, to_host)
 
     def __getstate__(self) -> dict[str, Any]:
         factors = self._factors.each(lambda values: values.triangle)
         options = pickling.dump_options(self._values)
-        return dump(self._structure_on_host(), factors) | {"options": options}
+        return dump(self._on_host(self._updater.structure), factors) | {"options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from .._backends.base import Backend
+from .._backends.base import Answer, Backend
 from .._backends.cpu.threads import together
 from .._data.options import Options
 from .._data.progress import announce
@@ -32,20 +32,25 @@ class Plans:
         self._maps: list[Maps | None] = [None, None]
         announce(lower.sparsity.nnz, "planning the factors for %s", backend.name)
 
-        def tile_upper() -> tuple[Sparsity, bool, Any]:
-            """U; whether it mirrors L; and if not, its own tiling."""
+        def tile_upper() -> tuple[Sparsity, Answer, Any]:
+            """U; whether it mirrors L; and its own tiling, if that is known to be needed."""
             own = upper[0].sparsity if upper else lower.transposed(hold=True)[0]
             is_mirror = not upper or upper[0].is_transpose_of(lower.sparsity)
-            return own, is_mirror, None if is_mirror else backend.tile(own, 1)
+            return own, is_mirror, backend.tile(own, 1) if is_mirror is False else None
 
-        steps: list[Any] = [partial(backend.tile, lower.sparsity, 1), tile_upper]
-        tiling, (triangle, is_mirror, own) = together(steps, threads)
+        # A GPU's answer comes along with one that L's tiling waits for.
+        steps: list[Any] = [tile_upper, partial(backend.tile, lower.sparsity, 1)]
+        (triangle, is_mirror, own), tiling = together(steps, threads)
+        if not is_mirror and is_mirror is not False:
+            own = backend.tile(triangle, 1)
         tiled = (lower.sparsity, tiling), (triangle, tiling if is_mirror else own)
         first, second = together([partial(backend.plan, *each) for each in tiled], threads)
         lower.adopt(first, second if is_mirror else None)
         if upper:
             upper[0].adopt(second, first if is_mirror else None)
-        self.solves = Solves((first, second), self._analyses[-1].transposed, options, threads)
+        known = lower.sparsity if upper and is_mirror else None
+        transposed = partial(self._analyses[-1].transposed, known=known)
+        self.solves = Solves((first, second), transposed, options, threads)
 
     def load(self, factors: Factors[Array], is_packed: bool = False) -> Factors[Values]:
         """The factors in their plans, L^H's included, so that no application waits for anything.

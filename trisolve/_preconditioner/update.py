@@ -9,7 +9,7 @@ from .._backends.base import Answer, Backend
 from .._backends.choose import backend_at, where_room
 from .._data.arrays import to_host
 from .._factor.equilibration import is_equilibrated
-from .._factor.factor_map import FactorMap, scales_by_entry
+from .._factor.factor_map import FactorMap
 from .._factor.factors import Factors, pivots_of
 from .._factor.numeric import factorise
 from .._factor.prepared import scaled_anew
@@ -89,9 +89,11 @@ class Updater:
             if not is_known:
                 return None
             frame = scaled_anew(source.moved(to_host), self.structure)
-            scales = self.factoriser.persistent(scales_by_entry(source, frame))
-            factor_map = factor_map._replace(frame=frame, scales=scales)
-            structure, scaled = self.structure._replace(frame=frame), source.times(scales)
+            factor_map = self.factoriser.kept(factor_map.rescaled(source, frame))
+            structure, scaled = (
+                self.structure._replace(frame=frame),
+                source.times(factor_map.scales),
+            )
             known = known._replace(factor_map=factor_map)
             updater = Updater(structure, self.plans, self.factoriser, known)
         return updater.factorise(source, scaled, factor_map, is_known)

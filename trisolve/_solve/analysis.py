@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 
-from .._backends.base import ArrayOps, Backend, Plan
-from .._backends.choose import where_room
+from .._backends.base import Answer, ArrayOps, Backend, Plan
+from .._backends.choose import ops_for, where_room
 from .._backends.cpu.ops import HOST, HostOps
 from .._data.arrays import moved, on_device
 from .._data.maps import EntryMap, composed, looked_up
@@ -82,20 +82,27 @@ class Analysis:
         self.diagonal = Target("diagonal", lambda: sparsity.by_rows_of_a(sparsity.diagonal_sources))
         self.held: tuple[Sparsity, Array] | None = None  # A transpose that several steps share.
 
-    def transposed(self, hold: bool = False) -> tuple[Sparsity, Array]:
-        """``Sparsity.transposed``. It is large, so whoever has it held clears ``held`` again."""
-        found = self.held or where_room(Sparsity.transposed, self.sparsity)
-        self.held = found if hold else self.held
-        return found
+    def transposed(
+        self, hold: bool = False, known: Sparsity | None = None
+    ) -> tuple[Sparsity, Array]:
+        """``Sparsity.transposed``. It is large, so whoever has it held clears ``held`` again.
 
-    def is_transpose_of(self, other: Sparsity) -> bool:
+        Positions that are ``known`` to be the transpose's are shared.
+        """
+        found = self.held or where_room(
+            lambda own: ops_for(own.indices).transposed(own), self.sparsity
+        )
+        self.held = found if hold else self.held
+        return (known, found[1]) if known else found
+
+    def is_transpose_of(self, other: Sparsity) -> Answer:
         """For one in the same memory. A GPU holds the transpose, which its factorisation needs."""
         if (own := self.sparsity).nnz != other.nnz:
             return False
         if not on_device(own.indices):
             return mirrors(*own.csr[:2], *other.csr[:2], other.indptr.copy())
         own = self.transposed(hold=True)[0].moved(self.ops.fetched)
-        return bool(self.ops.equal([(own.indptr, other.indptr), (own.indices, other.indices)]))
+        return self.ops.equal([(own.indptr, other.indptr), (own.indices, other.indices)])
 
     def adopt(self, plan: Plan, transposed: Plan | None) -> None:
         """Take the plan for one vector from elsewhere, and perhaps that of the transpose."""
@@ -119,6 +126,8 @@ class Analysis:
                 with nullcontext() if waits else backend.setup_stream():
                     own = triangle()[0]
                     plan = where_room(lambda t: backend.plan(t, backend.tile(t, columns)), own)
+                    if on_device(own.indices):
+                        backend.synchronize()  # From here on, any stream may read the plan.
                 self._plans.setdefault(key, plan)
             return self._plans[key]
 

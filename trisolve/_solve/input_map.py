@@ -32,12 +32,12 @@ def _same_numbers(own: Array, given: Array) -> bool:
 
 
 def _kept(given: Array, same: Array | None) -> Array:
-    """A copy of a caller's index array, for which the host can use a pattern's that is the same."""
-    if on_device(given):
-        return ops_for(given).persistent(given)
-    if same is None or on_device(same):
-        return np.array(given)
-    return same.astype(given.dtype, copy=False)
+    """A copy of a caller's index array, for which a pattern's that is the same may do."""
+    if same is None or device_of(same) != device_of(given):
+        return ops_for(given).persistent(given) if on_device(given) else np.array(given)
+    if same.dtype == given.dtype or not on_device(given):
+        return same.astype(given.dtype, copy=False)
+    return ops_for(given).persistent(given)
 
 
 class Listing(NamedTuple):
@@ -82,17 +82,18 @@ class InputMap(Gatherer):
         pattern: Sparsity | csr_array,
         unit: bool = False,
         one_side: bool = False,
+        is_same: bool = False,
     ) -> "InputMap":
         """Validate a listing where the pattern lies, map it to that, and remember it.
 
         For a triangle, ``unit`` gives the diagonal ones, and ``one_side`` lets the other
-        triangle hold anything.
+        triangle hold anything. ``is_same`` says that the listing is known to be the pattern's own.
         """
         matrix, ops, entries, outside = listing.matrix, ops_for(pattern.indices), None, None
         own = [*zip((pattern.indptr, pattern.indices), listing.indices, strict=True)]
         is_plain = not (unit or getattr(pattern, "permutation", None)) and matrix.format == "csr"
         is_plain &= listing.data.shape == pattern.indices.shape
-        if not (is_plain := is_plain and all(starmap(_same_numbers, own))):
+        if not (is_plain := is_plain and (is_same or all(starmap(_same_numbers, own)))):
             rows, columns = positions(matrix, move=ops.fetched)
             entries, outside = map_onto(pattern, rows, columns, unit)
             if one_side:

@@ -117,7 +117,7 @@ def spsolve_triangular(
             with suppress(NeedsValidationError):
                 return solve(own, A.data, UNSCALED)
 
-        triangle = read_triangle(A, backend, lower, unit, check)
+        triangle = read_triangle(A, backend, lower, unit, check, persistent=False)
         rounded = round_triangle(triangle, options)
         if not b.size:
             return like(b, np.empty(b.shape, route.result))

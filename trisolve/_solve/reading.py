@@ -4,17 +4,18 @@ A GPU only notices that a triangle has a fault. The host then reads it too, and 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.sparse as sp
 
 from .._backends.base import Backend
 from .._backends.choose import ops_for
-from .._data.arrays import array_module, to_host
+from .._backends.cuda.positions import Positions, cut, inspected, transposed_csr
+from .._data.arrays import to_host
 from .._data.formats import FLOAT64, numeric, promote
-from .._data.maps import EntryMap
-from .._data.positions import cut_positions, sorted_positions
-from .._data.sparsity import rows_of
+from .._data.maps import EntryMap, sorted_positions
+from .._data.sparsity import Census
 from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
 from .._data.validation import (
     INDEX_ARRAYS,
@@ -26,7 +27,6 @@ from .._data.validation import (
 )
 from .._data.vectors import as_array
 from .._types import Array, DType, Matrix
-from ..kernels.cpu.gather import ONE
 
 
 class Source(NamedTuple):
@@ -36,12 +36,21 @@ class Source(NamedTuple):
     indices: Array
     indptr: Array
     dtype: DType
-    rows: Array | None = None  # As in a ``Sparsity``.
+    # The rest is for one that a GPU has read. The first two are as in ``Positions``.
+    census: Census | None = None
+    sides: Array | None = None
+    is_as_listed: bool = False  # Whether it was given as just these entries, in this order.
 
     def moved(self, move: Callable[[Array], Array]) -> "Source":
         data, indices, indptr = map(move, self[:3])
-        rows = self.rows if indices is self.indices else None
-        return Source(data, indices, indptr, self.dtype, rows)
+        return Source(data, indices, indptr, self.dtype, self.census)
+
+    def fetched_by(self, backend: Backend) -> "Source":
+        """In that memory. A GPU's kernels take the index dtypes that its own reading gives."""
+        if backend.name == "cpu" or self.census:
+            return self.moved(backend.fetched)
+        indices, indptr = np.asarray(self.indices, np.int32), np.asarray(self.indptr, np.int64)
+        return self._replace(indices=indices, indptr=indptr).moved(backend.fetched)
 
     def times(self, factors: Array | None) -> "Source":
         """With each value multiplied by its factor, if there are any, in the same dtype."""
@@ -63,53 +72,59 @@ def is_read_on_gpu(A: Matrix, backend: Backend) -> bool:
     return is_listed and backend.sets_up(A)
 
 
-def _on_gpu(A: Matrix, backend: Backend, name: str) -> Source | None:
+def _on_gpu(A: Any, backend: Backend, name: str, counts_nonzeros: bool) -> Source | None:
     """A on the back end's GPU, unless the host is to read it."""
     if not is_read_on_gpu(A, backend):
         return None
-    data = as_array(A.data, f"{name}.data")
-    rows, columns = positions(A, name, backend.fetched)
-    if not len(rows):
+    given, dtype = numeric(A.dtype, name), working_dtype(numeric(A.dtype, name))
+    data = backend.fetched(as_array(A.data, f"{name}.data"))
+    data = backend.packed(data, dtype) if data.ndim == 1 else data
+
+    def inspect(indptr: Array, indices: Array) -> Positions | None:
+        values = data if counts_nonzeros else None
+        return inspected(backend.fetched(indptr), backend.fetched(indices), values)
+
+    fits = A.format != "coo" and (len(A.indptr), data.shape) == (A.shape[0] + 1, A.indices.shape)
+    found = inspect(A.indptr, A.indices) if fits else None
+    is_as_listed = bool(found and A.format == "csr" and len(found.indices) == len(data))
+    if not (found and A.format == "csr"):
+        if found:
+            *arrays, offsets = transposed_csr(found)
+            entries: EntryMap | None = EntryMap(offsets)
+        else:  # A broken index is named here.
+            *arrays, entries = sorted_positions(*positions(A, name, backend.fetched), A.shape[0])
+        data = backend.gather(data, entries, dtype) if entries else data[: len(arrays[1])]
+        found = inspect(*arrays)
+    assert found
+    if not (size := len(found.indices)):
         return None
-    data, dtype = backend.fetched(data)[: len(rows)], working_dtype(numeric(A.dtype, name))
-    found, entries = sorted_positions(rows, columns, A.shape[0])
-    data = backend.gather(data, entries, dtype) if entries else backend.packed(data, dtype)
-    return Source(data, dtype=numeric(A.dtype, name), **found)
+    return Source(data[:size], found.indices, found.indptr, given, *found[2:], is_as_listed)
 
 
 def read_matrix(A: Matrix, backend: Backend) -> Source:
     """A matrix from ``as_matrix``. Call it inside ``backend.active()``."""
-    if found := _on_gpu(A, backend, "A"):
+    if found := _on_gpu(A, backend, "A", counts_nonzeros=False):
         return found
     indptr, indices, data = arrays_of(canonical(A))
     return Source(data, indices, indptr, numeric(A.dtype, "A"))
 
 
-def _cut(matrix: Source, lower: bool | None, flags: tuple[bool, bool, bool]) -> Triangle | None:
+def _cut(
+    matrix: Source, lower: bool | None, flags: tuple[bool, bool, bool], persistent: bool
+) -> Triangle | None:
     """What ``triangle_of`` gives; None where that would raise, or search for an order."""
-    (unit, check, reorder), data, backend = flags, matrix.data, ops_for(matrix.data)
-    sides = {True: matrix.indices < rows_of(matrix), False: matrix.indices > rows_of(matrix)}
-    stored = {side: bool(mask.any()) for side, mask in sides.items()}
-    if reorder and all(stored.values()):
-        return None
-
-    def has_nonzero(side: bool) -> bool:
-        if not stored[side]:
-            return False
-        entries = EntryMap(array_module(data).flatnonzero(sides[side]))
-        return bool(backend.has_nonzero(backend.gather(data, entries, data.dtype)))
-
+    (unit, check, reorder), data, census = flags, matrix.data, matrix.census
+    assert census
     if lower is None:
-        lower = not stored[False] or (stored[True] and not has_nonzero(False))
-    if check and has_nonzero(not lower):
+        lower = not census.above or bool(census.below and not census.nonzero_above)
+    is_singular = not unit and census.nonzero_on_diagonal < len(matrix.indptr) - 1
+    has_other = check and (census.nonzero_above if lower else census.nonzero_below)
+    if is_singular or has_other or (reorder and census.below and census.above):
         return None
-    sparsity, find_sources = cut_positions(matrix, lower)
-    sources, diagonal = find_sources(), sparsity.diagonal_offsets
-    if unit:
-        sources[diagonal] = ONE
-    elif backend.has_zero(backend.gather(data, EntryMap(sources[diagonal]), data.dtype)):
-        return None
-    return Triangle(sparsity, backend.gather(data, EntryMap(sources), data.dtype), matrix.dtype)
+    (sparsity,), sources = cut(matrix, [lower], persistent, unit)
+    return Triangle(
+        sparsity, ops_for(data).gather(data, EntryMap(sources), data.dtype), matrix.dtype
+    )
 
 
 def read_triangle(
@@ -120,8 +135,13 @@ def read_triangle(
     check: bool,
     name: str = "A",
     reorder: bool = False,
+    persistent: bool = True,
 ) -> Triangle:
-    """``triangle_of``, for this back end. Call it inside ``backend.active()``."""
+    """``triangle_of``, for this back end. Call it inside ``backend.active()``.
+
+    On a GPU, ``persistent`` positions need no copy to be kept.
+    """
     check_sides(lower, check, reorder)
-    triangle = (found := _on_gpu(A, backend, name)) and _cut(found, lower, (unit, check, reorder))
+    found = _on_gpu(A, backend, name, counts_nonzeros=True)
+    triangle = found and _cut(found, lower, (unit, check, reorder), persistent)
     return triangle or triangle_of(A, lower, unit, check, name, reorder)

@@ -25,6 +25,7 @@ import trisolve
 from trisolve._backends.cuda.planner import choose
 from trisolve._backends.cuda.planner.cost import FITTED, PROCESSORS, TIE
 from trisolve._backends.cuda.planner.encode import lay_out
+from trisolve._backends.cuda.planner.host import HOST_PASSES
 from trisolve._backends.cuda.planner.layout import (
     CHAIN,
     ENTRY,
@@ -85,7 +86,7 @@ def test_every_candidate_in_reverse_is_sound_and_holds_the_transpose(seed, monke
 def test_the_model_finds_a_plan_in_reverse_nearly_as_fast_as_a_new_one(pattern):
     chosen = plans.planner(patterns.triangle(pattern, 20_000))(1)
     transpose = chosen.graph.sparsity.transposed()[0]
-    new = choose.choose(transpose, 1)
+    new = choose.choose(transpose, 1, HOST_PASSES)
     own = choose.reversed_candidate(chosen, transpose) or new
     assert own.time + chosen.time <= choose.REVERSAL_SLACK * (new.time + chosen.time)
 
@@ -229,7 +230,7 @@ def test_in_a_huge_triangle_a_row_of_unknown_length_starts_a_tile(monkeypatch):
 def test_a_coloured_grid_gets_a_shallow_plan_and_no_tiling_is_tried(grid, columns, monkeypatch):
     A = cases.poisson(*grid)
     order = np.argsort(trisolve.ssor(A, ordering="multicolor").perm_c)
-    monkeypatch.delattr(choose, "sort_into_runs")
+    monkeypatch.delattr(type(HOST_PASSES), "runs")
     for triangle in sp.tril, sp.triu:
         candidate = plans.planner(cases.tidy(triangle(A[order][:, order])))(columns)
         assert candidate.tiling == "shallow"

@@ -24,6 +24,7 @@ import trisolve
 from trisolve._backends.cuda import backend
 from trisolve._backends.cuda.planner.choose import choose
 from trisolve._backends.cuda.planner.encode import lay_out
+from trisolve._backends.cuda.planner.host import HOST_PASSES
 from trisolve._backends.cuda.planner.layout import Arrays
 from trisolve._data.sparsity import Sparsity
 
@@ -42,7 +43,7 @@ def moved_by(emulated, call):
 def plan_of(solver, transpose, columns):
     analysis = solver._values.analysis
     with analysis.backend.active():
-        sparsity = analysis.sparsity.transposed()[0] if transpose else analysis.sparsity
+        sparsity = analysis.transposed()[0] if transpose else analysis.sparsity
         plan = analysis.backend.plan(sparsity, analysis.backend.tile(sparsity, columns))
     return Arrays(*(array.get() for array in plan._arrays)), plan.sources(sparsity).get()
 
@@ -52,7 +53,7 @@ def plan_of(solver, transpose, columns):
 def test_cupy_makes_the_plan_that_numpy_does_on_every_run(cuda, pattern, transpose, columns):
     A = patterns.triangle(pattern, 200_000 if cuda.kind == "gpu" else 1500)
     planned = Sparsity.of(cases.tidy(A.T if transpose else A), not transpose, copy=False)
-    chosen = choose(planned, columns)
+    chosen = choose(planned, columns, HOST_PASSES)
     (expected, sources), solver = lay_out(chosen.graph, chosen.cut), cuda.solver(A)
     for _ in range(2):
         arrays, own_sources = plan_of(solver, transpose, columns)

@@ -28,10 +28,11 @@ SPECS += [
 SPECS += [KernelSpec("planned", *PAIRS[0], c, *own) for c in GROUP_COLUMNS for own in VARIANTS]
 SPECS = [*dict.fromkeys(SPECS)]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
-SPECS += [KernelSpec("convert"), KernelSpec("values"), KernelSpec("paths"), KernelSpec("residual")]
+SPECS += map(KernelSpec, ("convert", "values", "paths", "residual", "probe"))
+SPECS += map(KernelSpec, ("positions", "tilings", "runs", "encode"))
 SPECS += [
-    KernelSpec("incomplete", np.dtype(own), np.dtype(wide))
-    for own, wide in ("dd", "fd", "DD", "FD")
+    KernelSpec("incomplete", np.dtype(own), np.dtype(wide), modified=modified)
+    for (own, wide), modified in product(("dd", "fd", "DD", "FD"), (False, True))
 ]
 
 # A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.

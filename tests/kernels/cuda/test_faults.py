@@ -13,7 +13,7 @@ from oracle import all_ones, assert_stable
 import trisolve
 from trisolve._backends.cuda import backend
 from trisolve._backends.cuda.backend import CudaBackend
-from trisolve._backends.cuda.paths import find_space
+from trisolve._backends.cuda.passes import DevicePasses
 from trisolve._data.sparsity import Sparsity
 
 pytestmark = pytest.mark.cuda_tools
@@ -184,7 +184,7 @@ def levels(device):
     A = (sp.coo_array((np.ones(len(rows)), (rows, columns)), (n, n)) + sp.eye_array(n)).tocsr()
     with (gpu := CudaBackend(0)).active():
         sparsity = Sparsity.of(A, True, False).moved(gpu.fetched)
-        found = [own.get() for own in find_space(gpu.gpu, sparsity, [1, 1]).coordinates]
+        found = [own.get() for own in DevicePasses(gpu.gpu).trace(sparsity, [1, 1])[0].coordinates]
     expected = np.r_[:40, [0] * 960, 40 : 40 + n - 1000]
     assert_array_equal(found, [expected] * 3)
 
@@ -223,18 +223,18 @@ SETUP_FAULTS = {
         ),
         "no barrier before the refill": (without("No warp is still at work"), levels),
         "only the level tested": (
-            (r"!is_nan_exact\(found\[axis\]\)", "!is_nan_exact(found[0])"),
+            (r"!is_nan_exact\(found\[word\]\)", "!is_nan_exact(found[0])"),
             levels,
         ),
         "a helped row loses what the warp saw": (
-            (r"max\(point.at\[axis\], largest\)", "point.at[axis]"),
+            (r"max\(at\[axis\], largest\)", "at[axis]"),
             levels,
         ),
     },
     "incomplete": {
         "work by blockIdx": (
             (
-                r"for \(;;\) \{(\s*const i64 wanted =) claim_for_warp\(.*?scratch\)\)",
+                r"for \(;;\) \{(\s*const i64 wanted =) claim_for_warp\(ticket\)",
                 r"for (i64 turn = blockIdx.x * WARPS + threadIdx.x / WARP;;"
                 r" turn += gridDim.x * WARPS) {\1 turn",
             ),

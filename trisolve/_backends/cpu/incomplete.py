@@ -49,8 +49,9 @@ def _eliminate(task: Task, results: tuple[HostArray, HostArray]) -> Verdict:
         result[part.slots[part.sparsity.nnz :]] = 0
     modification = None
     if task.modification:
-        share, v, dropped = task.modification
-        modification = share, v, -dropped, np.full(n, -1, np.int32)
+        share, v, lost = task.modification
+        sums = -(np.zeros(n, dtype) if lost is None else lost)
+        modification = share, np.ones(n) if v is None else v, sums, np.full(n, -1, np.int32)
     both = packed(task.values, dtype), *parts, results, work, modification, _digits(task.precision)
     if task.flip is None:
         row, why, _ = resumed(incomplete.lu, 0, *both, task.floors)

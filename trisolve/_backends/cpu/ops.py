@@ -10,6 +10,7 @@ import numpy as np
 from ..._data.arrays import array_module, moved, packed, to_host
 from ..._data.formats import WEIGHTLESS, carrier
 from ..._data.maps import EntryMap
+from ..._data.sparsity import Sparsity
 from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
 from ..base import Record
@@ -46,6 +47,7 @@ class HostOps:
     permute = staticmethod(permute)
     convert = staticmethod(convert)
     peaks = staticmethod(find_peaks)
+    transposed = staticmethod(Sparsity.transposed)
 
     def kept(self, record: Record) -> Record:
         return moved(record, to_host)

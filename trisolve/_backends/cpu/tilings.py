@@ -4,6 +4,7 @@ The choice depends on the sparsity alone, never on the machine or on ``threads``
 may add up a row in another order.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from ...kernels.cpu.tiles import (
     find_gaps,
     most_tiles,
 )
-from ..boxes import best_sides, cross_section, find_boxes, find_space, find_strides
+from ..boxes import best_sides, box_counts, boxes_of, cross_section, find_space, find_strides
 from .threads import stop_if_abandoned, threads_that_pay
 
 BOX_ROWS = 8192
@@ -74,12 +75,12 @@ def boxes(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells | None
         return None
     middle, points = cross_section(space)
     most_points, volume = (max(rows * points // len(middle), 1) for rows in (WIDE_LEVEL, BOX_ROWS))
-    if (found := find_boxes(space, best_sides(space, most_points, volume))) is None:
+    sides = best_sides(space, most_points, volume)
+    if (size := math.prod(counts := box_counts(space, sides))) > sparsity.n:
         return None
-    box, counts = found
     # A lone thread then goes along the lines of a grid, as the matrix does.
-    turn = np.arange(np.prod(counts), dtype=np.int32).reshape(counts[::-1]).T.ravel()
-    return _grouped(sparsity, turn[box])
+    turn = np.arange(size, dtype=np.int32).reshape(counts[::-1]).T.ravel()
+    return _grouped(sparsity, turn[boxes_of(space, sides)])
 
 
 def _bounds(keys: HostArray, firsts: HostArray) -> tuple[HostArray, HostArray]:

@@ -1,40 +1,71 @@
-"""What kernels find out for the host. Several answers can share one download, and so one wait."""
+"""What kernels find out for the host. All that a stream owes comes with one wait."""
 
-from collections.abc import Iterable
+import threading
 from typing import NamedTuple
+from weakref import ref
 
 import numpy as np
 
-from ..._data.arrays import array_module, to_host
-from .runtime import Gpu
+from ..._data.capture import refuse_capture, relaxed
+from ..._types import DeviceArray, HostArray
+from .runtime import gpu_of
 
-UNTOUCHED = 2**32 - 1
+
+class _Owed(threading.local):
+    """A thread's replies that have not been downloaded."""
+
+    def __init__(self) -> None:
+        self.replies: list[ref[Reply]] = []
 
 
-class Flags:
-    """Words that start as ``UNTOUCHED``, and that kernels clear or lower."""
+_owed = _Owed()
 
-    def __init__(self, gpu: Gpu, count: int) -> None:
-        self.array, self._words = gpu.all_ones(count, np.uint32), list[int]()
 
-    def read(self, answers: Iterable[object] = ()) -> list[int]:
-        """Wait for the words. Those of some other answers come along."""
-        if not self._words:
-            each = [self, *(other.flags for other in answers if isinstance(other, Flag))]
-            arrays = [flags.array for flags in each]
-            whole = array_module(self.array).concatenate(arrays) if arrays[1:] else self.array
-            words = iter(to_host(whole).tolist())
-            for flags in each:
-                flags._words = [next(words) for _ in range(len(flags.array))]
-        return self._words
+class Reply:
+    """A contiguous vector for the host. Make it after its last launch, on the same stream."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self._gpu, self._array, self._is_here = gpu_of(array), array, False
+        self._stream = self._gpu.current_stream(self._gpu.ordinal)
+        _owed.replies = [own for own in _owed.replies if (reply := own()) and not reply._is_here]
+        _owed.replies.append(ref(self))
+
+    def read(self) -> HostArray:
+        """The first call waits, unless a later reply of this thread and stream has been read."""
+        if not self._is_here:
+            others = (own() for own in _owed.replies)
+            self._download([self, *(own for own in others if own and self._takes_along(own))])
+        return self._array
+
+    def counts(self) -> HostArray:
+        """For counters of uint32 that started as all ones."""
+        return self.read() + np.uint32(1)
+
+    def _takes_along(self, other: "Reply") -> bool:
+        is_beside = other._gpu is self._gpu and other._stream.ptr == self._stream.ptr
+        return is_beside and other is not self and not other._is_here
+
+    def _download(self, replies: list["Reply"]) -> None:
+        """Through pinned memory, since a copy to any other waits by itself."""
+        arrays, pinned = [own._array for own in replies], self._gpu.cupy.cuda.alloc_pinned_memory
+        with self._array.device, relaxed():
+            refuse_capture()
+            buffers = [pinned(max(array.nbytes, 1)) for array in arrays]
+            try:
+                for array, buffer in zip(arrays, buffers, strict=True):
+                    array.data.copy_to_host_async(buffer.ptr, array.nbytes, self._stream)
+            finally:
+                self._stream.synchronize()  # Until then the buffers must not return to their pool.
+        for own, array, buffer in zip(replies, arrays, buffers, strict=True):
+            own._array, own._is_here = np.frombuffer(buffer, array.dtype, array.size).copy(), True
 
 
 class Flag(NamedTuple):
     """An ``Answer`` that is true if a word is cleared, or else if it is not."""
 
-    flags: Flags
+    reply: Reply
     at: int
     if_cleared: bool = True
 
     def __bool__(self) -> bool:
-        return (self.flags.read()[self.at] == 0) == self.if_cleared
+        return bool(self.reply.read()[self.at] == 0) == self.if_cleared

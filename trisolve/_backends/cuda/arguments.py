@@ -14,6 +14,11 @@ def format_of(dtype: DType) -> int:
     return ord(dtype.kind) << 8 | dtype.itemsize
 
 
+def indices_of(array: DeviceArray | None) -> tuple[DeviceArray | None, int]:
+    """The arguments for ``Indices``, of int32 or int64."""
+    return array, int(array is not None and array.itemsize == 8)
+
+
 def strided(array: DeviceArray | Layout, prefix: str = "") -> dict[str, int]:
     """The arguments for a ``Strided``, of a vector or of blocks. Their names get the prefix."""
     rows, columns = array.strides[-2:] if len(array.shape) > 1 else (*array.strides, 0)

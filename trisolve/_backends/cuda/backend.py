@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._data.arrays import device_of, on_device, to_current_device, to_host
+from ..._data.arrays import device_of, like, on_device, to_current_device, to_host
 from ..._data.sparsity import Sparsity
 from ..._data.validation import INDEX_ARRAYS
 from ..._types import Array, DeviceArray, DType, SparseMatrix
 from ..base import Compressed, NeedsValidationError
 from .incomplete import factorise, schedule
 from .ops import DeviceOps
-from .paths import find_space
+from .passes import DevicePasses
 from .plan import CudaPlan
 from .planner.choose import Candidate, choose, for_columns, reversed_candidate
+from .planner.host import HOST_PASSES
 from .products import multiply, sample
 from .runtime import find_gpu
 from .source import KernelSpec
@@ -52,7 +53,7 @@ class CudaBackend(DeviceOps):
     ) -> None:
         super().__init__(gpu := find_gpu(ordinal))
         self.name, self._sets_up = f"cuda:{gpu.ordinal}", sets_up
-        self._planner = planner or partial(choose, space_finder=partial(find_space, gpu))
+        self._planner = planner
         self.active, self.setup_stream = gpu.active, gpu.setup_stream
         self.synchronize = gpu.synchronize
         self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
@@ -80,12 +81,16 @@ class CudaBackend(DeviceOps):
         return array
 
     def tile(self, sparsity: Sparsity, columns: int) -> Candidate:
-        return self._planner(sparsity, columns)
+        if self._planner:
+            return self._planner(sparsity, columns)
+        passes = DevicePasses(self.gpu) if on_device(sparsity.indices) else HOST_PASSES
+        return choose(sparsity, columns, passes)
 
     def plan(self, sparsity: Sparsity, tiling: Candidate) -> CudaPlan:
-        if tiling.graph.sparsity.lower != sparsity.lower:
-            columns = tiling.estimate.columns
-            tiling = reversed_candidate(tiling, sparsity) or self.tile(sparsity, columns)
+        if (other := tiling.graph.sparsity).lower != sparsity.lower:
+            # After a lack of memory, one of the two may lie on the host.
+            own, columns = sparsity.moved(partial(like, other.indices)), tiling.estimate.columns
+            tiling = reversed_candidate(tiling, own) or self.tile(sparsity, columns)
         return CudaPlan(self.gpu, sparsity, tiling)
 
     def setup_threads(self, entries: int) -> int:

@@ -9,9 +9,10 @@ from ..._data.arrays import Layout, device_of, moved, to_current_device, to_host
 from ..._data.maps import EntryMap
 from ..._types import Array, DeviceArray, DType, Out
 from ..base import Record
-from .answers import Flag, Flags
+from .answers import Flag, Reply
 from .arguments import Items, extent, format_of, strided
 from .planner.layout import THREADS
+from .positions import transposed
 from .runtime import Gpu, Launch
 from .source import KernelSpec
 
@@ -31,25 +32,30 @@ class DeviceOps:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.persistent = gpu, gpu.persistent
 
+    transposed = staticmethod(transposed)
+
     def fetched(self, array: Array) -> DeviceArray:
         return array if device_of(array) == self.gpu.ordinal else to_current_device(to_host(array))
 
     def kept(self, record: Record) -> Record:
         moved(record, (arrays := list[Array]()).append)
-        copies = iter(self.gpu.all_persistent(arrays))
-        return moved(record, lambda _: next(copies))
+        wanted = {id(array): array for array in arrays if not self.gpu.is_unpooled(array)}
+        if not wanted:
+            return record
+        copies = dict(zip(wanted, self.gpu.all_persistent([*wanted.values()]), strict=True))
+        return moved(record, lambda array: copies.get(id(array), array))
 
     def room(self, sizes: Sequence[int], dtype: DType, persistent: bool) -> list[DeviceArray]:
         if persistent:
             return self.gpu.unpooled([((size,), dtype) for size in sizes])
         return [self.gpu.cupy.ndarray(size, dtype) for size in sizes]
 
-    def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> Flags:
+    def _survey(self, values: DeviceArray, low: float = 0.0, high: float = 0.0) -> Reply:
         """Whether there is a zero, a nonzero, a size outside the range, and an Inf or a NaN."""
-        flags, size = Flags(self.gpu, 4), values.size
-        arguments = values, format_of(values.dtype), size, low, high, flags.array
+        flags, size = self.gpu.all_ones(4, np.uint32), values.size
+        arguments = values, format_of(values.dtype), size, low, high, flags
         self.gpu.launch(_VALUES, "survey", size, *arguments)
-        return flags
+        return Reply(flags)
 
     def _rescale(self, source: DeviceArray, dtype: DType, out: Out, *last: object) -> DeviceArray:
         """Launch ``rescale``, whose last arguments are those from ``take`` on."""
@@ -83,11 +89,11 @@ class DeviceOps:
         return result
 
     def equal(self, pairs: Sequence[tuple[DeviceArray, DeviceArray]]) -> Flag:
-        flags = Flags(self.gpu, 1)
+        flags = self.gpu.all_ones(1, np.uint32)
         for first, second in pairs:
             arrays = first, first.strides[0], second, second.strides[0], format_of(first.dtype)
-            self.gpu.launch(_VALUES, "compare", first.size, *arrays, first.size, flags.array)
-        return Flag(flags, 0, if_cleared=False)
+            self.gpu.launch(_VALUES, "compare", first.size, *arrays, first.size, flags)
+        return Flag(Reply(flags), 0, if_cleared=False)
 
     def has_zero(self, values: DeviceArray) -> Flag:
         return Flag(self._survey(values), 0)

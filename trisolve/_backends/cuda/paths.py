@@ -1,22 +1,28 @@
-"""The launch of ``paths.cu``."""
+"""The launches of ``paths.cu``."""
 
 import numpy as np
 
-from ..._data.arrays import on_device
 from ..._data.sparsity import Sparsity
-from .. import boxes
-from .runtime import Gpu
+from ..._types import DeviceArray
+from .runtime import gpu_of
 from .source import KernelSpec
 
+_SPEC = KernelSpec("paths")
 
-def find_space(gpu: Gpu, sparsity: Sparsity, strides: list[int]) -> boxes.Space:
-    """``boxes.find_space``, where the sparsity lies."""
-    if not on_device(sparsity.indices):
-        return boxes.find_space(sparsity, strides)
-    n, ticket = sparsity.n, gpu.all_ones(1, np.uint64)
-    coordinates = gpu.all_ones(3 * n, np.int32)
+
+def trace(
+    sparsity: Sparsity, strides: list[int], coordinates: DeviceArray, ticket: DeviceArray
+) -> None:
+    """Write three coordinates, one after the other. They and the ticket are all ones before."""
+    n = sparsity.n
     triangle = sparsity.indptr, sparsity.indices, n, int(sparsity.lower)
-    gpu.launch(
-        KernelSpec("paths"), "trace", n, *triangle, *[*strides, n, n][:2], coordinates, ticket
-    )
-    return boxes.Space.of(*(coordinates[axis * n :][:n] for axis in range(3 if strides else 1)))
+    rest = *[*strides, n, n][:2], coordinates, ticket
+    gpu_of(ticket).launch(_SPEC, "trace", n, *triangle, *rest)
+
+
+def colours_of(indptr: DeviceArray, indices: DeviceArray) -> DeviceArray:
+    """Each row's first colour that none of its entries below the diagonal has."""
+    gpu, n = gpu_of(indptr), len(indptr) - 1
+    ticket, colours = gpu.each_all_ones((1, np.uint64), (n, np.int32))
+    gpu.launch(_SPEC, "colour", n, indptr, indices, n, colours, ticket)
+    return colours

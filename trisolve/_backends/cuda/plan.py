@@ -7,8 +7,10 @@ from ..._data.indexing import inverted
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DeviceArray, Out
 from ..base import Call, Plan, PlanSolve, Scaling
+from . import positions
 from .arguments import Items, extent, strided
 from .ops import peak_finder
+from .passes import DevicePasses
 from .planner.choose import Candidate
 from .planner.encode import lay_out
 from .planner.layout import CACHE_LINE, Arrays
@@ -21,19 +23,21 @@ class CudaPlan(Plan):
 
     def __init__(self, gpu: Gpu, sparsity: Sparsity, candidate: Candidate) -> None:
         self._gpu, self.estimate = gpu, candidate.estimate
-        arrays, sources = lay_out(candidate.graph, candidate.cut)
-        if sparsity.permutation:  # The kernel reaches b and x through `rows` anyway.
-            order = like(arrays.rows, sparsity.permutation.order)
-            arrays = arrays._replace(rows=order[arrays.rows])
-        space, cut = candidate.space, candidate.cut
+        graph, space, cut = candidate.graph, candidate.space, candidate.cut
+        # The kernel reaches b and x through `rows` anyway, so it can follow any order there.
+        renamed = sparsity.permutation and like(space.levels, sparsity.permutation.order)
+        # A factorisation follows L's levels, and L's plan is never a reversed one.
+        self.levels: Array = None if graph.is_reversed else space.levels
+        if on_device(space.levels):
+            laid_out = DevicePasses(gpu).lay_out(graph, cut, renamed, self.levels)
+            self._arrays, self._sources, self.levels = laid_out
+        else:
+            arrays, self._sources = lay_out(graph, cut)
+            arrays = arrays if renamed is None else arrays._replace(rows=renamed[arrays.rows])
+            self._arrays = Arrays(*gpu.all_persistent(arrays))
         self._shallow, self._log_lanes = cut.is_shallow, cut.log_lanes
         # What tickets are taken for. A shallow plan has one for each block that its rows fill.
-        self._tiles = self.estimate.blocks if cut.is_shallow else len(arrays.tiles) - 1
-        kept: list[Array] = [sources, space.levels]  # A factorisation follows the levels.
-        copies = gpu.all_persistent([*arrays, *kept] if on_device(sources) else arrays)
-        self._arrays, kept = Arrays(*copies[: len(arrays)]), copies[len(arrays) :] or kept
-        self._sources: Array = kept[0]
-        self.levels: Array = kept[1]
+        self._tiles = self.estimate.blocks if cut.is_shallow else len(cut.tiles) - 1
         self._info = {"tiling": candidate.tiling, "levels": space.depth, "tiles": self._tiles}
 
     @property
@@ -48,7 +52,8 @@ class CudaPlan(Plan):
         return self._sources
 
     def slots(self, sparsity: Sparsity) -> Array:
-        return inverted(self._sources)  # It has no padding.
+        """It has no padding."""
+        return (positions.inverted if on_device(self._sources) else inverted)(self._sources)
 
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         """A solve is one memset and one launch; and one more launch to normalise b's columns."""

@@ -15,6 +15,7 @@ from itertools import accumulate
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ..._data.arrays import on_device
@@ -39,6 +40,7 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _log = logging.getLogger("trisolve.compile")
 
 Launch = Callable[..., None]
+Kinds = Sequence[tuple[tuple[int, ...], DTypeLike]]  # The shapes and dtypes of some arrays.
 
 
 class NoGpuError(RuntimeError):
@@ -166,6 +168,7 @@ class Gpu:
         self.current_stream = cuda.get_current_stream
         self.exchange_mode = driver().cuThreadExchangeStreamCaptureMode
         self.allocate = cuda.alloc  # Bare memory from the pool is quicker to get than an array.
+        self._unpooled_memory = type("UnpooledMemory", (cuda.UnownedMemory,), {})
         self.active, self.graphs = partial(_Activation, self), Graphs(cuda)
         self._kernels: dict[tuple[KernelSpec, str | None], Kernel] = {}
         self._busy: dict[int, tuple[Event, Stream]] = {}  # By the id of the stream.
@@ -213,9 +216,15 @@ class Gpu:
 
     def all_ones(self, size: int, dtype: DTypeLike) -> DeviceArray:
         """New tickets, flags or peaks, in their starting state."""
-        array = self.cupy.ndarray(size, dtype)
-        self.fill_with_sentinel(array.data, array.nbytes)
-        return array
+        return self.each_all_ones((size, dtype))[0]
+
+    def each_all_ones(self, *kinds: tuple[int, DTypeLike]) -> list[DeviceArray]:
+        """``all_ones`` for several sizes and dtypes, by one memset. They share no cache line."""
+        return self._carved([((size,), dtype) for size, dtype in kinds], self._all_ones)
+
+    def _all_ones(self, size: int) -> "MemoryPointer":
+        self.fill_with_sentinel(memory := self.allocate(size), size)
+        return memory
 
     @contextmanager
     def _using(self, stream: "Stream") -> Iterator[None]:
@@ -277,15 +286,30 @@ class Gpu:
         with self.graphs.joining(stream, (copy,)):
             return copy
 
-    def unpooled(self, kinds: Sequence[tuple[tuple[int, ...], DType]]) -> list[DeviceArray]:
+    def _carved(
+        self, kinds: Kinds, allocate: Callable[[int], "MemoryPointer"]
+    ) -> list[DeviceArray]:
+        """Arrays in one allocation. One with no items has a null pointer."""
+        sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds]
+        starts = [0, *accumulate(-(-own // CACHE_LINE) * CACHE_LINE for own in sizes[:-1])]
+        memory = allocate(starts[-1] + sizes[-1])
+        return [
+            self.cupy.ndarray(*kind, memory + start if own else None)
+            for kind, start, own in zip(kinds, starts, sizes, strict=True)
+        ]
+
+    def unpooled(self, kinds: Kinds) -> list[DeviceArray]:
         """Empty arrays in one allocation outside CuPy's pool, which outlasts their readers.
 
         The pool would hand a dropped solver's memory out again while another stream still reads
-        it. cudaFree waits for the device instead. An array with no items has a null pointer.
+        it. cudaFree waits for the device instead.
         """
-        cuda, sizes = self.cupy.cuda, [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
-        starts = [0, *accumulate(-(-own // CACHE_LINE) * CACHE_LINE for own in sizes[:-1])]
-        size = starts[-1] + sizes[-1]
+        return self._carved(kinds, self._unpooled)
+
+    def is_unpooled(self, array: Array) -> bool:
+        return on_device(array) and isinstance(array.data.mem, self._unpooled_memory)
+
+    def _unpooled(self, size: int) -> "MemoryPointer":
         if (memory := self._memory(size)) is None:
             self.cupy.get_default_memory_pool().free_all_blocks()
             if (memory := self._memory(size)) is None:
@@ -293,11 +317,8 @@ class Gpu:
                     f"GPU {self.ordinal} has no room for {size} more bytes; free memory there, or "
                     "use a narrower storage or device='cpu'"
                 )
-        view = cuda.UnownedMemory(memory.ptr, size, _Allocation(memory), self.ordinal)
-        return [
-            self.cupy.ndarray(*kind, cuda.MemoryPointer(view, start) if own else None)
-            for kind, start, own in zip(kinds, starts, sizes, strict=True)
-        ]
+        view = self._unpooled_memory(memory.ptr, size, _Allocation(memory), self.ordinal)
+        return self.cupy.cuda.MemoryPointer(view, 0)
 
     def _memory(self, size: int) -> "Memory | None":
         """None if the GPU is full."""
@@ -337,3 +358,7 @@ def find_gpu(ordinal: int | None) -> Gpu:
     if ordinal >= count:
         raise NoGpuError(f"there is no GPU {ordinal}; use 'cuda:0' to 'cuda:{count - 1}'")
     return _gpu(ordinal)
+
+
+def gpu_of(array: DeviceArray) -> Gpu:
+    return _gpu(array.device.id)

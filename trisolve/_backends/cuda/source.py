@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, WEIGHTLESS, complex_if, component
 from ..._types import DType
-from ...kernels.cpu.gather import FIRST_SUM, ONE
+from ...kernels.cpu.gather import FIRST_SUM, ONE, ZERO
+from ...kernels.cpu.incomplete import SEARCH_PAYS
 from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
@@ -14,22 +15,16 @@ _ARRAY_HEADERS = "arrays.cuh", "scaling.cuh"
 _OWN_HEADERS = {
     "direct": ["rows.cuh"],
     "planned": ["vectors.cuh", "plan.cuh"],
-    "incomplete": ["unfused.cuh"],
-    "residual": ["unfused.cuh"],
+    "incomplete": ["unfused.cuh", "integers.cuh", "terms.cuh", "modification.cuh"],
+    **dict.fromkeys(("residual", "probe"), ("unfused.cuh",)),
+    **dict.fromkeys(("positions", "paths"), ("integers.cuh",)),
+    **dict.fromkeys(("tilings", "runs", "encode"), ("integers.cuh", "graph.cuh")),
 }
 _PLAN_HEADERS = {False: ["steps.cuh", "tiles.cuh"], True: ["rows.cuh", "shallow.cuh"]}
 _CONSTANTS = (
-    "THREADS",
-    "WARPS",
-    "BATCH",
-    "CACHE_LINE",
-    "TILE_VALUES",
-    "TILE_STEPS",
-    "TILE_LINKS",
-    "TILE_FIELDS",
-    "SOLVE",
-    "SUM",
-    "CHAIN",
+    *("THREADS", "WARPS", "BATCH", "CACHE_LINE", "SOLVE", "SUM", "CHAIN"),
+    *("TILE_VALUES", "TILE_STEPS", "TILE_LINKS", "TILE_FIELDS", "PLACE", "ENTRY", "VALUE"),
+    *("SHALLOW_LEVELS", "LONGEST_RUN", "MOST_IN_TABLE", "IN_CHAIN", "ONE_BATCH", "ROW_BITS"),
 )
 COMPILE_OPTIONS = ("--std=c++17",)
 _TYPES = {"float64": "double", "float32": "float", "float16": "Half", "bfloat16": "BFloat"}
@@ -43,7 +38,7 @@ def prelude() -> str:
     """What every kernel starts from: constants that the host shares with it, and the protocol."""
     constants = {name: getattr(layout, name) for name in _CONSTANTS}
     constants |= {"PEAK_EXPONENT": PEAK_EXPONENT, "WEIGHTLESS": WEIGHTLESS}
-    constants |= {"ONE": ONE, "FIRST_SUM": FIRST_SUM}
+    constants |= {"ZERO": ZERO, "ONE": ONE, "FIRST_SUM": FIRST_SUM, "SEARCH_PAYS": SEARCH_PAYS}
     lines = [
         f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in constants.items()
     ]
@@ -61,10 +56,11 @@ class KernelSpec(NamedTuple):
     file: str
     stored: DType = FLOAT64
     solved: DType = FLOAT64
-    # The rest is for the planned kernel.
+    # The next three are for the planned kernel.
     columns: int = 1  # That a block takes at a time.
     shallow: bool = False  # Whether the plan has no tiles.
     converts: bool = False  # Whether b or the result differs from x, in dtype or by any scaling.
+    modified: bool = False  # This one is for the factorisation: whether it keeps A's row sums.
 
     @property
     def kernel(self) -> str:
@@ -91,6 +87,7 @@ class KernelSpec(NamedTuple):
             #define COLUMNS {self.columns}
             #define LOG_COLUMNS {self.columns.bit_length() - 1}
             #define PARTS {1 + is_complex}
+            #define MODIFIED {int(self.modified)}
             #define AS_IS {int(not self.converts)}
         """
         own = [*_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ())]

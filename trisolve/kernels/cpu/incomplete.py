@@ -31,7 +31,7 @@ Modification = tuple[float, Array, Array, Array]
 Floors = tuple[Array, Array]
 
 ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
-_SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
+SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
 
 
 @operation(lambda values, source: values.dtype)
@@ -48,7 +48,7 @@ def _value(builder: Builder, values: Value, source: Value) -> ir.Value:
 
 @helper
 def _work_of(left: int, right: int) -> int:
-    """The usual products of a row with so many entries in L and U; ``_SEARCH_PAYS`` bounds them.
+    """The usual products of a row with so many entries in L and U; ``SEARCH_PAYS`` bounds them.
 
     To count them would slow the inner loop.
     """
@@ -96,15 +96,15 @@ def _compensation(
     for columns, begin, end in spans:
         for at in range(begin, end):
             marks[at_(word(columns, at))] = row
-    total, longest = sums[row], _SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
+    total, longest = sums[row], SEARCH_PAYS * (left[2] - left[1] + right[2] - right[1] + 4)
     for entry in range(left[1], left[2]):
         k = word(left[0], entry)
         first, stop = word(u_indptr, k), word(u_indptr, k + 1)
-        start, dropped = (first & wrap) - first, 0 * total
+        start, dropped = (first & wrap) - first, 0.0
         if stop - first <= longest:
             for at in range(first + 1, stop):
                 column = at_(word(right[0], at))
-                term = recent[at_(start + at)] * (v[column] * (marks[column] != row))
+                term = recent[at_(start + at)] * v[column] if marks[column] != row else 0
                 dropped = rounded(dropped + term, digits)
         else:
             dropped = sums[k]
@@ -177,7 +177,7 @@ def cholesky(
                 unequal |= not abs(value - mirror) <= tolerance * np.sqrt(own.real) * np.sqrt(other)
             dense[at_(column)] = rounded(value, digits)
 
-        longest = _SEARCH_PAYS * (end - first + 4)
+        longest = SEARCH_PAYS * (end - first + 4)
         for at in range(begin, last):
             k = word(indices, at)
             start, used = word(u_indptr, k), word(cursors, k)
@@ -241,7 +241,7 @@ def lu(
         for at in range(first, end):
             dense[at_(word(columns, at))] = rounded(_value(values, word(u_sources, at)), digits)
 
-        longest = _SEARCH_PAYS * (last - begin + end - first + 4)
+        longest = SEARCH_PAYS * (last - begin + end - first + 4)
         for at in range(begin, last):
             k = word(indices, at)
             start = word(u_indptr, k)

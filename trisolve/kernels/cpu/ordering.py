@@ -4,8 +4,6 @@ Here and in the planners a triangle is sorted CSR whose every row holds its diag
 ``lower``, else first.
 """
 
-from types import ModuleType
-
 import numpy as np
 
 from ..._types import Array
@@ -46,9 +44,9 @@ def sorted_by(items: Array, keys: Array) -> Array:
     return grouped_by(items, keys)[0]
 
 
-def dependency_order(n: int, lower: bool, xp: ModuleType = np) -> Array:
-    """The rows as substitution meets them, in an array of NumPy or CuPy."""
-    return xp.arange(*((0, n, 1) if lower else (n - 1, -1, -1)), dtype=np.int32)
+def dependency_order(n: int, lower: bool) -> Array:
+    """The rows as substitution meets them."""
+    return np.arange(*((0, n, 1) if lower else (n - 1, -1, -1)), dtype=np.int32)
 
 
 @kernel

@@ -15,6 +15,10 @@ struct Indices {
     INLINE i64 operator[](i64 at) const {
         return wide ? static_cast<const i64 *>(array)[at] : static_cast<const int *>(array)[at];
     }
+    INLINE void put(i64 at, i64 value) const {
+        if (wide) static_cast<i64 *>(const_cast<void *>(array))[at] = value;
+        else static_cast<int *>(const_cast<void *>(array))[at] = value;
+    }
 };
 
 // A NumPy dtype, which the host passes as kind << 8 | size.

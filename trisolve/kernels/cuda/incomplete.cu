@@ -6,10 +6,10 @@
 // There U is L^T. Each sum runs over ascending k and nothing is fused, so the bits are those of
 // cpu/incomplete.py. Stored is the type of A and of the results; Number, that of the arithmetic.
 //
-// Overwrites the results, and what arrives as all ones: `verdict`, `scratch` and `l_polled`.
-// Scratch holds the ticket, and a cache line later U's entries as they get polled. Only LU polls
-// L's. With `floors`, a pivot of LU below its row's floor gives way to its substitute, and the one
-// thread that reads that substitute negates it.
+// Overwrites the results, and what arrives as all ones: the ticket, the verdict, and the copies
+// that get polled. Those are U's entries; for LU, L's too; and if MODIFIED, the spills of
+// modification.cuh. With `floors`, a pivot of LU below its row's floor gives way to its substitute,
+// and the one thread that reads that substitute negates it.
 //
 // A ticket is a warp of entries. They come row by row in the order of L's levels, and from left to
 // right, so each needs only earlier ones. Whatever an entry comes to, it is published.
@@ -20,54 +20,6 @@
 enum { BREAKDOWN, OUT_OF_RANGE, DOUBT };
 
 constexpr double ROUNDING = 0x1p-50;  // A pivot this far below its diagonal is rounding error.
-
-// Sorted rows, and where the value of each of their entries is polled.
-struct Rows {
-    const i64 *indptr;
-    const int *indices;
-    Indices offsets;  // Null for the identity.
-    Number *polled;
-
-    INLINE Number *value(i64 at) const { return polled + (offsets.array ? offsets[at] : at); }
-};
-
-// What is left of a row. It ends with its diagonal.
-struct Cursor {
-    i64 at, last;
-
-    INLINE Cursor(const Rows &rows, int row)
-        : at(rows.indptr[row]), last(rows.indptr[row + 1] - 1) {}
-
-    // Move to the first index that is k or more; k is not above the diagonal's. The steps double
-    // and then halve, so that a dense row costs its readers little.
-    INLINE int seek(const int *indices, int k) {
-        i64 step = 1;
-        for (; at + step <= last && indices[at + step - 1] < k; step *= 2) at += step;
-        while (step /= 2)
-            if (at + step <= last && indices[at + step - 1] < k) at += step;
-        return indices[at];
-    }
-};
-
-// Where the two factors of a term are polled; null for no term.
-struct Term {
-    Number *first = nullptr, *second = nullptr;
-};
-
-// The terms of an entry's sum: the k below `bound` that two rows have in common.
-struct Terms {
-    Cursor left, right;
-    int bound;
-
-    INLINE Term next(const Rows &left_rows, const Rows &right_rows) {
-        for (int k = left_rows.indices[left.at]; k < bound;) {
-            const int other = right.seek(right_rows.indices, k);
-            if (other == k) return {left_rows.value(left.at++), right_rows.value(right.at++)};
-            k = other < bound ? left.seek(left_rows.indices, other) : bound;
-        }
-        return {};
-    }
-};
 
 // A's values, through the offsets of a FactorMap.
 struct Sources {
@@ -106,19 +58,11 @@ struct Hermitian {
     }
 };
 
-// The last place from 0 to n - 1 that starts at or before an entry.
-INLINE int place_of(const i64 *starts, int n, i64 entry) {
-    int place = 0;
-    for (int size = n; size > 1; size -= size / 2)
-        if (starts[place + size / 2] <= entry) place += size / 2;
-    return place;
-}
-
-// An entry (i, j) of a factor, at an offset there.
+// An entry (i, j) of a factor, at an offset there; or the spill that is polled at that offset of L.
 struct Entry {
     int i, j;
     i64 at;
-    bool is_lower;
+    bool is_lower, is_spill;
 };
 
 // A factor's positions, and where its results go.
@@ -135,18 +79,21 @@ struct Factors {
     Factor l, u;
     Indices flip;  // From U's entries to L's. It is null for LU.
 
-    // The entry of row i that is followed by so many more.
+    // The entry of row i that is followed by so many more. If MODIFIED, the spills of L's entries
+    // come just before U's entries, and the sum of those after them.
     INLINE Entry entry(int i, i64 later) const {
-        const i64 in_u = u.indptr[i + 1] - u.indptr[i];
-        const bool is_lower = later >= in_u;
-        const i64 at =
-            is_lower ? l.indptr[i + 1] - 2 - (later - in_u) : u.indptr[i + 1] - 1 - later;
-        return {i, (is_lower ? l.indices : u.indices)[at], at, is_lower};
+        const i64 in_u = u.indptr[i + 1] - u.indptr[i], last = l.indptr[i + 1] - 1;
+        if (MODIFIED && later-- == 0) return {i, i, last, false, true};
+        const bool in_l = later >= in_u;
+        const bool is_spill = MODIFIED && in_l && later - in_u < last - l.indptr[i];
+        if (MODIFIED && in_l && !is_spill) later -= last - l.indptr[i];
+        const i64 at = in_l ? last - 1 - (later - in_u) : u.indptr[i + 1] - 1 - later;
+        return {i, (in_l ? l.indices : u.indices)[at], at, in_l && !is_spill, is_spill};
     }
 
     // Write an entry out, and enter what is wrong with it in the verdict.
     INLINE void finish(Entry entry, Number value, u32 *verdict) const {
-        const auto [i, j, at, is_lower] = entry;
+        const auto [i, j, at, is_lower, is_spill] = entry;
         const Stored result = escaped(converted<Stored>(value));
         if (is_lower) l.put(at, result);
         else u.put(at, result);
@@ -168,46 +115,54 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
               const int *u_indices, const i64 *c_indptr, const int *c_indices, const int *order,
               const i64 *starts, const void *l_sources, const void *u_sources, const void *l_slots,
               const void *u_slots, const void *c_offsets, const void *flip, i64 wide,
-              Stored *l_result, Stored *u_result, void *scratch, Number *l_polled, u32 *verdict,
-              const double *floors, double *substitutes, i64 n, double one_plus_shift, i64 both,
-              double tolerance) {
+              Stored *l_result, Stored *u_result, u64 *ticket, u32 *verdict, Number *u,
+              Number *l_polled, Number *spills, const double *floors, double *substitutes,
+              double share, const double *v, const Number *lost, i64 n, double one_plus_shift,
+              i64 both, double tolerance) {
     const bool cholesky = flip;
     const auto indices = [&](const void *array) { return Indices{array, !!wide}; };
     const Factors factors = {{l_indptr, l_indices, indices(l_slots), l_result},
                              {u_indptr, u_indices, indices(u_slots), u_result},
                              indices(flip)};
-    Number *const u = static_cast<Number *>(scratch) + CACHE_LINE / sizeof(Number);
     const Rows columns = {c_indptr, c_indices, indices(c_offsets), u};
     // The left factors: L's row i, which for Cholesky is U's column i.
     const Rows rows = {l_indptr, l_indices, indices(cholesky ? c_offsets : nullptr),
                        cholesky ? u : l_polled};
     const Sources below = {values, indices(l_sources)}, above = {values, indices(u_sources)};
     const Hermitian A = {below, above, u_indptr, !!both, tolerance};
+    const Modification modification = {rows, u_indptr, u_indices, u,       spills,
+                                       v,    lost,     share,     cholesky};
 
     for (;;) {
-        const i64 wanted = claim_for_warp(static_cast<u64 *>(scratch)) * WARP + threadIdx.x % WARP;
+        const i64 wanted = claim_for_warp(ticket) * WARP + threadIdx.x % WARP;
         const bool active = wanted < starts[n];
         if (!__any_sync(WHOLE_WARP, active)) return;
         const i64 number = min(wanted, starts[n] - 1);
-        const int place = place_of(starts, n, number);
+        const int place = group_of(starts, n, number);
         const Entry entry = factors.entry(order[place], starts[place + 1] - 1 - number);
-        const auto [i, j, at, is_lower] = entry;
+        const auto [i, j, at, is_lower, is_spill] = entry;
 
         bool doubt = false;
-        Number total = cholesky ? A.entry(i, j, at, doubt) : is_lower ? below[at] : above[at];
+        Number total = {};
+        if (!is_spill)
+            total = cholesky ? A.entry(i, j, at, doubt) : is_lower ? below[at] : above[at];
         if (doubt) store_relaxed(verdict + DOUBT, 0u);
-        const bool is_root = cholesky && i == j, divides = is_lower || (cholesky && !is_root);
+        const bool is_pivot = i == j && !is_spill, is_root = cholesky && is_pivot;
+        const bool divides = is_lower || (cholesky && !is_pivot && !is_spill);
         if (is_root) total = from_real(product(real_part(total), one_plus_shift));
-        const bool has_floor = floors && i == j;
+        const bool has_floor = floors && is_pivot;
         const double least_pivot = has_floor ? floors[i] : product(ROUNDING, magnitude(total));
-        Number *const own = is_lower ? rows.polled + at : u + at;
+        Number *const own = (is_spill ? spills : is_lower ? rows.polled : u) + at;
         Number *unseen_pivot = divides ? u + u_indptr[min(i, j)] : nullptr;
         Number pivot = {};
         // Terms are found one ahead, so that no search lies between the last of them and the
         // publish.
-        Terms terms = {Cursor(rows, i), Cursor(columns, j), min(i, j)};
+        Terms terms = {Cursor(rows, i), Cursor(columns, j), is_spill ? 0 : min(i, j)};
         Term term = terms.next(rows, columns),
              later = term.first ? terms.next(rows, columns) : Term{};
+        SideSum side;
+        if (active && is_spill) side = SideSum::spill(modification, i, j);
+        if (MODIFIED && active && is_pivot) side = SideSum::compensation(modification, i);
 
         // Entries of one warp may depend on each other, so all its lanes go round one loop.
         Backoff backoff;
@@ -222,8 +177,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
                 total = minus(total, times(right, cholesky ? conjugated(left) : left));
                 term = later;
             }
-            const bool ready = waiting && !term.first && !unseen_pivot;
+            const bool side_moved = MODIFIED && side.takes_term(modification);
+            const bool ready = waiting && !term.first && !unseen_pivot && !side.term.first;
             if (ready) {
+                if (is_spill) total = side.total;
+                if (MODIFIED && is_pivot) total = minus(total, side.loss(modification));
                 if (divides) total = over(total, pivot);
                 if (is_root) {
                     const bool positive = lies_above(least_pivot, real_part(total));
@@ -236,11 +194,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
                 anywhere(own).post(escaped(total));
                 waiting = false;
             }
-            if (!__any_sync(WHOLE_WARP, moved || ready)) backoff.pause(LONG_PAUSE);
+            if (!__any_sync(WHOLE_WARP, moved || side_moved || ready)) backoff.pause(LONG_PAUSE);
             else backoff = Backoff();
             if (moved && term.first) later = terms.next(rows, columns);
         }
-        if (active) factors.finish(entry, total, verdict);
+        if (active && !is_spill) factors.finish(entry, total, verdict);
         __syncwarp();  // Else the compiler cannot tell that lanes meet again, and guards each vote.
     }
 }

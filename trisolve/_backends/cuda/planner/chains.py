@@ -1,26 +1,21 @@
 """The search for chains. It is sequential, so it runs on the host."""
 
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from ...._data.sparsity import Sparsity
-from ...._types import Array, HostArray
+from ...._data.arrays import like, moved, to_host
+from ...._data.indexing import taken
+from ...._types import Array
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import kernel
-from ....kernels.cpu.ordering import off_diagonal
+from ....kernels.cpu.ordering import dependency_order, off_diagonal, sorted_by
+from ...boxes import find_space
+from .graph import Chains, Graph
 from .layout import TILE_ENTRIES, WARP
 
 LONGEST_CHAINED_ROW = TILE_ENTRIES // WARP  # So that any chain fits a tile.
-
-
-class Chains(NamedTuple):
-    """All are by row."""
-
-    head: HostArray  # The first row of its chain.
-    successor: HostArray  # The next, or -1.
-    stage: HostArray
-    outer: HostArray  # Its entries in the columns of other chains.
+RARE_PER_MILLE = 15
 
 
 @kernel
@@ -37,7 +32,8 @@ def _search(
     """Append each row to the chain of its latest dependency, unless that would hold the chain up.
 
     So its other dependencies must come before the chain's head: in level, in stage, and in the
-    order of their own heads, which thereby stays a dependency order.
+    order of their own heads, which thereby stays a dependency order. The last four arrays are by
+    row: the first of its chain; the next, or -1; its stage; and its entries, less its links.
     """
     n = head.size
     for turn in range(n):
@@ -71,8 +67,32 @@ def _search(
             outer[row] -= links
 
 
-def find_chains(sparsity: Sparsity, levels: HostArray) -> Chains:
-    outer = sparsity.off_diagonal_counts()
-    chains = Chains(np.empty_like(outer), np.empty_like(outer), np.empty_like(outer), outer)
-    _search(*sparsity.csr, levels, *chains)
-    return chains
+def _is_promising(plain: Graph, most_stages: float) -> bool:
+    """Whether chains may leave few stages. A row that needs two of the level before must start one.
+
+    So such rows have to be absent from most levels, or be rare in the average level.
+    """
+    sizes, joins = plain.section.sizes, plain.section.joins
+    if sizes is None or joins is None:
+        return False
+    if 1 + np.count_nonzero(joins) <= most_stages:
+        return True
+    return int((1000 * joins.astype(np.int64) // sizes).sum()) <= RARE_PER_MILLE * plain.stages
+
+
+def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
+    """None if chains leave more stages than that. The search is made only where it is promising."""
+    if not _is_promising(plain, most_stages):
+        return None
+    sparsity, levels = plain.sparsity.on_host(), plain.space.levels
+    n, outer = sparsity.n, sparsity.off_diagonal_counts()
+    head, successor, stage = (np.empty_like(outer) for _ in range(3))
+    _search(*sparsity.csr, to_host(levels), head, successor, stage, outer)
+    if stage.max() + 1 > most_stages:
+        return None
+    rows = dependency_order(n, sparsity.lower)
+    space = find_space(sparsity, plain.strides, stage, (rows[head[rows] == rows], successor))
+    order, links = sorted_by(rows, taken(rows, head)), sparsity.nnz - n - int(outer.sum())
+    space, chains = moved((space, Chains(order, head, outer, links)), partial(like, levels))
+    chained = plain._replace(space=space, longest=None, chains=chains)
+    return chained._replace(section=plain.passes.section(chained, with_joins=False))

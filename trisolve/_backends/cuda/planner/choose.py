@@ -4,25 +4,24 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from ...._data.arrays import to_host
-from ...._data.indexing import largest_of, stable_order
 from ...._data.sparsity import Sparsity
-from ...boxes import Space, find_space
-from .chains import LONGEST_CHAINED_ROW
+from ...boxes import Space
+from .chains import LONGEST_CHAINED_ROW, chained_graph
 from .cost import COSTS, LAUNCH, TIE, Costs, Estimate, estimate, estimate_shallow
-from .graph import Graph, SpaceFinder, chained_graph, plain_graph, reversed_graph
+from .graph import Graph, Passes, plain_graph, reversed_graph
 from .layout import (
     BATCH,
     BLOCK_COLUMNS,
     CHAINED_TILE_ROWS,
     GROUP_COLUMNS,
+    SHALLOW_LEVELS,
     THREADS,
     TILE_ENTRIES,
     TILE_VALUES,
+    Cut,
     Runs,
 )
-from .runs import sort_into_runs
-from .steps import Cut, Limits, cut_steps, cut_tiles
+from .steps import Limits, cut_steps, cut_tiles
 from .tilings import TILINGS, Cells, worth_trying
 
 WHOLE_CELLS_DIFFER = 0.95  # If they leave more than this share of the tiles, little changes.
@@ -30,7 +29,6 @@ MANY_GROUPS = 8
 # The stages that pass while a warp loads a step's entries, without chains and with them.
 LEAD = {False: 5, True: 2}
 CHAINS_PAY = 3  # A stage of chains has two waits and a round, so it must replace this many levels.
-SHALLOW_LEVELS = 64  # With more, most of the threads that a shallow plan keeps resident would poll.
 GRID_SLACK = 2.5  # Boxes that fit a grid come this near to the floor, and no tiling does better.
 NARROW_LANES = 8  # Steps with fewer at work would leave many idle in a plan for BLOCK_COLUMNS too.
 BLOCKS_PAY = 1.25  # A plan for wide blocks has a longer path, by about this much or more.
@@ -48,7 +46,7 @@ Planned = TypeVar("Planned", bound=_Estimated)
 
 class Candidate(NamedTuple):
     tiling: str
-    space: Space  # That of the plain graph. In a reversed candidate, only its depth counts.
+    space: Space  # That of the plain graph; in a reversed candidate, of the other triangle.
     estimate: Estimate
     graph: Graph
     cut: Cut
@@ -76,7 +74,10 @@ def tiled(
     limits = Limits(rows, LEAD[graph.chained], graph.sparsity.nnz > TILE_ENTRIES)
     if (cells := cells or TILINGS[tiling](graph, limits)) is None:
         return
-    name, (by_place, runs) = "chained " * graph.chained + tiling, sort_into_runs(graph, cells.cell)
+    name, (by_place, runs) = (
+        "chained " * graph.chained + tiling,
+        graph.passes.runs(graph, cells.cell),
+    )
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
     yield name, runs, cut, cells
     if tiling != "levels" or columns > 1:
@@ -98,9 +99,9 @@ def tiled_candidates(
 
 def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
     """The plan with no tiles. Each row gets the lanes that take an average one in one batch."""
-    nnz, log_lanes = plain.sparsity.nnz, plain.typical_log_lanes
-    cut = Cut.shallow(stable_order(plain.stage), log_lanes)
-    longest = to_host(largest_of(plain.outer, plain.stage, plain.stages))
+    nnz, log_lanes, longest = plain.sparsity.nnz, plain.typical_log_lanes, plain.longest
+    assert longest is not None
+    cut = Cut.shallow(plain.passes.by_level(plain), log_lanes)
     found = estimate_shallow(cut, -(-longest // (BATCH << log_lanes)), nnz, columns, costs)
     return Candidate("shallow", plain.space, found, plain, cut, Cells(None))
 
@@ -113,18 +114,18 @@ def may_be_shallow(plain: Graph, columns: int) -> bool:
 
 def graphs(plain: Graph, columns: int) -> list[Graph]:
     """The plain graph comes last. Chains need all the lanes of a warp for their rows."""
-    if columns == 1 and (chained := chained_graph(plain, plain.stages / CHAINS_PAY)):
-        return [chained, plain]
-    return [plain]
+    most_stages = plain.stages / CHAINS_PAY
+    plain = plain._replace(section=plain.passes.section(plain, columns == 1 and most_stages >= 1))
+    return [chained, plain] if (chained := chained_graph(plain, most_stages)) else [plain]
 
 
-def choose(sparsity: Sparsity, columns: int, space_finder: SpaceFinder = find_space) -> Candidate:
+def choose(sparsity: Sparsity, columns: int, passes: Passes) -> Candidate:
     """The candidate that the model finds fastest; of equals, the first tiling, with whole cells.
 
     To save time, no tiles are tried if a shallow plan's hops hide behind its bulk or its launch.
     After chains, only one tiling is tried without them; and boxes only if they were the best.
     """
-    plain, best = plain_graph(sparsity, columns, space_finder), None
+    plain, best = plain_graph(sparsity, columns, passes), None
     if may_be_shallow(plain, columns):
         best = shallow(plain, columns)
         if best.estimate.path <= max(best.estimate.bulk(columns), LAUNCH):
@@ -148,15 +149,15 @@ def reversed_candidate(given: Candidate, transpose: Sparsity) -> Candidate | Non
 
     That is where its rows are far longer than the triangle's own.
     """
-    graph, columns = reversed_graph(given.graph, transpose), given.estimate.columns
+    graph = reversed_graph(given.graph, transpose, given.cut.is_shallow)
+    columns, may_be_too_long = given.estimate.columns, transpose.n > LONGEST_CHAINED_ROW
     if given.cut.is_shallow:
         found = [shallow(graph, columns)]
-    elif graph.chained and graph.longest > LONGEST_CHAINED_ROW:
+    elif graph.chains and may_be_too_long and graph.chains.outer.max() > LONGEST_CHAINED_ROW:
         return None
     else:
-        tiling, cell = next(name for name in TILINGS if name in given.tiling), given.cells.cell
-        cells = Cells(None if cell is None else transpose.n - 1 - cell)
-        found = tiled_candidates(graph, tiling, given.space, columns, cells)
+        tiling = next(name for name in TILINGS if name in given.tiling)
+        found = tiled_candidates(graph, tiling, given.space, columns, Cells(given.cells.cell))
     best = min(found, key=lambda candidate: candidate.time)
     return best if best.time <= REVERSAL_SLACK * given.time else None
 

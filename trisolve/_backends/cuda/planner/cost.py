@@ -15,8 +15,26 @@ import numpy as np
 from ...._types import Array, HostArray
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import kernel
-from .layout import CHAIN, PLACE, STEP, SUM, THREADS, WARP, WARPS, Runs
-from .steps import BATCHES, CELL, FIRST_RUN, HEIGHT, KIND, LAST_RUN, LAYER, LOG_LANES, ROUNDS, Cut
+from .layout import (
+    BATCHES,
+    CELL,
+    CHAIN,
+    FIRST_RUN,
+    HEIGHT,
+    KIND,
+    LAST_RUN,
+    LAYER,
+    LOG_LANES,
+    PLACE,
+    ROUNDS,
+    STEP,
+    SUM,
+    THREADS,
+    WARP,
+    WARPS,
+    Cut,
+    Runs,
+)
 
 PROCESSORS = 132
 RESIDENT_TILES, RESIDENT_SHALLOW_BLOCKS = 2 * PROCESSORS, 3 * PROCESSORS
@@ -170,7 +188,7 @@ def estimate(
         _play(runs.back, cut.steps, cut.tiles, own, columns, most, *scratch, spans)
         ends, lengths = spans.T
         times = float(ends.max(initial=0)), own.occupancy(lengths.sum())
-        return Estimate(columns, len(cut.rows), entries, *times, most, busy_lanes, costs), spans
+        return Estimate(columns, cut.n, entries, *times, most, busy_lanes, costs), spans
 
     if blocks:
         return played(min(blocks, RESIDENT_TILES))[0]
@@ -189,7 +207,7 @@ def estimate_shallow(
     cut: Cut, batches: HostArray, entries: int, columns: int, alone: Costs
 ) -> Estimate:
     """``batches`` has the most that a row of each level takes. Every level costs a global hop."""
-    n = len(cut.rows)
+    n = cut.n
     costs = alone.on(blocks := -(-(n * columns << cut.log_lanes) // THREADS))
     start, batch = costs.tile + THREADS * costs.value, costs.load + costs.poll
     work, later = costs.step + cut.log_lanes * costs.shuffle, int((batches - 1).clip(0).sum())

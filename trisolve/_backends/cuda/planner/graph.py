@@ -6,41 +6,48 @@ graph each row is a chain of its own, and stages are the usual levels.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol
 
-import numpy as np
+from ...._data.sparsity import Sparsity
+from ...._types import Array, HostArray
+from ...boxes import Space, find_strides
+from .layout import BATCH, WARP, Order, Runs
 
-from ...._data.arrays import array_module, like, moved, to_host
-from ...._data.indexing import counts_of, stable_order, taken
-from ...._data.sparsity import Sparsity, rows_of
-from ...._types import Array
-from ....kernels.cpu.ordering import dependency_order
-from ...boxes import Space, find_space, find_strides
-from .chains import find_chains
-from .layout import BATCH, WARP
 
-SpaceFinder: TypeAlias = Callable[[Sparsity, list[int]], Space]  # As ``find_space``.
-RARE_PER_MILLE = 15
+class Chains(NamedTuple):
+    order: Array  # The rows chain by chain, in dependency order.
+    head: Array  # By row: the first of its chain.
+    outer: Array  # By row: its entries in the columns of other chains.
+    links: int  # The other entries off the diagonal, in all.
+
+
+class Section(NamedTuple):
+    """What the tilings and the search for chains ask of a graph. What neither needs is zero."""
+
+    rows: int = 0  # Of a typical stage.
+    points: int = 0  # The distinct ones that those rows lie on.
+    lanes: int = 0  # Of those rows.
+    sizes: HostArray | None = None  # By stage: its rows,
+    joins: HostArray | None = None  # and those that need two of the stage before.
 
 
 class Graph(NamedTuple):
     """Its arrays lie where the sparsity's do."""
 
+    passes: "Passes"
     sparsity: Sparsity
-    entry_rows: Array
     strides: list[int]
     space: Space  # Its first coordinate is the stage.
-    order: Array  # The rows chain by chain, in dependency order.
-    head: Array | None  # By row: the first of its chain. None in the plain graph.
-    outer: Array  # By row: its entries in the columns of other chains.
-    longest: int  # The most of those.
     log_slots: int  # Of the lanes that a warp has for each column.
-    log_lanes: Array  # By row: log2 of the lanes that take those in one batch, up to the slots.
+    # The most entries off the diagonal that a row has, by level. A GPU stops at SHALLOW_LEVELS.
+    longest: HostArray | None
+    chains: Chains | None = None
+    section: Section = Section()
+    is_reversed: bool = False  # Whether its stages, and any cells, count down from the last.
 
     @property
     def chained(self) -> bool:
-        return self.head is not None
+        return self.chains is not None
 
     @property
     def typical_log_lanes(self) -> int:
@@ -49,77 +56,61 @@ class Graph(NamedTuple):
         return min((max(nnz - n - 1, 0) // (max(n, 1) * BATCH)).bit_length(), self.log_slots)
 
     @property
-    def stage(self) -> Array:
-        return self.space.levels
-
-    @property
     def stages(self) -> int:
         return self.space.depth
 
-
-def _log_lanes(outer: Array, log_slots: int) -> Array:
-    most = like(outer, BATCH << np.arange(log_slots, dtype=np.int32))
-    return array_module(outer).searchsorted(most, outer).astype(np.int32)
-
-
-def plain_graph(sparsity: Sparsity, columns: int, space_finder: SpaceFinder) -> Graph:
-    xp, n, strides = array_module(sparsity.indices), sparsity.n, find_strides(sparsity)
-    order = dependency_order(n, sparsity.lower, xp)
-    outer, log_slots = sparsity.off_diagonal_counts(), (WARP // columns).bit_length() - 1
-    space, lanes = space_finder(sparsity, strides), _log_lanes(outer, log_slots)
-    longest, rows = int(outer.max()) if n else 0, rows_of(sparsity)
-    return Graph(sparsity, rows, strides, space, order, None, outer, longest, log_slots, lanes)
+    @property
+    def may_have_boxes(self) -> bool:
+        return self.stages > 2 and bool(self.strides)
 
 
-def reversed_graph(graph: Graph, transpose: Sparsity) -> Graph:
-    """The graph of a triangle's transpose, with the same chains and stages in reverse."""
-    rows, outer, head = rows_of(transpose), transpose.off_diagonal_counts(), graph.head
-    if head is not None:
-        xp, in_chain = array_module(head), taken(head, rows) == taken(head, transpose.indices)
-        xp.add.at(outer := outer + 1, rows, -in_chain.astype(np.int32))  # The diagonal is in it.
-        later = xp.minimum if transpose.lower else xp.maximum
-        later.at(tails := head.copy(), head, xp.arange(transpose.n, dtype=np.int32))
-        head = taken(tails, head)
-    space = Space((graph.stages - 1 - graph.stage,), [graph.stages])
-    order, longest = graph.order[::-1].copy(), int(outer.max()) if transpose.n else 0
-    lanes = _log_lanes(outer, graph.log_slots)
-    return Graph(transpose, rows, [], space, order, head, outer, longest, graph.log_slots, lanes)
+class Passes(Protocol):
+    """The planner's work on every row or entry, in one memory. Both give the same bits.
 
-
-def _is_promising(plain: Graph, most_stages: float) -> bool:
-    """Whether chains may leave few stages. A row that needs two of the level before must start one.
-
-    So such rows have to be absent from most levels, or be rare in the average level.
+    A row's *lanes* are the power of two that takes its outer entries in one batch, up to the slots.
     """
-    xp, level, rows = array_module(plain.stage), plain.stage, plain.entry_rows
-    is_next = taken(level, rows) - taken(level, plain.sparsity.indices) == 1
-    xp.add.at(needs := xp.zeros(len(level), np.int32), rows, is_next.astype(np.int32))
-    xp.add.at(joins := xp.zeros(plain.stages, np.int32), level, (needs > 1).astype(np.int32))
-    if 1 + int(xp.count_nonzero(joins)) <= most_stages:
-        return True
-    # In integers, so that no order of summation decides.
-    per_mille = xp.multiply(joins, 1000, dtype=np.int64) // counts_of(level, plain.stages)
-    return int(per_mille.sum()) <= RARE_PER_MILLE * plain.stages
+
+    def distances(self, sparsity: Sparsity, offsets: HostArray) -> HostArray:
+        """How far these entries lie from the diagonal."""
+
+    def trace(self, sparsity: Sparsity, strides: list[int]) -> tuple[Space, HostArray]:
+        """The space of the plain graph, and that graph's ``longest``."""
+
+    def longest(self, sparsity: Sparsity, space: Space) -> HostArray:
+        """A graph's ``longest``, for a space that need not be this sparsity's own."""
+
+    def section(self, graph: Graph, with_joins: bool) -> Section: ...
+
+    def reversed_chains(self, graph: Graph, transpose: Sparsity) -> Chains: ...
+
+    def boxes(self, space: Space, sides: tuple[int, int, int], numbers: HostArray | None) -> Array:
+        """Each row's box as ``boxes_of`` gives it; or that box's number, if there are any."""
+
+    def bands(
+        self, graph: Graph, depth: int
+    ) -> tuple[HostArray, Callable[[HostArray, int], Array]]:
+        """Sort the rows into bands of so many stages, and count the lanes before each band.
+
+        There are ``stages // depth + 2`` of those counts. Given an origin for each band and a
+        room, the function gives each row's cell: (the lanes before its chain + origin) // room.
+        """
+
+    def by_level(self, graph: Graph) -> Order:
+        """The order of a shallow plan."""
+
+    def runs(self, graph: Graph, cell: Array | None) -> tuple[Order, Runs]:
+        """The order of a tiled plan, and its runs. None is one cell."""
 
 
-def chained_graph(plain: Graph, most_stages: float) -> Graph | None:
-    """None if chains leave more stages than that. The search is made only where it is promising."""
-    if most_stages < 1 or not _is_promising(plain, most_stages):
-        return None
-    sparsity, move = plain.sparsity.on_host(), partial(like, plain.stage)
-    head, successor, stage, outer = find_chains(sparsity, to_host(plain.stage))
-    if stage.max() + 1 > most_stages:
-        return None
-    rows = dependency_order(sparsity.n, sparsity.lower)
-    space = find_space(sparsity, plain.strides, stage, (rows[head[rows] == rows], successor))
-    head, outer, longest = move(head), move(outer), int(outer.max())
-    order = taken(plain.order, stable_order(taken(plain.order, taken(head, plain.order))))
-    lanes = _log_lanes(outer, plain.log_slots)
-    return plain._replace(
-        space=moved(space, move),
-        order=order,
-        head=head,
-        outer=outer,
-        longest=longest,
-        log_lanes=lanes,
-    )
+def plain_graph(sparsity: Sparsity, columns: int, passes: Passes) -> Graph:
+    strides = find_strides(sparsity, passes.distances)
+    space, longest = passes.trace(sparsity, strides)
+    return Graph(passes, sparsity, strides, space, (WARP // columns).bit_length() - 1, longest)
+
+
+def reversed_graph(graph: Graph, transpose: Sparsity, is_shallow: bool) -> Graph:
+    """The graph of a triangle's transpose, with the same chains and stages in reverse."""
+    passes, space = graph.passes, graph.space
+    longest = passes.longest(transpose, space)[::-1] if is_shallow else None
+    chains = passes.reversed_chains(graph, transpose) if graph.chained else None
+    return Graph(passes, transpose, [], space, graph.log_slots, longest, chains, is_reversed=True)

@@ -21,6 +21,8 @@ Nothing is padded: entries lie row after row, as in CSR.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...._types import Array, HostArray
 
 WARP = 32
@@ -44,8 +46,54 @@ SOLVE, SUM, CHAIN = range(3)
 PLACE, STEP, ENTRY, VALUE, TILE_FIELDS = range(5)
 
 
+# A chain's sums share half of a block's lanes, so that they all run at once, beside the chain.
+SUM_LANES = WARP * WARPS // 2
+ONE_BATCH = BATCH * SUM_LANES // WARP  # The entries that a row of the longest chain takes at once.
+
+SHALLOW_LEVELS = 64  # With more, most of the threads that a shallow plan keeps resident would poll.
 LONGEST_RUN = 128
 MOST_IN_TABLE = 255
+IN_CHAIN = 7  # The last rank in a layer.
+ROW_BITS = 29  # A GPU plans up to 2^ROW_BITS rows itself, so that an entry's sort key fits a word.
+
+# The columns of the table of steps. A SUM counts its rows' links, and its CHAIN the rounds. A step
+# has rows of the runs from FIRST_RUN to LAST_RUN. LAYER counts stages within a CELL.
+KIND, HEIGHT, LOG_LANES, BATCHES, LINKS, ROUNDS, FIRST_RUN, LAST_RUN, LAYER, CELL = range(10)
+STEP_FIELDS = 10
+
+
+class Order(NamedTuple):
+    """The rows in plan order, where the graph lies. Only a GPU's passes keep the last two."""
+
+    rows: Array  # By place.
+    places: Array | None = None  # By row.
+    # By place, and one more: in the low 32 bits, the entries off the diagonal of all earlier rows.
+    sums: Array | None = None
+
+
+class Cut(NamedTuple):
+    order: Order
+    steps: HostArray  # With STEP_FIELDS columns.
+    tiles: HostArray  # Each one's first PLACE and STEP; then the ends of both.
+    log_lanes: int = 0  # Of every row, if it is shallow.
+
+    @classmethod
+    def shallow(cls, order: Order, log_lanes: int) -> "Cut":
+        tiles = np.array([[0, 0], [len(order.rows), 0]], np.int32)
+        return cls(order, np.empty((0, STEP_FIELDS), np.int32), tiles, log_lanes)
+
+    @property
+    def n(self) -> int:
+        return len(self.order.rows)
+
+    @property
+    def is_shallow(self) -> bool:
+        return self.n > 0 and len(self.steps) == 0
+
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether a row of some step has more entries than ``ONE_BATCH``, links aside."""
+        return bool((BATCH * self.steps[:, BATCHES] << self.steps[:, LOG_LANES] > ONE_BATCH).any())
 
 
 class Runs(NamedTuple):
@@ -57,6 +105,13 @@ class Runs(NamedTuple):
     batches: HostArray  # Of each row, up to ``MOST_IN_TABLE``.
     links: HostArray  # Not zero for a row that continues a chain. It ends with one more zero.
     back: HostArray  # How many runs back it needs one of another cell; or zero.
+
+    @classmethod
+    def of(cls, n: int, firsts: HostArray, gap: HostArray, *rest: HostArray) -> "Runs":
+        """From the lowest byte of each run's first place, and the other fields by run."""
+        log_lanes, batches, links, back = map(np.ascontiguousarray, rest)
+        rows = np.diff(firsts, append=np.uint8(n % 256))  # No run is longer than a byte can tell.
+        return cls(rows, gap.copy(), log_lanes, batches, np.append(links, np.uint8(0)), back)
 
 
 class Arrays(NamedTuple):

@@ -1,4 +1,4 @@
-"""Sorting a tiling's rows into plan order, and describing them in a table small enough to download.
+"""Sorting a tiling's rows into plan order, and describing them in a small table.
 
 A *layer* is the chains of one cell and one stage. In it come first the rows that stand alone, those
 with the most lanes leading, and then the true chains. A *run* is consecutive rows of a layer that
@@ -7,73 +7,50 @@ need the same lanes and batches; but each row of a true chain is a run of its ow
 
 import numpy as np
 
-from ...._data.arrays import array_module, to_host
 from ...._data.indexing import counts_of, stable_order, taken
-from ...._types import Array
+from ...._data.sparsity import rows_of
+from ...._types import HostArray
 from .graph import Graph
-from .layout import BATCH, LONGEST_RUN, MOST_IN_TABLE, Runs
+from .layout import BATCH, IN_CHAIN, LONGEST_RUN, MOST_IN_TABLE, Order, Runs
+from .rows import log_lanes_of, order_of, outer_of, stages_of
 
-_IN_CHAIN = 7  # The last rank in a layer.
 
-
-def _runs_back(graph: Graph, cell: Array, run: Array, count: int) -> Array:
+def _runs_back(graph: Graph, cell: HostArray, run: HostArray, count: int) -> HostArray:
     """For each run, how many runs back lies that of the latest stage it needs in another cell.
 
     ``run`` has each row's, counted from 1.
     """
-    xp, columns, rows = array_module(run), graph.sparsity.indices, graph.entry_rows
-    needed = taken(xp.add(graph.stage, 1, dtype=np.int64) << 32 | run, columns)
+    columns, rows = graph.sparsity.indices, rows_of(graph.sparsity)
+    needed = taken(np.add(stages_of(graph), 1, dtype=np.int64) << 32 | run, columns)
     needed *= taken(cell, columns) != taken(cell, rows)
-    own = xp.arange(count + 1, dtype=np.uint64)
-    xp.maximum.at(latest := own.copy(), taken(run, rows), needed.view(np.uint64))
-    back = xp.empty(count + 1, np.uint16)
-    return xp.minimum(own - latest & 2**32 - 1, 2**16 - 1, out=back, casting="unsafe")[1:]
+    own = np.arange(count + 1)
+    np.maximum.at(latest := own.copy(), taken(run, rows), needed)
+    return np.minimum(own - latest & 2**32 - 1, 2**16 - 1).astype(np.uint16)[1:]
 
 
-def sort_into_runs(graph: Graph, cell: Array | None) -> tuple[Array, Runs]:
-    """The rows by place, where the graph lies; and their runs, on the host. None is one cell."""
-    xp, n, rank = array_module(graph.stage), graph.sparsity.n, graph.log_slots - graph.log_lanes
-    if graph.head is not None:
-        rank = xp.where(taken(counts_of(graph.head, n), graph.head) > 1, _IN_CHAIN, rank)
-    keys = xp.left_shift(graph.stage, 3, dtype=np.int64) | rank
+def sort_into_runs(graph: Graph, cell: HostArray | None) -> tuple[Order, Runs]:
+    """``Passes.runs``, in NumPy."""
+    n, outer, turns = graph.sparsity.n, outer_of(graph), order_of(graph)
+    rank = graph.log_slots - (log_lanes := log_lanes_of(graph, outer))
+    if graph.chains:
+        rank[taken(counts_of(graph.chains.head, n), graph.chains.head) > 1] = IN_CHAIN
+    keys = np.left_shift(stages_of(graph), 3, dtype=np.int64) | rank
     if cell is not None:
-        keys |= xp.left_shift(cell, 33, dtype=np.int64)
-    keys = taken(keys, graph.order)
-    order = stable_order(keys)
-    rows, keys, begins = taken(graph.order, order), taken(keys, order), xp.empty(n, bool)
-    xp.not_equal(keys[1:], keys[:-1], out=begins[1:])
+        keys |= np.left_shift(n - 1 - cell if graph.is_reversed else cell, 33, dtype=np.int64)
+    order = stable_order(keys := taken(keys, turns))
+    rows, keys = taken(turns, order), taken(keys, order)
+    batches = np.clip((outer - 1) // BATCH >> log_lanes, 0, MOST_IN_TABLE - 1).astype(np.uint8) + 1
+    batches, begins = taken(batches, rows), keys & 7 == IN_CHAIN
+    begins[1:] |= (keys[1:] != keys[:-1]) | (batches[1:] != batches[:-1])
     begins[::LONGEST_RUN] = True
 
-    columns = {"log_lanes": taken(graph.log_lanes, rows)}  # By place. Each needs only a byte.
-    if graph.longest > BATCH << graph.log_slots:
-        later = xp.clip((graph.outer - 1) // BATCH >> graph.log_lanes, 0, MOST_IN_TABLE - 1)
-        columns["batches"] = batches = taken(later + 1, rows)
-        begins[1:] |= batches[1:] != batches[:-1]
-    if graph.chained:
-        columns["links"] = taken(graph.sparsity.off_diagonal_counts() - graph.outer, rows)
-        begins |= keys & 7 == _IN_CHAIN
-
-    count, back = len(firsts := xp.flatnonzero(begins)), None
-    layers, table = taken(keys, firsts), xp.empty((2 + len(columns), count), np.uint8)
-    del keys, order
-    layers >>= 3
-    table[0] = firsts
-    xp.minimum(layers[1:] - layers[:-1], MOST_IN_TABLE, out=table[1, 1:], casting="unsafe")
-    del layers
-    for at, column in enumerate(columns.values(), 2):
-        table[at] = taken(column, firsts)
+    leaders = rows[firsts := np.flatnonzero(begins)]
+    gaps = np.minimum(np.diff(keys[firsts] >> 3, prepend=-MOST_IN_TABLE), MOST_IN_TABLE)
+    links = np.diff(graph.sparsity.indptr)[leaders] - 1 - outer[leaders]
+    back = np.zeros(len(firsts), np.uint16)
     if cell is not None:
-        run = xp.empty_like(rows)
+        run = np.empty_like(rows)
         run[rows] = begins.cumsum(dtype=np.int32)
-        back = _runs_back(graph, cell, run, count)
-
-    last_bytes, gaps, *rest = to_host(table)
-    found, gaps[:1] = dict(zip(columns, rest, strict=True)), MOST_IN_TABLE
-    return rows, Runs(
-        np.diff(last_bytes, append=np.uint8(n % 256)),  # No run is longer than a byte can tell.
-        gaps,
-        found["log_lanes"],
-        found.get("batches", np.ones(count, np.uint8)),
-        np.append(found.get("links", np.zeros(count, np.uint8)), np.uint8(0)),
-        np.zeros(count, np.uint16) if back is None else to_host(back),
-    )
+        back = _runs_back(graph, cell, run, len(firsts))
+    table = firsts, gaps, log_lanes[leaders], batches[firsts], links
+    return Order(rows), Runs.of(n, *(column.astype(np.uint8) for column in table), back)

@@ -8,26 +8,32 @@ from ...._types import Array, HostArray
 from ....kernels.cpu.intrinsics import word
 from ....kernels.cpu.jit import helper, kernel
 from .layout import (
+    BATCHES,
+    CELL,
     CHAIN,
+    FIRST_RUN,
+    HEIGHT,
+    KIND,
+    LAST_RUN,
+    LAYER,
+    LINKS,
+    LOG_LANES,
     MOST_IN_TABLE,
     PLACE,
+    ROUNDS,
     SOLVE,
     STEP,
+    STEP_FIELDS,
     SUM,
+    SUM_LANES,
     TILE_LINKS,
     TILE_STEPS,
     WARP,
     WARPS,
+    Cut,
+    Order,
     Runs,
 )
-
-# The columns of the table of steps. A SUM counts its rows' links, and its CHAIN the rounds. A step
-# has rows of the runs from FIRST_RUN to LAST_RUN. LAYER counts stages within a CELL.
-KIND, HEIGHT, LOG_LANES, BATCHES, LINKS, ROUNDS, FIRST_RUN, LAST_RUN, LAYER, CELL = range(10)
-STEP_FIELDS = 10
-
-# A chain's sums share half of a block's lanes, so that they all run at once, beside the chain.
-SUM_LANES = WARP * WARPS // 2
 
 
 class Limits(NamedTuple):
@@ -41,22 +47,6 @@ class Limits(NamedTuple):
     def passes(self) -> int:
         """The warp passes that a stage can have, if no warp is to be late for its next."""
         return max(WARPS // self.lead, 1)
-
-
-class Cut(NamedTuple):
-    rows: Array  # By place, where the graph lies.
-    steps: HostArray  # With STEP_FIELDS columns.
-    tiles: HostArray  # Each one's first PLACE and STEP; then the ends of both.
-    log_lanes: int = 0  # Of every row, if it is shallow.
-
-    @classmethod
-    def shallow(cls, rows: Array, log_lanes: int) -> "Cut":
-        tiles = np.array([[0, 0], [len(rows), 0]], np.int32)
-        return cls(rows, np.empty((0, STEP_FIELDS), np.int32), tiles, log_lanes)
-
-    @property
-    def is_shallow(self) -> bool:
-        return len(self.rows) > 0 and len(self.steps) == 0
 
 
 @helper
@@ -172,6 +162,6 @@ def cut_steps(runs: Runs, log_slots: int) -> HostArray:
     return steps[: _cut_steps(runs, log_slots, steps)]
 
 
-def cut_tiles(rows: Array, steps: HostArray, limits: Limits) -> Cut:
+def cut_tiles(order: Order, steps: HostArray, limits: Limits) -> Cut:
     tiles = np.zeros((len(steps) + 1, 2), np.int32)
-    return Cut(rows, steps, tiles[: _cut_tiles(steps, limits, tiles) + 1].copy())
+    return Cut(order, steps, tiles[: _cut_tiles(steps, limits, tiles) + 1].copy())

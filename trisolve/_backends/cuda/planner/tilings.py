@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...._data.arrays import array_module
-from ...._data.indexing import counts_of, inverted, stable_order, starts_of, taken
+from ...._data.indexing import counts_of, inverted, stable_order
 from ...._types import Array
-from ...boxes import best_sides, cross_section, find_boxes
+from ...boxes import best_sides, box_counts
 from .graph import Graph
 from .layout import WARP, WARPS
 from .steps import Limits
@@ -47,42 +47,36 @@ def _pieces(graph: Graph, depth: int, passes: int) -> Cells | None:
     """Pieces of a band of stages, in the matrix's order, which tends to keep neighbours close."""
     if graph.stages <= 2:
         return None
-    xp, band = array_module(graph.stage), graph.stage // depth
+    first_lanes, cells_from = graph.passes.bands(graph, depth)
     room = depth * passes << graph.log_slots
-    rows = taken(graph.order, stable_order(taken(band, graph.order)))
-    lanes_before = starts_of(1 << taken(graph.log_lanes, rows))
-    band, every = taken(band, rows), xp.arange(graph.stages // depth + 2, dtype=np.int32)
-    first_lanes = taken(lanes_before, xp.searchsorted(band, every))
-    pieces = (first_lanes[1:] - first_lanes[:-1] + (room - 1)) // room
-    if int(pieces.max()) == 1:  # The same as levels.
+    pieces = (np.diff(first_lanes) + (room - 1)) // room
+    if pieces.max() == 1:  # The same as levels.
         return None
     # Bands of one piece that follow each other make one cell, since the path runs on through them.
     added = pieces.copy()
     added[1:] -= (pieces[1:] == 1) & (pieces[:-1] == 1)
     # As if each band had begun where its first cell would, were all cells full.
-    origins = (added.cumsum() - pieces) * room - first_lanes[:-1]
-    cell = xp.empty_like(band)
-    cell[rows] = ((lanes_before[:-1] + taken(origins, band)) // room).astype(np.int32)
-    return Cells(cell if graph.head is None else taken(cell, graph.head))
+    return Cells(cells_from((added.cumsum() - pieces) * room - first_lanes[:-1], room))
 
 
 def boxes(graph: Graph, limits: Limits) -> Cells | None:
     """The boxes of ``_backends/boxes.py``, as many lanes wide as a tile's warps can load."""
-    if graph.stages <= 2 or not graph.strides:
+    if not graph.may_have_boxes:
         return None
-    middle, points = cross_section(graph.space)
-    lanes = int((1 << graph.log_lanes[middle]).sum())
+    (rows, points, lanes, *_), n, space = graph.section, graph.sparsity.n, graph.space
     most_points = max((limits.passes << graph.log_slots) // -(-lanes // points), 1)
-    sides = best_sides(graph.space, most_points, limits.rows * points // len(middle))
-    if (found := find_boxes(graph.space, sides)) is None:
+    sides = best_sides(space, most_points, limits.rows * points // rows)
+    if (size := prod(counts := box_counts(space, sides))) > n:
         return None
-    (box, counts), depth, xp = found, sides[0], array_module(middle)
-    if int(xp.count_nonzero(counts_of(box, prod(counts)))) * depth > len(box):  # Mostly empty.
-        return None
+    if size * (depth := sides[0]) > n:  # They may be mostly empty.
+        filled = counts_of(graph.passes.boxes(space, sides, None), size)
+        if int(array_module(filled).count_nonzero(filled)) * depth > n:
+            return None
     # In the order in which they can start: crossing a box in depth takes several times a hop.
-    x, y, z = (xp.arange(count, dtype=np.int64) for count in counts)
+    x, y, z = map(np.arange, counts)
     start = (1 + depth // limits.lead) * x[:, None, None] + (y[:, None] + z)
-    return Cells(taken(inverted(stable_order(start.ravel())), box), points == len(middle))
+    numbers = inverted(stable_order(start.ravel()))
+    return Cells(graph.passes.boxes(space, sides, numbers), points == rows)
 
 
 TILINGS: dict[str, Callable[[Graph, Limits], Cells | None]] = {
