@@ -46,12 +46,16 @@ def shallow(matrix, columns=1):
     return choose.shallow(graph(matrix, columns), columns)
 
 
-def candidates(matrix, columns=1):
-    """Every plan that the planner could choose for so many columns at a time."""
-    if choose.may_be_shallow(plain := graph(matrix, columns), columns):
+def candidates_of(plain, columns):
+    """Every plan that the planner could choose for a graph, with so many columns at a time."""
+    if choose.may_be_shallow(plain, columns):
         yield choose.shallow(plain, columns)
     for own, tiling in product(choose.graphs(plain, columns), TILINGS):
         yield from reversed(choose.tiled_candidates(own, tiling, plain.space, columns))
+
+
+def candidates(matrix, columns=1):
+    return candidates_of(graph(matrix, columns), columns)
 
 
 def planned(matrix, candidate=None):

@@ -1,13 +1,15 @@
 """The GPU's factorisation of a CuPy matrix: the CPU's bits, the CPU's errors, and few waits."""
 
+from functools import partial
+
 import numpy as np
 import patterns
 import pytest
 import scipy.sparse as sp
 import textbook
+from gpu_passes import assert_same_factors
 from gpu_setup import however_unstable
-from numpy.testing import assert_array_equal
-from oracle import all_ones, bits
+from oracle import all_ones
 
 import trisolve
 
@@ -21,23 +23,17 @@ def whole(pattern, n, hermitian, dtype="float64"):
     return (A + sp.diags_array(1 + abs(A).sum(axis=1))).tocsr().astype(dtype)
 
 
-def assert_same_factors(M, expected):
-    assert M.shift == expected.shift
-    for own, other in (M.L, expected.L), (M.U, expected.U):
-        assert_array_equal(own.indices, other.indices)
-        assert_array_equal(bits(own.data), bits(other.data), strict=True)
-
-
 def launched(cuda):
     return cuda.kind == "gpu" or "factorise" in dict(cuda.emulator.log)
 
 
+@pytest.mark.parametrize("modified", [0, 0.99])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize("pattern", patterns.PATTERNS)
 @pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu])
-def test_the_factors_have_the_cpus_bits_on_every_run(cuda, build, pattern, dtype):
+def test_the_factors_have_the_cpus_bits_on_every_run(cuda, build, pattern, dtype, modified):
     A = whole(pattern, 50_000 if cuda.kind == "gpu" else 130, build is trisolve.ic, dtype)
-    M, expected = cuda.build(build, A), build(A)
+    M, expected = cuda.build(build, A, modified=modified), build(A, modified=modified)
     assert launched(cuda)
     assert_same_factors(M, expected)
     assert_same_factors(M.with_values(cuda.matrix(A)), expected)
@@ -59,6 +55,38 @@ def test_so_they_have_with_fill_an_ordering_and_single_precision(
     )
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex128"])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (trisolve.ic, {"fill": 1, "ordering": "rcm"}),
+        (trisolve.ic, {"ordering": "multicolor", "lower": False}),
+        (trisolve.ic, {"drop": 0.05}),
+        (trisolve.ic, {"drop": 0.05, "lower": True, "ordering": "amd"}),
+        (trisolve.ilu, {"fill": 2}),
+        (trisolve.ilu, {"drop": 0.05, "ordering": "rcm"}),
+        (trisolve.ilu, {"matching": True}),
+    ],
+)
+def test_new_values_are_modified_on_the_gpu_with_the_cpus_bits(cuda, build, options, dtype):
+    """The second matrix has other units, so a scaling is found anew."""
+    A = whole("ragged", 120, build is trisolve.ic, dtype)
+    units = sp.diags_array(2.0 ** (np.arange(120) % 3 * 4), dtype=dtype)
+    M, expected = (own(A, modified=1, **options) for own in (partial(cuda.build, build), build))
+    for new in A, (units @ A @ units).tocsr():
+        M, expected = M.with_values(cuda.matrix(new)), expected.with_values(new)
+        assert launched(cuda)
+        assert_same_factors(M, expected)
+
+
+@pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu])
+def test_a_gpus_modified_factors_keep_the_row_sums(cuda, build):
+    A = whole("cube", 200, build is trisolve.ic)
+    M, ones = cuda.build(build, A, modified=1), np.ones(200)
+    bound = 4 * 7 * np.finfo(float).eps * (abs(M.L) @ (abs(M.U) @ ones))  # A row has 7 entries.
+    assert (abs(M.L @ (M.U @ ones) - A @ ones) <= bound).all()
+
+
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_the_factors_are_the_textbooks(cuda, is_complex):
     A = whole("random", 60, True, complex if is_complex else float)
@@ -68,11 +96,12 @@ def test_the_factors_are_the_textbooks(cuda, is_complex):
     assert abs(cuda.build(trisolve.ilu, A, 1).U - textbook.dense_lu(dense, kept)[1]).max() < bound
 
 
+@pytest.mark.parametrize("modified", [0, 1])
 @pytest.mark.parametrize("hub", [0, 700, 1499])
-@pytest.mark.parametrize("build", [trisolve.ic0, trisolve.ilu0])
-def test_a_dense_row_and_column_strand_no_reader(cuda, build, hub):
+@pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu])
+def test_a_dense_row_and_column_strand_no_reader(cuda, build, hub, modified):
     A = patterns.arrow(1500, hub)
-    assert_same_factors(cuda.build(build, A), build(A))
+    assert_same_factors(cuda.build(build, A, modified=modified), build(A, modified=modified))
 
 
 @however_unstable()  # For such entries the estimate is rounding alone, which differs by device.
@@ -92,6 +121,8 @@ def outcome(call):
         (trisolve.ic, "complex128", {"shift": 0, "lower": True, "ordering": np.arange(40)[::-1]}),
         (trisolve.ilu, "float32", {}),
         (trisolve.ilu, "complex128", {"fill": 1}),
+        (trisolve.ic, "float64", {"modified": 1, "ordering": "multicolor"}),
+        (trisolve.ilu, "complex128", {"modified": 0.5}),
         (trisolve.ssor, "float64", {}),
     ],
 )
@@ -130,8 +161,9 @@ def test_a_bad_entry_has_the_outcome_that_it_has_on_the_cpu(
     [
         (trisolve.ic, {}),
         (trisolve.ic, {"lower": False, "fill": 1}),
+        (trisolve.ic, {"modified": 0.99, "ordering": "multicolor"}),
         (trisolve.ilu, {}),
-        (trisolve.ilu, {"fill": 2, "ordering": "rcm"}),
+        (trisolve.ilu, {"fill": 2, "ordering": "rcm", "modified": 0.5}),
     ],
 )
 def test_new_values_cost_a_wait_or_two_and_a_few_bytes(emulated, build, options, listing, dtype):

@@ -1,7 +1,5 @@
 """The emulator can fail: each fault, planted in a copy of the shipped source, is caught."""
 
-import re
-
 import cases
 import numpy as np
 import patterns
@@ -9,16 +7,11 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 from oracle import all_ones, assert_stable
+from planting import failures, planting, without
 
 import trisolve
-from trisolve._backends.cuda import backend
-from trisolve._backends.cuda.backend import CudaBackend
-from trisolve._backends.cuda.passes import DevicePasses
-from trisolve._data.sparsity import Sparsity
 
 pytestmark = pytest.mark.cuda_tools
-
-SEEDS = range(8)
 
 
 def many_tiles(solve):
@@ -79,10 +72,6 @@ def batch(solve):
     values = device.array(np.arange(1.0, 302)[:, None] * A.data)
     x = trisolve.Pattern(A).solve(values, np.arange(1.0, 302)[:, None, None] * np.ones((3, 1)))
     assert abs(x[..., 0] - [1, 2, 3]).max() <= 3 * 6 * np.finfo(float).eps  # Six roundings a row.
-
-
-def without(comment):
-    return rf"__sync\w+\(\);\s*// {comment}", "// "
 
 
 WIDENED = r"found.bits == -1", "bits_of(converted<float>(found)) == ~0u"
@@ -176,112 +165,6 @@ PLANNED_FAULTS = {
 }
 
 
-def levels(device):
-    """Long rows, in which one early entry has the highest level; and several tiles."""
-    chain, n = np.arange(1, 40), 2000
-    rows = np.r_[chain, np.repeat([1000, n - 1], [600, n - 1]), 1001:n]
-    columns = np.r_[chain - 1, :600, : n - 1, 1000 : n - 1]
-    A = (sp.coo_array((np.ones(len(rows)), (rows, columns)), (n, n)) + sp.eye_array(n)).tocsr()
-    with (gpu := CudaBackend(0)).active():
-        sparsity = Sparsity.of(A, True, False).moved(gpu.fetched)
-        found = [own.get() for own in DevicePasses(gpu.gpu).trace(sparsity, [1, 1])[0].coordinates]
-    expected = np.r_[:40, [0] * 960, 40 : 40 + n - 1000]
-    assert_array_equal(found, [expected] * 3)
-
-
-def factors_in(dtype):
-    def check(device):
-        A = patterns.system(150, False, np.dtype(dtype).kind == "c")
-        assert_array_equal(device.build(trisolve.ilu, A, 1).U.data, trisolve.ilu(A, 1).U.data)
-
-    return check
-
-
-def breakdown(device):
-    """Two blocks break down, the later one at once. The sentinel's bits are among the entries."""
-    blocks = [patterns.counting(30) @ patterns.counting(30).T, [[0.0, 1], [1, 1]]]
-    A = sp.block_diag(blocks, "csr")
-    A[20, 20], A[25, 25] = 1, all_ones("float64")
-    matrix, verdicts = device.matrix(A), []
-    with pytest.MonkeyPatch.context() as patched:
-        launch = backend.factorise
-        patched.setattr(backend, "factorise", lambda *a: verdicts.append(launch(*a)) or verdicts[0])
-        with pytest.raises(ValueError, match="finite"):
-            trisolve.ilu0(matrix)
-    assert verdicts[0].breakdown == 20
-
-
-SETUP_FAULTS = {
-    "paths": {
-        "work by blockIdx": (
-            (
-                r"for \(;;\) \{\s*const i64 start = (claim[^;]*)\.tile",
-                r"for (i64 own = blockIdx.x;; own += gridDim.x) { \1;"
-                " const i64 start = own",
-            ),
-            levels,
-        ),
-        "no barrier before the refill": (without("No warp is still at work"), levels),
-        "only the level tested": (
-            (r"!is_nan_exact\(found\[word\]\)", "!is_nan_exact(found[0])"),
-            levels,
-        ),
-        "a helped row loses what the warp saw": (
-            (r"max\(at\[axis\], largest\)", "at[axis]"),
-            levels,
-        ),
-    },
-    "incomplete": {
-        "work by blockIdx": (
-            (
-                r"for \(;;\) \{(\s*const i64 wanted =) claim_for_warp\(ticket\)",
-                r"for (i64 turn = blockIdx.x * WARPS + threadIdx.x / WARP;;"
-                r" turn += gridDim.x * WARPS) {\1 turn",
-            ),
-            factors_in(float),
-        ),
-        "no wait for the left factor": ((r" && !is_nan_exact\(left\)", ""), factors_in(float)),
-        "no wait for the pivot": ((r" && !unseen_pivot", ""), factors_in(float)),
-        "only the real half tested": ((r" \| is_nan_exact\(value.im\)", ""), factors_in(complex)),
-        "the sentinel stored as it is": ((r"post\(escaped\(total\)\)", "post(total)"), breakdown),
-        "a zero pivot is not published": (
-            (r"(anywhere\(own\).post)", r"if (!is_zero(total)) \1"),
-            breakdown,
-        ),
-        "the last breakdown counts": (
-            (r"atomicMin\(verdict \+ BREAKDOWN,", "store_relaxed(verdict + BREAKDOWN,"),
-            breakdown,
-        ),
-    },
-}
-
-
-def planting(edits, files="planned|direct"):
-    def plant(source):
-        if not re.search(rf"#define KERNEL ({files})_", source):
-            return source
-        for pattern, replacement in edits:
-            source, count = re.subn(pattern, replacement, source)
-            if count != 1:
-                raise LookupError(f"{pattern} matches the source {count} times")
-        return source
-
-    return plant
-
-
-def failures(device, check, solve):
-    """Try seeds, under both NaN models, until one fails."""
-    from emulator import KernelError
-
-    for seed in SEEDS:
-        device.emulator.reset(seed, canonical_nans=seed % 2 == 1)
-        try:
-            check(solve)
-        except (AssertionError, KernelError, np.linalg.LinAlgError) as error:
-            return [error]
-    return []
-
-
 FAULTS = {
     "planned": IN_EVERY_SOLVE | WITH_SHARED_X | PLANNED_FAULTS,
     "shallow": IN_EVERY_SOLVE | SHALLOW_FAULTS,
@@ -298,20 +181,6 @@ def test_a_planted_fault_is_caught(emulated, path, fault):
     check(solve)
     with emulated.emulator.planted(planting(edits)):
         assert failures(emulated, check, solve)
-
-
-@pytest.mark.parametrize(
-    ("file", "fault"), [(file, fault) for file, faults in SETUP_FAULTS.items() for fault in faults]
-)
-def test_a_planted_fault_of_the_set_up_is_caught(emulated, file, fault):
-    *edits, check = SETUP_FAULTS[file][fault]
-    with emulated.emulator.planted(planting(edits, file)):
-        assert failures(emulated, check, emulated)
-
-
-@pytest.mark.parametrize("check", [levels, factors_in(float), factors_in(complex), breakdown])
-def test_the_shipped_set_up_passes_under_every_seed(emulated, check):
-    assert not failures(emulated, check, emulated)
 
 
 @pytest.mark.parametrize("path", ["planned", "shallow"])
