@@ -19,7 +19,9 @@ from isolation import watched
 from systems import MOST_RESIDUAL, RESTART, RTOL, System, residual
 
 import trisolve
-from trisolve._factor.orderings import order_of, pattern_of
+from trisolve._backends.cuda.backend import CudaBackend
+from trisolve._factor.colouring import coloured_on_gpu
+from trisolve._solve.reading import read_matrix
 
 MOST_STEPS, APPLICATIONS = 6000, 50
 # Two factorisations that add up in different orders agree to rounding, times M's condition number.
@@ -112,7 +114,9 @@ def run(matrix, emit):
     given = device_csr(matrix)
 
     def colouring():
-        return order_of("multicolor", pattern_of(given), symmetric=system.cholesky)
+        with (backend := CudaBackend(None)).active():
+            source = read_matrix(given, backend)
+            return coloured_on_gpu(source, system.cholesky or None, by_blocks=False).order
 
     emit({"colouring ms": median_ms(colouring)})
-    Job(system.reordered(colouring()), emit).run(cases.COLOURED)
+    Job(system.reordered(colouring().get()), emit).run(cases.COLOURED)

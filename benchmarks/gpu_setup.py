@@ -3,7 +3,9 @@
 The host's time is taken while the device does nothing, and answers from a recording. It includes
 CuPy's own time, and the emulated runtime's Python. A launch is a kernel, a sort, a memset or a copy
 within the device. cudaMalloc counts the allocations outside CuPy's pool. The peak is all that the
-call takes from the driver: its result, and what an empty pool grows to.
+call takes from the driver: its result, and what an empty pool grows to. The traffic is the 32-byte
+sectors that each kernel reads, and those that it writes. For CuPy's operations, the levels, the
+colours, the factorisation and the solves it is the bytes of their arrays, once.
 """
 
 import gc
@@ -21,6 +23,7 @@ from trisolve._backends.boxes import find_space
 from trisolve._backends.cuda.runtime import Gpu
 from trisolve._backends.cuda.source import KernelSpec
 from trisolve._data.sparsity import Sparsity
+from trisolve.kernels.cpu.symbolic import colour
 
 TRANSFERS = "upload", "download"
 
@@ -28,6 +31,10 @@ TRANSFERS = "upload", "download"
 def _trace(indptr, indices, n, lower, second, third, coordinates, ticket):
     space = find_space(Sparsity(indptr, indices, bool(lower)), [second, third])
     coordinates[:] = np.concatenate(space.coordinates)
+
+
+def _colour(indptr, indices, n, colours, ticket):
+    colour(indptr, indices, colours, np.full(n + 1, -1, np.int32))
 
 
 def _factorise(*arguments):
@@ -42,9 +49,10 @@ def _factorise(*arguments):
 
 # These kernels would take minutes to emulate. No count depends on the rest of their results, as
 # long as nothing breaks down; but an ILU then seems unstable.
-SHORTCUTS = {"trace": _trace, "factorise": _factorise} | dict.fromkeys(
-    ("planned_float64_float64", "residual"), lambda *_: None
+SHORTCUTS = {"trace": _trace, "colour": _colour, "factorise": _factorise} | dict.fromkeys(
+    ("planned_float64_float64", "planned_float64_float64_shallow"), lambda *_: None
 )
+KEYWORDS = {"modified": 0.99}, {"ordering": "multicolor"}
 
 
 def however_unstable():
@@ -66,10 +74,8 @@ def counted(machine, call, matrix):
     pool.free_all_blocks()
     moved, peak = machine.transferred - before, max(machine.peak - held, 0)
     traffic = machine.traffic
-    done, size = (
-        Counter(what for what, _ in machine.log),
-        cases.csr_bytes(matrix, matrix.data.itemsize),
-    )
+    done = Counter(what for what, _ in machine.log)
+    size = cases.csr_bytes(matrix, matrix.data.itemsize)
     waits = done.pop("synchronize", 0)
 
     def replayed():
@@ -89,22 +95,30 @@ def counted(machine, call, matrix):
     }
 
 
-def calls(machine, whole):
+def first_update(built, given):
+    built._updater.known = built._updater.probe = None
+    return built.with_values(given)
+
+
+def calls(machine, whole, keywords=()):
     """(name, figures) for each call on a matrix."""
     import cupyx.scipy.sparse
     import scipy.sparse as sp
 
-    builders = {"ic0": trisolve.ic0} if abs(whole - whole.T).max() == 0 else {"ilu0": trisolve.ilu0}
-    lower = cases.tidy(sp.tril(whole))
-    for name, build in {"TriangularSolver": trisolve.TriangularSolver, **builders}.items():
-        matrix = whole if name in builders else lower
+    def of(call, matrix, *before):
         given = cupyx.scipy.sparse.csr_matrix(matrix)
-        build(given)  # It compiles.
-        built, figures = counted(machine, partial(build, given), matrix)
-        yield name, figures
-        if name in builders:
-            built.with_values(given)
-            yield "with_values", counted(machine, partial(built.with_values, given), matrix)[1]
+        call(*before, given)  # It compiles.
+        return counted(machine, partial(call, *before, given), matrix)
+
+    yield "TriangularSolver", of(trisolve.TriangularSolver, cases.tidy(sp.tril(whole)))[1]
+    name = "ic" if abs(whole - whole.T).max() == 0 else "ilu"
+    built, figures = of(build := getattr(trisolve, name), whole)
+    yield f"{name}0", figures
+    yield "with_values", of(built.with_values, whole)[1]
+    yield "first with_values", of(first_update, whole, built)[1]
+    del built
+    for own in keywords:
+        yield f"{name}, {next(iter(own))}", of(partial(build, **own), whole)[1]
 
 
 def main(arguments=None):
@@ -115,7 +129,7 @@ def main(arguments=None):
     for name in (*cases.jobs(), *cases.matrix_files(args.matrices)):
         if args.only in name and (whole := cases.whole(name, args.matrices, args.toy)) is not None:
             with machine.with_shortcuts(**SHORTCUTS), however_unstable():
-                found = [*calls(machine, whole)]
+                found = [*calls(machine, whole, KEYWORDS if name in cases.jobs() else ())]
             rows += (
                 {"case": name.removeprefix(cases.JOB), "call": call, **own} for call, own in found
             )

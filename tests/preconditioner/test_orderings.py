@@ -9,6 +9,7 @@ import numpy as np
 import patterns
 import pytest
 import scipy.sparse as sp
+from krylov import steps
 from numpy.linalg import LinAlgError
 from numpy.testing import assert_array_equal
 from oracle import FORMATS, flipped, normwise_error, roundoff
@@ -20,7 +21,8 @@ from trisolve._factor import orderings
 
 N = 90
 SHUFFLE = np.random.default_rng(5).permutation(N)
-ORDERINGS = {"rcm": "rcm", "amd": "amd", "multicolor": "multicolor", "given": SHUFFLE}
+ORDERINGS = {"rcm": "rcm", "amd": "amd", "multicolor": "multicolor", "blocks": "blocks"}
+ORDERINGS["given"] = SHUFFLE
 BUILDERS = {
     "ic": partial(trisolve.ic, fill=1),
     "ilu": partial(trisolve.ilu, fill=2, modified=0.5),
@@ -207,7 +209,7 @@ def test_a_breakdown_names_the_callers_row(name):
         BUILDERS[name](A, ordering=[1, 2, 0], **({"shift": 0} if name == "ic" else {}))
 
 
-@pytest.mark.parametrize("ordering", ["rcm", "amd", "multicolor", []])
+@pytest.mark.parametrize("ordering", ["rcm", "amd", "multicolor", "blocks", []])
 @pytest.mark.parametrize("name", BUILDERS)
 def test_an_empty_matrix_can_be_ordered(device, name, ordering):
     M = device.build(BUILDERS[name], empty := sp.csr_array((0, 0)), ordering=ordering)
@@ -224,3 +226,27 @@ def test_one_triangle_is_that_of_the_callers_order(lower, is_complex):
             trisolve.ic(*a, 2, ordering=ordering, lower=s) for *a, s in [(half, lower), (A, None)]
         )
         assert (M.L != whole.L).nnz == (M.with_values(half).L != whole.L).nnz == 0
+
+
+@pytest.mark.parametrize(("side", "dimensions"), [(40, 2), (18, 3)])
+def test_the_blocks_of_a_grid_are_red_and_black(device, side, dimensions):
+    A = cases.poisson(side, dimensions)
+    colours = (np.indices([side] * dimensions) // 16).sum(axis=0).ravel() % 2
+    M = device.build(trisolve.ssor, A, ordering="blocks")
+    assert_array_equal(np.argsort(M.perm_c), np.argsort(colours, kind="stable"))
+    assert_array_equal(pickle.loads(pickle.dumps(M)).perm_c, M.perm_c)
+    assert "ordering='blocks'" in M.info["recipe"]
+
+
+def test_without_a_grid_each_row_is_a_block(device):
+    A = patterns.counting(50) @ patterns.counting(50).T
+    blocks, rows = (device.build(trisolve.ic, A, ordering=o) for o in ("blocks", "multicolor"))
+    assert_array_equal(blocks.perm_c, rows.perm_c)
+
+
+def test_blocks_keep_most_of_what_a_modification_gains():
+    """These are design limits."""
+    A = cases.poisson(200, 2)
+    blocks, natural = (trisolve.ic(A, ordering=o, modified=0.99) for o in ("blocks", None))
+    assert steps(A, blocks) < 2 * steps(A, natural)
+    assert steps(A, blocks) < steps(A, trisolve.ic(A, ordering="multicolor")) / 2

@@ -305,7 +305,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
         (precision, 8),
         (threads, 4),
         (startup, 1),
-        pytest.param(gpu_setup, 12, marks=pytest.mark.cuda_tools),
+        pytest.param(gpu_setup, 24, marks=pytest.mark.cuda_tools),
         pytest.param(launch, 4, marks=pytest.mark.cuda_tools),
     ],
 )

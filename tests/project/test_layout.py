@@ -83,6 +83,7 @@ def test_ic0_reaches_its_gpu_kernel_through_eight_files_and_enters_each_once(cud
             if code.co_filename not in inside and not aside & {path.name, code.co_name}:
                 entered.append(path.name)
 
+    trisolve.ic0(given)  # To watch Numba compile would take a minute.
     sys.setprofile(look)
     try:
         trisolve.ic0(given)

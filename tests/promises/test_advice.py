@@ -529,9 +529,10 @@ CASES = {
     ),
     "ordering": (
         lambda: ic(F, ordering="metis"),
-        "pass None, 'rcm', 'amd', 'multicolor' or an array that holds each row's number once",
+        "None, 'rcm', 'amd', 'multicolor', 'blocks' or an array that holds each row's number once",
         lambda: all(
-            helps(ic(F, ordering=o), F) for o in (None, "rcm", "amd", "multicolor", [1, 0])
+            helps(ic(F, ordering=o), F)
+            for o in (None, "rcm", "amd", "multicolor", "blocks", [1, 0])
         ),
     ),
     "perm": (

@@ -197,36 +197,19 @@ class FactorMap(NamedTuple):
         structure, plans = structure.moved(backend.fetched), solves.plans
         recipe, lower, upper, frame, *_ = structure
         upper, flip = (upper, None) if upper else moved(solves.transposed(), backend.fetched)
+        scheduled = lower, upper, flip, solves.transposed, plans[0], bool(recipe.modified)
         steps: list[Callable[[], Any]] = [
-            partial(_offsets, source, structure, upper, flip, is_first)
+            partial(_offsets, source, structure, upper, flip, is_first),
+            partial(backend.schedule, *scheduled),
         ]
-        steps.append(
-            partial(
-                backend.schedule,
-                lower,
-                upper,
-                flip,
-                solves.transposed,
-                plans[0],
-                bool(recipe.modified),
-            )
-        )
         if recipe.is_plain_elimination and solves.options.keeps(source.data.dtype):
             steps += [partial(plans[0].slots, lower), partial(plans[1].slots, upper)]
         offsets, *planned = together(steps, solves.threads)
         schedule, *packing = moved(tuple(planned), backend.fetched)
-        found = (
-            recipe,
-            frame,
-            backend,
-            lower,
-            upper,
-            flip,
-            *offsets,
-            _scales_by_entry(source, frame),
-        )
+        found = recipe, frame, backend, lower, upper, flip, *offsets
+        scales = _scales_by_entry(source, frame)
         modification = Modification.of(source, structure, offsets[3]) if recipe.modified else None
-        return cls._make([*found, modification, schedule, tuple(packing)])
+        return cls._make([*found, scales, modification, schedule, tuple(packing)])
 
     @property
     def triangles(self) -> tuple[Sparsity, Sparsity]:

@@ -8,10 +8,10 @@ from .._data.progress import announce
 from .._data.validation import as_permutation
 from .._solve.reading import Source
 from .._types import ArrayLike, HostArray
-from ..kernels.cpu import minimum_degree, symbolic
+from ..kernels.cpu import minimum_degree
 from ..kernels.cpu.jit import import_late
-from ..kernels.cpu.ordering import sorted_by
 from .budget import Budget
+from .colouring import COLOURINGS, coloured_on_host
 
 _LONG_ROW = 256
 _LONG_LIST, _LONG_RATIO = 64, 8  # A list is long above so many entries, and so many times the mean.
@@ -29,13 +29,6 @@ def _reverse_cuthill_mckee(graph: sp.csr_array, budget: Budget) -> HostArray:
             neighbours[:] = neighbours[np.argsort(degrees[neighbours], kind="stable")]
     csgraph = import_late("scipy.sparse.csgraph")
     return csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int32)
-
-
-def _multicolor(graph: sp.csr_array, budget: Budget) -> HostArray:
-    n = graph.shape[0]
-    colours = np.empty(n, np.int32)
-    symbolic.colour(graph.indptr, graph.indices, colours, np.full(n + 1, -1, np.int32))
-    return sorted_by(np.arange(n, dtype=np.int32), colours)
 
 
 def _minimum_degree(graph: sp.csr_array, budget: Budget) -> HostArray:
@@ -67,11 +60,12 @@ def _minimum_degree(graph: sp.csr_array, budget: Budget) -> HostArray:
     return order
 
 
-ORDERINGS = {"rcm": _reverse_cuthill_mckee, "amd": _minimum_degree, "multicolor": _multicolor}
+_FOR_LESS_FILL = {"rcm": _reverse_cuthill_mckee, "amd": _minimum_degree}
+ORDERINGS = *_FOR_LESS_FILL, *COLOURINGS
 
 
 def as_ordering(ordering: str | ArrayLike | None, n: int) -> str | HostArray | None:
-    remedy = "pass None, 'rcm', 'amd', 'multicolor' or an array that holds each row's number once"
+    remedy = f"pass None, {str(ORDERINGS)[1:-1]} or an array that holds each row's number once"
     if isinstance(ordering, str) and ordering not in ORDERINGS:
         raise ValueError(f"ordering={ordering!r} is not known; {remedy}")
     if ordering is None or isinstance(ordering, str):
@@ -97,4 +91,7 @@ def order_of(
     if not pattern.shape[0]:
         return np.empty(0, np.int32)
     announce(pattern.nnz, "finding the %s ordering", ordering)
-    return ORDERINGS[ordering](pattern if symmetric else pattern + pattern.T, budget or Budget())
+    if ordering in COLOURINGS:
+        return coloured_on_host(pattern, symmetric, by_blocks=ordering == "blocks")
+    graph = pattern if symmetric else pattern + pattern.T
+    return _FOR_LESS_FILL[ordering](graph, budget or Budget())

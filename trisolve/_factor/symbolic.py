@@ -1,6 +1,6 @@
 """The symbolic step: an order, and the factors' positions with their fill.
 
-Finding fill, or any order but the multicolour one, runs on the host. The rest runs where A lies.
+Finding fill, or any order but a colouring, runs on the host. The rest runs where A lies.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._backends.cpu.pauses import resumed
-from .._backends.cuda.paths import colours_of
-from .._backends.cuda.positions import cut, inspected, inverted, rearranged, sorted_rows
+from .._backends.cuda.positions import cut, inspected, inverted, rearranged
 from .._data.arrays import grown, like, on_device, packed
 from .._data.progress import announce
 from .._data.sparsity import Permutation, Sparsity
@@ -21,6 +20,7 @@ from .._solve.reading import Source
 from .._types import Array, HostArray
 from ..kernels.cpu import symbolic as kernels
 from ..kernels.cpu.pauses import NEEDS_ROOM, TOO_FULL
+from .colouring import COLOURINGS, coloured_on_gpu
 from .faults import Cause, FactorError
 from .frame import Frame, Sides
 from .orderings import order_of, pattern_of
@@ -124,20 +124,13 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
     return (pattern := half.to_scipy(copy=False)) + pattern.T
 
 
-def _coloured_on_gpu(source: Source, recipe: Recipe) -> Permutation:
-    """The multicolour order. A row's earlier neighbours must all lie below the diagonal."""
-    announce(len(source.indices), "finding the multicolor ordering")
-    below = [source.indptr, source.indices]
-    if not recipe.is_hermitian or recipe.reads_lower is False:
-        below = rearranged(source, None, False if recipe.is_hermitian else None, fold=True)
-    return Permutation(*sorted_rows(colours_of(*below), ranks=True)[:2])
-
-
 def _order_on_gpu(source: Source, recipe: Recipe, ordering: str | HostArray) -> Permutation:
     if not isinstance(ordering, str):
         return Permutation(order := like(source.indices, ordering), inverted(order))
-    if ordering == "multicolor":
-        return _coloured_on_gpu(source, recipe)
+    if ordering in COLOURINGS:
+        announce(len(source.indices), "finding the %s ordering", ordering)
+        side = recipe.reads_lower is not False if recipe.is_hermitian else None
+        return coloured_on_gpu(source, side, by_blocks=ordering == "blocks")
     pattern = _mirrored(pattern_of(source), recipe) if recipe.is_hermitian else pattern_of(source)
     found = cast(HostArray, order_of(ordering, pattern, recipe.is_hermitian))
     return _order_on_gpu(source, recipe, found)

@@ -90,10 +90,8 @@ class Updater:
                 return None
             frame = scaled_anew(source.moved(to_host), self.structure)
             factor_map = self.factoriser.kept(factor_map.rescaled(source, frame))
-            structure, scaled = (
-                self.structure._replace(frame=frame),
-                source.times(factor_map.scales),
-            )
+            structure = self.structure._replace(frame=frame)
+            scaled = source.times(factor_map.scales)
             known = known._replace(factor_map=factor_map)
             updater = Updater(structure, self.plans, self.factoriser, known)
         return updater.factorise(source, scaled, factor_map, is_known)

@@ -92,8 +92,9 @@ class Analysis:
         found = self.held or where_room(
             lambda own: ops_for(own.indices).transposed(own), self.sparsity
         )
-        self.held = found if hold else self.held
-        return (known, found[1]) if known else found
+        found = (known, found[1]) if known else found
+        self.held = found if hold or self.held else None
+        return found
 
     def is_transpose_of(self, other: Sparsity) -> Answer:
         """For one in the same memory. A GPU holds the transpose, which its factorisation needs."""

@@ -122,9 +122,8 @@ def _cut(
     if is_singular or has_other or (reorder and census.below and census.above):
         return None
     (sparsity,), sources = cut(matrix, [lower], persistent, unit)
-    return Triangle(
-        sparsity, ops_for(data).gather(data, EntryMap(sources), data.dtype), matrix.dtype
-    )
+    data = ops_for(data).gather(data, EntryMap(sources), data.dtype)
+    return Triangle(sparsity, data, matrix.dtype)
 
 
 def read_triangle(

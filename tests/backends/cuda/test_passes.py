@@ -69,6 +69,10 @@ def test_a_census_counts_the_sides_and_passes_only_sorted_csr(cuda, dtype, seed)
         assert_array_equal(found.indices.get(), [*chain(*rows)])
 
 
+def test_a_matrix_of_no_rows_has_no_entry_to_follow(cuda):
+    assert positions.inspected(*map(cuda.array, (np.array([3]), np.full(3, 100)))) is None
+
+
 def clique(n, size):
     """A path, whose last vertices are all joined."""
     A = sp.diags_array([1.0, 1], offsets=[-1, 1], shape=(n, n)).tolil()
@@ -92,12 +96,14 @@ def test_both_devices_colour_greedily(device, build):
     assert_first_colours(device, build())
 
 
-@pytest.mark.parametrize("lower", [None, True, False])
-def test_the_colours_are_those_of_the_triangle_that_is_read(cuda, lower):
-    A = patterns.system(300)
-    other = sp.random_array(A.shape, density=0.02, rng=np.random.default_rng(0))
+@pytest.mark.parametrize("ordering", ["multicolor", "blocks"])
+@pytest.mark.parametrize("lower", [None, True, False, "both"])
+def test_the_colours_are_those_of_what_is_read(cuda, lower, ordering):
+    A = patterns.system(1300)
+    other = sp.random_array(A.shape, density=2e-4, rng=np.random.default_rng(0)) / 999
     A = A if lower is None else A + (sp.triu(other, 1) if lower else sp.tril(other, -1))
-    build = partial(trisolve.ic, ordering="multicolor", lower=lower)
+    build = trisolve.ilu if lower == "both" else partial(trisolve.ic, lower=lower)
+    build = partial(build, ordering=ordering)
     assert_same_factors(cuda.build(build, A.tocsr()), build(A))
 
 
@@ -121,3 +127,12 @@ def test_a_gpus_probe_has_the_hosts_signs(cuda):
     assert is_fair
     assert_array_equal(probe.get(), with_random_signs(np.ones(1000)))
     assert not probes.probe_by_pivots(matrix, ones, None, False, 0.99)[1]
+
+
+def test_a_probe_is_multiplied_by_long_rows_and_short_ones(cuda):
+    """Small integers add up exactly in any order."""
+    A = cases.tidy(patterns.arrow(1000, 40) + patterns.arrow(1000, 45) + patterns.arrow(1000, 999))
+    A.data, z = np.arange(A.nnz) % 7 + 1j, np.arange(1000.0) % 5
+    found = positions.inspected(*map(cuda.array, (A.indptr, A.indices)))
+    matrix = SimpleNamespace(indptr=found.indptr, indices=found.indices, data=cuda.array(A.data))
+    assert_array_equal(probes.product(matrix, cuda.array(z)).get(), A @ z)

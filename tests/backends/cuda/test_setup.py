@@ -4,10 +4,13 @@ The limits on bytes and memory are design limits, not derived bounds.
 """
 
 import gc
+import os
 import pickle
+import sys
 from collections import Counter
 from functools import partial
 from itertools import product
+from textwrap import dedent
 
 import cases
 import gpu_setup
@@ -19,6 +22,7 @@ from numpy.testing import assert_array_equal
 from oracle import assert_stable, bits
 from patterns import LISTINGS
 from plan_checker import checked_graph
+from processes import python
 
 import trisolve
 from trisolve._backends.cuda import backend
@@ -84,6 +88,9 @@ BUILDS = {
     "ilu0": (WHOLE.astype("complex64"), trisolve.ilu0),
     "narrow": (WHOLE * 1e12, partial(trisolve.ilu0, storage="float16")),
     "ssor": (WHOLE, partial(trisolve.ssor, omega=1.2)),
+    "modified": (WHOLE, partial(trisolve.ic, modified=0.99)),
+    "coloured": (WHOLE, partial(trisolve.ilu, ordering="multicolor")),
+    "blocks": (WHOLE, partial(trisolve.ic, ordering="blocks", modified=0.99)),
     "factors": (LOWER, trisolve.from_factors),
 }
 
@@ -128,11 +135,10 @@ def test_d_goes_into_the_factors_on_the_gpu_and_gives_the_hosts_bits(emulated, D
 
 
 @pytest.mark.parametrize("build", [trisolve.ic, trisolve.ilu, trisolve.ssor])
-def test_applying_an_ordering_moves_only_copies_of_that(emulated, build):
+def test_applying_an_ordering_moves_only_that(emulated, build):
     given = emulated.matrix(WHOLE)
     moved = moved_by(emulated, partial(build, given, ordering=ORDER))
-    copies = 4 if build is trisolve.ic else 5  # One puts the pivots in order for a probe.
-    assert moved < copies * 4 * len(ORDER) + 0.05 * cases.csr_bytes(WHOLE)
+    assert moved < 4 * len(ORDER) + 0.06 * cases.csr_bytes(WHOLE)  # It leaves short runs.
 
 
 @pytest.mark.parametrize("method", ["ir", "fgmres"])
@@ -147,21 +153,69 @@ def test_refine_keeps_a_cupy_matrix_on_the_gpu(emulated, method):
     assert abs(LOWER.T @ found[0].x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
 
 
-@pytest.mark.parametrize("side", [20, 66])  # Past 512^2 rows, CuPy's flatnonzero launches more.
-@pytest.mark.parametrize(
-    ("name", "ceilings"),
-    [("TriangularSolver", (230, 25, 3)), ("ic0", (380, 28, 4)), ("ilu0", (470, 32, 4))],
-)
-def test_a_set_up_keeps_under_its_ceilings(emulated, name, ceilings, side):
-    A, machine = cases.poisson(side, 3), emulated.emulator
-    A = cases.tidy(sp.tril(A)) if name == "TriangularSolver" else A
-    with machine.with_shortcuts(**gpu_setup.SHORTCUTS):
-        build = partial(getattr(trisolve, name), emulated.matrix(A))
-        found = gpu_setup.counted(machine, build, A)[1]
-    counts = np.array([found[key] for key in ("launches", "waits", "cudaMalloc")])
-    assert (counts <= ceilings).all(), counts
-    assert found["over A's, %"] < 5
-    assert found["peak memory / A's"] < 8
+# Launches, waits, allocations outside the pool, traffic and peak memory; the last two over A's.
+CEILINGS = {
+    "TriangularSolver": (35, 8, 3, 15, 5),
+    "ic0": (60, 8, 4, 19, 5),
+    "ilu0": (70, 8, 4, 26, 5),
+    "first with_values": (40, 8, 4, 19, 5),
+    "ic, modified": (60, 8, 4, 20, 5),
+    "ilu, modified": (70, 8, 4, 26, 5.5),
+    "ic, ordering": (60, 8, 5, 21, 5),
+    "ilu, ordering": (70, 8, 5, 32, 5),
+}
+COUNTS = "launches", "waits", "cudaMalloc", "traffic / A's", "peak memory / A's"
+
+
+def costs_of(emulated, A, keywords=()):
+    with emulated.emulator.with_shortcuts(**gpu_setup.SHORTCUTS), gpu_setup.however_unstable():
+        found = dict(gpu_setup.calls(emulated.emulator, A, keywords))
+    return {name: figures for name, figures in found.items() if name != "with_values"}
+
+
+@pytest.mark.parametrize("side", [24, 45])
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_a_set_up_keeps_under_its_ceilings(emulated, is_symmetric, side):
+    A = cases.poisson(side, 3)
+    A = A if is_symmetric else cases.tidy(A - sp.triu(A, 1) / 3)
+    for name, found in costs_of(emulated, A, gpu_setup.KEYWORDS).items():
+        counts = np.array([found[key] for key in COUNTS])
+        assert (counts <= CEILINGS[name]).all(), (name, counts)
+        assert found["over A's, %"] < 5
+
+
+@pytest.mark.parametrize("is_symmetric", [True, False])
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_a_mesh_takes_at_most_half_as_many_launches_again(emulated, dimensions, is_symmetric):
+    A = cases.tidy(cases.mesh(8000, dimensions))
+    A = A if is_symmetric else cases.tidy(A - sp.triu(A, 1) / 3)
+    for name, found in costs_of(emulated, A).items():
+        assert found["launches"] <= 1.5 * CEILINGS[name][0], name
+
+
+def test_a_shallow_triangle_needs_only_its_levels(emulated):
+    assert emulated.solver(cases.red_black(60)).info["tiling"] == "shallow"
+    launched = {what for what, _ in emulated.emulator.log}
+    assert "trace" in launched
+    assert not launched & {"section", "key_places", "key_tiles"}
+
+
+@pytest.mark.cuda_tools
+def test_a_first_ic0_compiles_few_programs():
+    """Each takes a tenth of a second or so, whatever its size."""
+    program = """
+        import cases, devices, trisolve
+        A, compiled = devices.Device("emulated").matrix(cases.poisson(14, 3)), []
+        import cupy
+        build = cupy.cuda.compiler._compile_with_cache_cuda
+        def watched(*given, **named):
+            compiled.append(given[0])
+            return build(*given, **named)
+        cupy.cuda.compiler._compile_with_cache_cuda = watched
+        trisolve.ic0(A)
+        print(len(compiled))
+    """
+    assert 6 <= int(python("-c", dedent(program), PYTHONPATH=os.pathsep.join(sys.path))) <= 10
 
 
 @pytest.mark.parametrize(

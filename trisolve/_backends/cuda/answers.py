@@ -6,9 +6,9 @@ from weakref import ref
 
 import numpy as np
 
+from ..._data.arrays import array_module
 from ..._data.capture import refuse_capture, relaxed
 from ..._types import DeviceArray, HostArray
-from .runtime import gpu_of
 
 
 class _Owed(threading.local):
@@ -25,8 +25,8 @@ class Reply:
     """A contiguous vector for the host. Make it after its last launch, on the same stream."""
 
     def __init__(self, array: DeviceArray) -> None:
-        self._gpu, self._array, self._is_here = gpu_of(array), array, False
-        self._stream = self._gpu.current_stream(self._gpu.ordinal)
+        self._array, self._ordinal, self._is_here = array, array.device.id, False
+        self._stream = array_module(array).cuda.get_current_stream(self._ordinal)
         _owed.replies = [own for own in _owed.replies if (reply := own()) and not reply._is_here]
         _owed.replies.append(ref(self))
 
@@ -42,12 +42,13 @@ class Reply:
         return self.read() + np.uint32(1)
 
     def _takes_along(self, other: "Reply") -> bool:
-        is_beside = other._gpu is self._gpu and other._stream.ptr == self._stream.ptr
+        is_beside = other._ordinal == self._ordinal and other._stream.ptr == self._stream.ptr
         return is_beside and other is not self and not other._is_here
 
     def _download(self, replies: list["Reply"]) -> None:
         """Through pinned memory, since a copy to any other waits by itself."""
-        arrays, pinned = [own._array for own in replies], self._gpu.cupy.cuda.alloc_pinned_memory
+        arrays = [own._array for own in replies]
+        pinned = array_module(self._array).cuda.alloc_pinned_memory
         with self._array.device, relaxed():
             refuse_capture()
             buffers = [pinned(max(array.nbytes, 1)) for array in arrays]

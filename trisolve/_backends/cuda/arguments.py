@@ -7,7 +7,6 @@ import numpy as np
 
 from ..._data.arrays import Layout
 from ..._types import DeviceArray, DType, HostArray
-from .runtime import Gpu
 
 
 def format_of(dtype: DType) -> int:
@@ -47,6 +46,3 @@ class Items(NamedTuple):
             return cls(axes[-1][1] if axes else 0)
         steps = np.ix_(*(np.arange(size) * stride for size, stride in axes))
         return cls(0, np.ravel(sum(steps)))
-
-    def table(self, gpu: Gpu) -> DeviceArray | None:
-        return None if self.offsets is None else gpu.table(self.offsets)

@@ -82,7 +82,7 @@ class DeviceOps:
         items, wide = Items.of(values, batch, 1), entries and entries.sources.itemsize == 8
         source = values, format_of(values.dtype), values.strides[-1], items.stride
         sizes, maps = (math.prod(batch), size), (*(entries or (None,) * 3), int(bool(wide)))
-        arguments = *source, items.table(gpu), *sizes, *maps, result, format_of(dtype)
+        arguments = *source, gpu.table(items.offsets), *sizes, *maps, result, format_of(dtype)
         gpu.launch(_VALUES, "gather", result.size, *arguments)
         if persistent:
             gpu.synchronize()

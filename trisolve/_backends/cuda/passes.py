@@ -125,10 +125,8 @@ class DevicePasses:
         self._gpu.launch(_TILINGS, "find_bands", count, keys, add_up(lanes), n, count, firsts)
 
         def cells_from(origins: HostArray, room: int) -> DeviceArray:
-            arguments = keys, lanes, to_current_device(origins), room
-            self._launch(
-                _TILINGS, "cells_of_bands", n, graph, *arguments, cell := self._empty(n, np.int32)
-            )
+            cell, own = self._empty(n, np.int32), to_current_device(origins)
+            self._launch(_TILINGS, "cells_of_bands", n, graph, keys, lanes, own, room, cell)
             return cell
 
         return Reply(firsts).read().astype(np.int64), cells_from
@@ -142,11 +140,8 @@ class DevicePasses:
         n, nnz = graph.sparsity.n, graph.sparsity.nnz
         self._launch(_RUNS, "key_places", n, graph, cell, keys := self._empty(n, np.uint64))
         turns = keys.argsort(kind="stable")
-        rows, places, sums = (
-            *(self._empty(n, np.int32) for _ in "rp"),
-            self._empty(n + 1, np.uint64),
-        )
-        table = self._empty(n, np.uint64)
+        rows, places = self._empty(n, np.int32), self._empty(n, np.int32)
+        sums, table = self._empty(n + 1, np.uint64), self._empty(n, np.uint64)
         self._launch(_RUNS, "mark_runs", n, graph, keys, turns, rows, places, sums, table)
         add_up(sums)
         if cell is not None:
@@ -162,16 +157,8 @@ class DevicePasses:
     def lay_out(
         self, graph: Graph, cut: Cut, renamed: DeviceArray | None, levels: DeviceArray | None
     ) -> tuple[Arrays, DeviceArray, DeviceArray]:
-        """What ``encode.lay_out`` gives, with each row i as renamed[i]; and a copy of the levels.
-
-        All lie outside the pool. Another stream may read them once this one has been waited for.
-        """
-        gpu, sparsity, chains, (rows, places, sums) = (
-            self._gpu,
-            graph.sparsity,
-            graph.chains,
-            cut.order,
-        )
+        gpu, sparsity, chains = self._gpu, graph.sparsity, graph.chains
+        rows, places, sums = cut.order
         n, size, count = sparsity.n, sparsity.nnz - sparsity.n, len(cut.tiles) - 1
         by_host = tiles_and_steps(cut)
         by_kernel: list[tuple[int, Any]] = [

@@ -10,9 +10,7 @@ from ..base import Call, Plan, PlanSolve, Scaling
 from . import positions
 from .arguments import Items, extent, strided
 from .ops import peak_finder
-from .passes import DevicePasses
 from .planner.choose import Candidate
-from .planner.encode import lay_out
 from .planner.layout import CACHE_LINE, Arrays
 from .runtime import Gpu
 from .source import KernelSpec
@@ -27,14 +25,9 @@ class CudaPlan(Plan):
         # The kernel reaches b and x through `rows` anyway, so it can follow any order there.
         renamed = sparsity.permutation and like(space.levels, sparsity.permutation.order)
         # A factorisation follows L's levels, and L's plan is never a reversed one.
-        self.levels: Array = None if graph.is_reversed else space.levels
-        if on_device(space.levels):
-            laid_out = DevicePasses(gpu).lay_out(graph, cut, renamed, self.levels)
-            self._arrays, self._sources, self.levels = laid_out
-        else:
-            arrays, self._sources = lay_out(graph, cut)
-            arrays = arrays if renamed is None else arrays._replace(rows=renamed[arrays.rows])
-            self._arrays = Arrays(*gpu.all_persistent(arrays))
+        levels = None if graph.is_reversed else space.levels
+        arrays, self._sources, self.levels = graph.passes.lay_out(graph, cut, renamed, levels)
+        self._arrays = arrays if on_device(arrays.rows) else Arrays(*gpu.all_persistent(arrays))
         self._shallow, self._log_lanes = cut.is_shallow, cut.log_lanes
         # What tickets are taken for. A shallow plan has one for each block that its rows fill.
         self._tiles = self.estimate.blocks if cut.is_shallow else len(cut.tiles) - 1
@@ -85,13 +78,14 @@ class CudaPlan(Plan):
         # A cache line for the ticket, whole lines for the x that is polled, and then the peaks.
         lines = 1 + -(-groups * columns * n * route.x.itemsize // CACHE_LINE)
         size = lines * CACHE_LINE + 4 * call.k * route.normalise
+        offsets = value_items.offsets, b_items.offsets
         find_peaks = peak_finder(gpu, call.b) if route.normalise else None
 
         def solve(values: DeviceArray, b: DeviceArray, out: Out) -> DeviceArray:
             scratch, peaks = gpu.allocate(size), None
             gpu.fill_with_sentinel(scratch, size)
             x = cupy.ndarray(shape, route.result) if out is None else out
-            tables = (value_items.table(gpu), b_items.table(gpu)) if batch else (None, None)
+            tables = map(gpu.table, offsets) if batch else (None, None)
             if find_peaks:
                 find_peaks(b, scaling.weights, peaks := scratch + lines * CACHE_LINE)
             launch(values, b, x, scratch, peaks, *tables)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data.indexing import index_dtype
+from ..._data.indexing import index_dtype, selected
 from ..._data.sparsity import Census, Sparsity
 from ..._types import DeviceArray
 from .answers import Reply
@@ -120,18 +120,22 @@ def transposed(sparsity: Sparsity) -> tuple[Sparsity, DeviceArray]:
 
 
 def rearranged(
-    matrix: Any, rank: DeviceArray | None, reads_lower: bool | None, fold: bool
+    matrix: Any, rank: DeviceArray | None, reads_lower: bool | None, fold: bool, merge: bool = False
 ) -> list[DeviceArray]:
     """The indptr and indices of the entries that are read, renumbered by ``rank`` if there is one.
 
-    ``fold`` mirrors those that then lie above the diagonal, which may leave duplicates.
+    ``fold`` mirrors those that then lie above the diagonal, which may leave duplicates. To
+    ``merge`` those costs a wait.
     """
     gpu, n, census = gpu_of(matrix.indices), len(matrix.indptr) - 1, matrix.census
     keys = gpu.cupy.ndarray(size := len(matrix.indices), np.uint64)
     arguments = matrix.indptr, matrix.indices, n, rank, _SIDES[reads_lower], int(fold), keys
     gpu.launch(_SPEC, "key_positions", size, *arguments)
     keys.sort()
-    return _listed(keys[: census.read(reads_lower)], n)[:2]
+    keys = keys[: census.read(reads_lower)]
+    if merge:
+        keys = gpu.cupy.concatenate([keys[:1], *selected(keys[1:] != keys[:-1], keys[1:])])
+    return _listed(keys, n)[:2]
 
 
 def sorted_rows(

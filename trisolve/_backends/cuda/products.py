@@ -15,7 +15,7 @@ def _spec(dtype: DType) -> KernelSpec:
 
 def _batch(gpu: Gpu, array: Array, item_axes: int) -> tuple[object, ...]:
     items = Items.of(array, array.shape[:-item_axes], item_axes)
-    return array, *array.strides[-item_axes:], items.stride, items.table(gpu)
+    return array, *array.strides[-item_axes:], items.stride, gpu.table(items.offsets)
 
 
 def sample(gpu: Gpu, entries: tuple[Array, ...], left: Array, right: Array, out: Array) -> None:

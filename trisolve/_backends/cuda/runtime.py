@@ -276,8 +276,10 @@ class Gpu:
     def persistent(self, array: Array) -> DeviceArray:
         return self.all_persistent([array])[0]
 
-    def table(self, array: HostArray) -> DeviceArray:
+    def table(self, array: HostArray | None) -> DeviceArray | None:
         """A copy for the next launch, which does not wait for the current stream."""
+        if array is None:
+            return None
         if not (stream := self.current_stream()).is_capturing():
             return self.cupy.asarray(array)  # Through pinned memory.
         (copy,) = self.unpooled([(array.shape, array.dtype)])

@@ -110,7 +110,7 @@ struct Factors {
 
 // `order` has the rows by place, and `starts` the first entry of each. The rows of c are U's
 // columns. The offsets are all `wide` or all not.
-extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(THREADS, PARTS == 1 && !MODIFIED ? 2 : 1)
     factorise(const Stored *values, const i64 *l_indptr, const int *l_indices, const i64 *u_indptr,
               const int *u_indices, const i64 *c_indptr, const int *c_indices, const int *order,
               const i64 *starts, const void *l_sources, const void *u_sources, const void *l_slots,

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (row == 0 || start == starts[row - 1]) sides[row] = 0;
     });
     u32 entries[SIDES] = {}, nonzeros[SIDES] = {};
-    for_each(min(starts[n], size), [&](i64 at) {
+    for_each(n ? min(starts[n], size) : 0, [&](i64 at) {
         const i64 row = group_of(starts, n, at), column = columns[at];
         faulty |= column < 0 || column >= n;
         const i64 nth = at - starts[row], before = at > 0 && nth ? columns[at - 1] : -1;

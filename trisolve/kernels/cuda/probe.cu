@@ -74,19 +74,35 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (is_faulty) store_relaxed(is_bounded, 0ull);
 }
 
+constexpr int LONG_ROW = 8 * WARP;  // The whole warp takes a row with more entries.
+
 // y = A z, rounded to A's format.
 extern "C" __global__ void __launch_bounds__(THREADS)
     multiply_probe(const i64 *indptr, const int *indices, const void *values, i64 format, i64 n,
                    const double *z, void *y) {
-    for_each(n, [&](i64 row) {
+    const int lane = threadIdx.x % WARP;
+    const auto part = [&](i64 begin, i64 end, int step) {
         Complex<double> total = {};
 #pragma unroll 1
-        for (i64 at = indptr[row], end = indptr[row + 1]; at < end; ++at) {
+        for (i64 at = begin; at < end; at += step) {
             const Complex<double> value = vector_of(values, format).number(at, 0);
             const double factor = z[indices[at]];
             total = sum(total, {product(value.re, factor), product(value.im, factor)});
         }
-        vector_of(y, format).put(row, 0, total);
+        return total;
+    };
+    for_each((n + WARP - 1) / WARP * WARP, [&](i64 row) {
+        const i64 begin = indptr[min(row, n)], end = indptr[min(row + 1, n)];
+        const bool is_long = end - begin > LONG_ROW;
+        Complex<double> total = part(begin, is_long ? begin : end, 1);
+        for (u32 left = __ballot_sync(WHOLE_WARP, is_long); left;) {
+            const int owner = WARP - 1 - __clz(left);
+            const auto own = part(from_lane(begin, owner) + lane, from_lane(end, owner), WARP);
+            const auto whole = sum_over_lanes(own, WARP, 1);
+            if (lane == owner) total = whole;
+            left ^= 1u << owner;
+        }
+        if (row < n) vector_of(y, format).put(row, 0, total);
     });
 }
 

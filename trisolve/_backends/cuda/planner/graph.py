@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from ...._data.sparsity import Sparsity
 from ...._types import Array, HostArray
 from ...boxes import Space, find_strides
-from .layout import BATCH, WARP, Order, Runs
+from .layout import BATCH, WARP, Arrays, Cut, Order, Runs
 
 
 class Chains(NamedTuple):
@@ -100,6 +100,14 @@ class Passes(Protocol):
 
     def runs(self, graph: Graph, cell: Array | None) -> tuple[Order, Runs]:
         """The order of a tiled plan, and its runs. None is one cell."""
+
+    def lay_out(
+        self, graph: Graph, cut: Cut, renamed: Array | None, levels: Array | None
+    ) -> tuple[Arrays, Array, Array]:
+        """A plan's arrays, with each row i as renamed[i]; its values' sources; and the levels.
+
+        A GPU's lie outside the pool. Other streams may read them once this one has been waited for.
+        """
 
 
 def plain_graph(sparsity: Sparsity, columns: int, passes: Passes) -> Graph:

@@ -6,10 +6,11 @@ import numpy as np
 
 from ...._data.indexing import counts_of, largest_of, stable_order, starts_of, taken
 from ...._data.sparsity import Sparsity, rows_of
-from ...._types import HostArray
+from ...._types import Array, HostArray
 from ...boxes import Space, boxes_of, cross_section, distances_of, find_space
+from .encode import lay_out
 from .graph import Chains, Graph, Section
-from .layout import Order
+from .layout import Arrays, Cut, Order
 from .rows import log_lanes_of, order_of, outer_of, stages_of
 from .runs import sort_into_runs
 
@@ -69,6 +70,13 @@ class HostPasses:
 
     def by_level(self, graph: Graph) -> Order:
         return Order(stable_order(stages_of(graph)))
+
+    def lay_out(
+        self, graph: Graph, cut: Cut, renamed: HostArray | None, levels: HostArray | None
+    ) -> tuple[Arrays, HostArray, Array]:
+        arrays, sources = lay_out(graph, cut)
+        rows = arrays.rows if renamed is None else renamed[arrays.rows]
+        return arrays._replace(rows=rows), sources, levels
 
 
 HOST_PASSES = HostPasses()
