@@ -9,8 +9,12 @@ colours, the factorisation and the solves it is the bytes of their arrays, once.
 """
 
 import gc
+import os
+import subprocess
+import sys
 from collections import Counter
 from functools import partial
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import cases
@@ -47,19 +51,19 @@ def _factorise(*arguments):
         ]
 
 
-# These kernels would take minutes to emulate. No count depends on the rest of their results, as
-# long as nothing breaks down; but an ILU then seems unstable.
-SHORTCUTS = {"trace": _trace, "colour": _colour, "factorise": _factorise} | dict.fromkeys(
+def _square_errors(x, dtype, n, z, squares):
+    squares[:] = 0
+
+
+# The sync-free kernels would take minutes to emulate. No count depends on the rest of their
+# results, as long as the factors are stable.
+SHORTCUTS = {"trace": _trace, "colour": _colour, "factorise": _factorise}
+SHORTCUTS |= {"square_errors": _square_errors} | dict.fromkeys(
     ("planned_float64_float64", "planned_float64_float64_shallow"), lambda *_: None
 )
 KEYWORDS = {"modified": 0.99}, {"ordering": "multicolor"}
 
 
-def however_unstable():
-    return patch("trisolve._preconditioner.operator.refuse_unstable", lambda *_: None)
-
-
-@however_unstable()
 def counted(machine, call, matrix):
     """The call's result, and its figures. Bytes are shares of those of the SciPy matrix."""
     import cupy
@@ -121,6 +125,23 @@ def calls(machine, whole, keywords=()):
         yield f"{name}, {next(iter(own))}", of(partial(build, **own), whole)[1]
 
 
+FIRST_IC0 = """
+import cases, isolation, report, trisolve
+isolation.emulate()
+import cupyx.scipy.sparse
+A = cupyx.scipy.sparse.csr_matrix(cases.poisson(14, 3))
+print(report.timed(lambda: trisolve.ic0(A))[0] - report.timed(lambda: trisolve.ic0(A))[0])
+"""
+
+
+def seconds_to_compile():
+    """What a first ``ic0`` takes longer than a second, with the caches of CuPy and Numba empty."""
+    with TemporaryDirectory() as folder:
+        caches = dict.fromkeys(("CUPY_CACHE_DIR", "NUMBA_CACHE_DIR"), folder)
+        settings = os.environ | caches | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return float(subprocess.check_output([sys.executable, "-c", FIRST_IC0], env=settings))
+
+
 def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="take the cases whose name contains this")
@@ -128,13 +149,15 @@ def main(arguments=None):
     machine, rows = emulate(), []
     for name in (*cases.jobs(), *cases.matrix_files(args.matrices)):
         if args.only in name and (whole := cases.whole(name, args.matrices, args.toy)) is not None:
-            with machine.with_shortcuts(**SHORTCUTS), however_unstable():
+            with machine.with_shortcuts(**SHORTCUTS):
                 found = [*calls(machine, whole, KEYWORDS if name in cases.jobs() else ())]
             rows += (
                 {"case": name.removeprefix(cases.JOB), "call": call, **own} for call, own in found
             )
     command = f"python benchmarks/gpu_setup.py{report.option(args)}"
     text = f"`{command}` on {report.machine()}.\n\n{__doc__}\n{report.table(rows)}"
+    seconds = np.median([seconds_to_compile() for _ in range(1 if args.toy else 5)])
+    text += f"\nThe first `ic0` on a machine compiles for {seconds:.1f} seconds.\n"
     report.save(args.out, "gpu_setup.md", text)
     print(text)
 

@@ -1,12 +1,17 @@
 """Judging a preconditioner as its users do: by the steps that SciPy's solvers take with it."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import cg, gmres
 
 RTOL, MOST_STEPS = 1e-8, 300
+
+
+def however_unstable():
+    return patch("trisolve._preconditioner.operator.refuse_unstable", lambda *_: None)
 
 
 def steps(A, M, definite=False):

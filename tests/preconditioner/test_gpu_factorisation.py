@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 import textbook
 from gpu_passes import assert_same_factors
-from gpu_setup import however_unstable
+from krylov import however_unstable
 from oracle import all_ones
 
 import trisolve

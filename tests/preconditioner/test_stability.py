@@ -11,8 +11,7 @@ import numpy as np
 import patterns
 import pytest
 import scipy.sparse as sp
-from gpu_setup import however_unstable
-from krylov import in_units, steps
+from krylov import however_unstable, in_units, steps
 from numpy.linalg import LinAlgError
 from oracle import roundoff
 from scipy.sparse.linalg import bicgstab

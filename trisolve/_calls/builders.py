@@ -114,9 +114,10 @@ def ic(
     drop : float, optional
         Keep entries by their size instead, A's own among them: those of L that reach this when A is
         scaled to a unit diagonal. 0 keeps everything. It excludes a nonzero `fill`.
-    ordering : {"rcm", "amd", "multicolor"} or array_like, optional
+    ordering : {"rcm", "amd", "multicolor", "blocks"} or array_like, optional
         Factorise ``A[perm][:, perm]``, for reverse Cuthill-McKee, approximate minimum degree, a
-        greedy colouring, or the permutation given. M still acts in A's own order.
+        greedy colouring of the rows or of a grid's blocks, or the permutation given. M still acts
+        in A's own order.
     shift : "auto" or float
         "auto" is zero unless the factorisation breaks down, and then doubles from 0.001 until it
         does not. The result's ``shift`` is the one used.

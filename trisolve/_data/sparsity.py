@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from .._types import Array, HostArray
 from ..kernels.cpu.triangles import transpose
-from .arrays import array_module, like, on_device, to_host
+from .arrays import like, on_device, to_host
 from .indexing import groups_of, index_dtype, inverted
 
 
@@ -117,9 +117,8 @@ class Sparsity:
         """``diagonal_offsets`` in the dtype of a map, so that no other gather is compiled."""
         return self.diagonal_offsets.astype(self.offset_dtype)
 
-    def off_diagonal_counts(self) -> Array:
-        starts = self.indptr
-        return array_module(starts).subtract(starts[1:], starts[:-1], dtype=np.int32) - 1
+    def off_diagonal_counts(self) -> HostArray:
+        return np.subtract(self.indptr[1:], self.indptr[:-1], dtype=np.int32) - 1
 
     def by_rows_of_a(self, array: Array) -> Array:
         """An array that has an item for each row of the triangle, in the order of A's rows."""

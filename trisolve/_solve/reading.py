@@ -15,7 +15,7 @@ from .._backends.cuda.positions import Positions, cut, inspected, transposed_csr
 from .._data.arrays import to_host
 from .._data.formats import FLOAT64, numeric, promote
 from .._data.maps import EntryMap, sorted_positions
-from .._data.sparsity import Census
+from .._data.sparsity import Census, Sparsity
 from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
 from .._data.validation import (
     INDEX_ARRAYS,
@@ -117,10 +117,13 @@ def _cut(
     assert census
     if lower is None:
         lower = not census.above or bool(census.below and not census.nonzero_above)
-    is_singular = not unit and census.nonzero_on_diagonal < len(matrix.indptr) - 1
+    n = len(matrix.indptr) - 1
+    is_singular = not unit and census.nonzero_on_diagonal < n
     has_other = check and (census.nonzero_above if lower else census.nonzero_below)
     if is_singular or has_other or (reorder and census.below and census.above):
         return None
+    if not unit and not (census.above if lower else census.below):
+        return Triangle(Sparsity(matrix.indptr, matrix.indices, lower), data, matrix.dtype)
     (sparsity,), sources = cut(matrix, [lower], persistent, unit)
     data = ops_for(data).gather(data, EntryMap(sources), data.dtype)
     return Triangle(sparsity, data, matrix.dtype)
@@ -138,7 +141,7 @@ def read_triangle(
 ) -> Triangle:
     """``triangle_of``, for this back end. Call it inside ``backend.active()``.
 
-    On a GPU, ``persistent`` positions need no copy to be kept.
+    On a GPU it may share A's arrays. Positions that it cuts need no copy if ``persistent``.
     """
     check_sides(lower, check, reorder)
     found = _on_gpu(A, backend, name, counts_nonzeros=True)

@@ -13,8 +13,11 @@ from gpu_passes import assert_first_colours, assert_same_factors, assert_same_pl
 from numpy.testing import assert_array_equal
 
 import trisolve
+from trisolve._backends.boxes import Space
 from trisolve._backends.cuda import passes, positions, probes
+from trisolve._backends.cuda.planner.host import HOST_PASSES
 from trisolve._backends.cuda.planner.layout import GROUP_COLUMNS
+from trisolve._backends.cuda.runtime import find_gpu
 from trisolve._data.noise import with_random_signs
 
 
@@ -38,6 +41,15 @@ def test_every_candidate_is_the_hosts_in_both_directions(cuda, seed):
 )
 def test_each_kind_of_tiling_is_the_hosts(cuda, build, tilings):
     assert tilings <= assert_same_plans(build())
+
+
+def test_the_boxes_that_have_a_row_are_counted(cuda):
+    coordinates = np.random.default_rng(0).integers(0, 60, (3, 2000), np.int32)
+    space, sides = Space(tuple(coordinates), [60] * 3, 0), (3, 4, 7)
+    expected = len({tuple(point // sides) for point in coordinates.T})
+    on_gpu = space._replace(coordinates=tuple(map(cuda.array, coordinates)))
+    assert HOST_PASSES.filled_boxes(space, sides) == expected
+    assert passes.DevicePasses(find_gpu(None)).filled_boxes(on_gpu, sides) == expected
 
 
 def test_a_table_of_runs_may_come_in_two_parts(cuda, monkeypatch):

@@ -168,7 +168,7 @@ COUNTS = "launches", "waits", "cudaMalloc", "traffic / A's", "peak memory / A's"
 
 
 def costs_of(emulated, A, keywords=()):
-    with emulated.emulator.with_shortcuts(**gpu_setup.SHORTCUTS), gpu_setup.however_unstable():
+    with emulated.emulator.with_shortcuts(**gpu_setup.SHORTCUTS):
         found = dict(gpu_setup.calls(emulated.emulator, A, keywords))
     return {name: figures for name, figures in found.items() if name != "with_values"}
 
@@ -202,7 +202,7 @@ def test_a_shallow_triangle_needs_only_its_levels(emulated):
 
 @pytest.mark.cuda_tools
 def test_a_first_ic0_compiles_few_programs():
-    """Each takes a tenth of a second or so, whatever its size."""
+    """Each takes a tenth or two of a second. Six are trisolve's own."""
     program = """
         import cases, devices, trisolve
         A, compiled = devices.Device("emulated").matrix(cases.poisson(14, 3)), []
@@ -215,7 +215,7 @@ def test_a_first_ic0_compiles_few_programs():
         trisolve.ic0(A)
         print(len(compiled))
     """
-    assert 6 <= int(python("-c", dedent(program), PYTHONPATH=os.pathsep.join(sys.path))) <= 10
+    assert 6 <= int(python("-c", dedent(program), PYTHONPATH=os.pathsep.join(sys.path))) <= 14
 
 
 @pytest.mark.parametrize(

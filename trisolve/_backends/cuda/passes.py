@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -105,14 +106,23 @@ class DevicePasses:
         self._launch(_TILINGS, "reverse_chains", transpose.n, graph, *arguments)
         return Chains(order, head, outer, graph.chains.links)
 
+    def _visit_boxes(self, space: Space, sides: tuple[int, int, int], *results: Any) -> None:
+        n, counts = len(space.levels), box_counts(space, sides)
+        arguments = *space.coordinates, n, *sides, *counts[1:], *results
+        self._gpu.launch(_TILINGS, "cells_of_boxes", n, *arguments)
+
     def boxes(
         self, space: Space, sides: tuple[int, int, int], numbers: HostArray | None
     ) -> DeviceArray:
-        cell = self._empty(n := len(space.levels), np.int32)
         own = None if numbers is None else to_current_device(numbers)
-        arguments = *space.coordinates, n, *sides, *box_counts(space, sides)[1:], own, cell
-        self._gpu.launch(_TILINGS, "cells_of_boxes", n, *arguments)
+        self._visit_boxes(space, sides, own, cell := self._empty(len(space.levels), np.int32), None)
         return cell
+
+    def filled_boxes(self, space: Space, sides: tuple[int, int, int]) -> int:
+        size = prod(box_counts(space, sides))
+        filled, marks = self._gpu.each_all_ones((1, np.uint32), (size, np.int32))
+        self._visit_boxes(space, sides, marks, None, filled)
+        return int(Reply(filled).counts()[0])
 
     def bands(
         self, graph: Graph, depth: int
@@ -131,7 +141,7 @@ class DevicePasses:
 
         return Reply(firsts).read().astype(np.int64), cells_from
 
-    def by_level(self, graph: Graph) -> Order:
+    def _by_level(self, graph: Graph) -> Order:
         lengths = graph.sparsity.indptr, graph.sparsity.indptr, 0, -1
         return Order(*sorted_rows(graph.space.levels, lengths, _last_stage(graph), ranks=True))
 
@@ -158,7 +168,7 @@ class DevicePasses:
         self, graph: Graph, cut: Cut, renamed: DeviceArray | None, levels: DeviceArray | None
     ) -> tuple[Arrays, DeviceArray, DeviceArray]:
         gpu, sparsity, chains = self._gpu, graph.sparsity, graph.chains
-        rows, places, sums = cut.order
+        rows, places, sums = cut.order or self._by_level(graph)
         n, size, count = sparsity.n, sparsity.nnz - sparsity.n, len(cut.tiles) - 1
         by_host = tiles_and_steps(cut)
         by_kernel: list[tuple[int, Any]] = [

@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // `by_tile` and `by_age` are those keys, sorted; null for a shallow plan, and where no entry moves.
 // With chains, `outer_starts` is like Starts for the entries that are not links, and the plan's
 // links arrive as zeros. The plan has row i of the triangle as renamed[i], if that is there.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     lay_out(GRAPH_PARAMETERS, const int *rows, const int *places, const u64 *sums,
             const i64 *outer_starts, const u64 *by_tile, const u64 *by_age, const int *renamed,
             i64 tile_count, i64 *tiles, int *plan_rows, u16 *plan_slots, int *plan_ends,

@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 constexpr int LONG_ROW = 8 * WARP;  // The whole warp takes a row with more entries.
 
 // y = A z, rounded to A's format.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     multiply_probe(const i64 *indptr, const int *indices, const void *values, i64 format, i64 n,
                    const double *z, void *y) {
     const int lane = threadIdx.x % WARP;

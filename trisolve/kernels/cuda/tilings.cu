@@ -79,15 +79,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     add_up(counters + SECTION_LANES, lanes);
 }
 
-// Each row's box, for sides x, y and z; or with `numbers`, the number of that box.
+// Each row's box, for sides x, y and z; or with `numbers`, the number of that box. Without `cell`,
+// the boxes that have a row are counted in `filled` instead; it and `numbers` arrive as all ones.
 extern "C" __global__ void __launch_bounds__(THREADS)
     cells_of_boxes(const int *first, const int *second, const int *third, i64 n, i64 x, i64 y,
-                   i64 z, i64 y_count, i64 z_count, const int *numbers, int *cell) {
+                   i64 z, i64 y_count, i64 z_count, int *numbers, int *cell, u32 *filled) {
+    u32 entered = 0;
     for_each(n, [&](i64 row) {
         const int box =
             (first[row] / int(x) * y_count + second[row] / int(y)) * z_count + third[row] / int(z);
-        cell[row] = numbers ? numbers[box] : box;
+        if (cell) cell[row] = numbers ? numbers[box] : box;
+        else entered += atomicCAS(numbers + box, -1, 0) < 0;
     });
+    if (filled) add_up(filled, entered);
 }
 
 // keys[turn] = (the band of that row, turn).

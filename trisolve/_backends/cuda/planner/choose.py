@@ -101,7 +101,7 @@ def shallow(plain: Graph, columns: int, costs: Costs = COSTS) -> Candidate:
     """The plan with no tiles. Each row gets the lanes that take an average one in one batch."""
     nnz, log_lanes, longest = plain.sparsity.nnz, plain.typical_log_lanes, plain.longest
     assert longest is not None
-    cut = Cut.shallow(plain.passes.by_level(plain), log_lanes)
+    cut = Cut.shallow(plain.sparsity.n, log_lanes)
     found = estimate_shallow(cut, -(-longest // (BATCH << log_lanes)), nnz, columns, costs)
     return Candidate("shallow", plain.space, found, plain, cut, Cells(None))
 

@@ -51,13 +51,15 @@ def tiles_and_steps(cut: Cut) -> tuple[HostArray, HostArray]:
     return tiles, headers
 
 
-def _age_keys(graph: Graph, cut: Cut, place: HostArray, offsets: HostArray) -> HostArray:
+def _age_keys(
+    graph: Graph, cut: Cut, rows: HostArray, place: HostArray, offsets: HostArray
+) -> HostArray:
     """Keys that sort a plan's entries, which come row by row and farthest first.
 
     Batches are waited for in turn, so a row of several is sorted by the *age* of its entries: the
     bit length of the stages that they lie back. Links have age 0, and come last in their tile.
     """
-    rows, stage, bounds = cut.order.rows, stages_of(graph), cut.tiles[:, PLACE]
+    stage, bounds = stages_of(graph), cut.tiles[:, PLACE]
     back = taken(taken(stage, rows), place)
     back -= taken(stage, taken(graph.sparsity.indices, offsets))
     tile = taken(groups_of(bounds, cut.n), place)
@@ -72,7 +74,8 @@ def _age_keys(graph: Graph, cut: Cut, place: HostArray, offsets: HostArray) -> H
 
 def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, HostArray]:
     """The plan's arrays, and for each of its values the offset in the sparsity."""
-    sparsity, rows, (tiles, headers) = graph.sparsity, cut.order.rows, tiles_and_steps(cut)
+    sparsity, (tiles, headers) = graph.sparsity, tiles_and_steps(cut)
+    rows = cut.order.rows if cut.order else stable_order(stages_of(graph))
     n, size, index = sparsity.n, sparsity.nnz - sparsity.n, sparsity.offset_dtype
     starts, firsts = starts_of(taken(sparsity.off_diagonal_counts(), rows), index), tiles[:, PLACE]
     sources, place = np.empty(sparsity.nnz, index), groups_of(starts, size)
@@ -82,7 +85,7 @@ def lay_out(graph: Graph, cut: Cut) -> tuple[Arrays, HostArray]:
     toward, away = (np.add, np.subtract)[:: 1 if sparsity.lower else -1]
     toward(taken(away(diagonal, starts[1:]), place), np.arange(size, dtype=index), out=offsets)
     if graph.chained or cut.has_long_rows:
-        order = stable_order(_age_keys(graph, cut, place, offsets))
+        order = stable_order(_age_keys(graph, cut, rows, place, offsets))
         offsets[:], place = taken(offsets, order), taken(place, order)
         del order
     place_of = inverted(rows)

@@ -86,6 +86,9 @@ class Passes(Protocol):
     def boxes(self, space: Space, sides: tuple[int, int, int], numbers: HostArray | None) -> Array:
         """Each row's box as ``boxes_of`` gives it; or that box's number, if there are any."""
 
+    def filled_boxes(self, space: Space, sides: tuple[int, int, int]) -> int:
+        """How many boxes have a row."""
+
     def bands(
         self, graph: Graph, depth: int
     ) -> tuple[HostArray, Callable[[HostArray, int], Array]]:
@@ -94,9 +97,6 @@ class Passes(Protocol):
         There are ``stages // depth + 2`` of those counts. Given an origin for each band and a
         room, the function gives each row's cell: (the lanes before its chain + origin) // room.
         """
-
-    def by_level(self, graph: Graph) -> Order:
-        """The order of a shallow plan."""
 
     def runs(self, graph: Graph, cell: Array | None) -> tuple[Order, Runs]:
         """The order of a tiled plan, and its runs. None is one cell."""

@@ -10,7 +10,7 @@ from ...._types import Array, HostArray
 from ...boxes import Space, boxes_of, cross_section, distances_of, find_space
 from .encode import lay_out
 from .graph import Chains, Graph, Section
-from .layout import Arrays, Cut, Order
+from .layout import Arrays, Cut
 from .rows import log_lanes_of, order_of, outer_of, stages_of
 from .runs import sort_into_runs
 
@@ -53,6 +53,9 @@ class HostPasses:
     ) -> HostArray:
         return boxes_of(space, sides) if numbers is None else taken(numbers, boxes_of(space, sides))
 
+    def filled_boxes(self, space: Space, sides: tuple[int, int, int]) -> int:
+        return int(np.count_nonzero(np.bincount(boxes_of(space, sides))))
+
     def bands(
         self, graph: Graph, depth: int
     ) -> tuple[HostArray, Callable[[HostArray, int], HostArray]]:
@@ -67,9 +70,6 @@ class HostPasses:
             return taken(cell, graph.chains.head) if graph.chains else cell
 
         return lanes_before[band.searchsorted(np.arange(graph.stages // depth + 2))], cells_from
-
-    def by_level(self, graph: Graph) -> Order:
-        return Order(stable_order(stages_of(graph)))
 
     def lay_out(
         self, graph: Graph, cut: Cut, renamed: HostArray | None, levels: HostArray | None

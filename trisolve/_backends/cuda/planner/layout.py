@@ -72,19 +72,19 @@ class Order(NamedTuple):
 
 
 class Cut(NamedTuple):
-    order: Order
+    order: Order | None  # A shallow one is sorted by level only when it is laid out.
     steps: HostArray  # With STEP_FIELDS columns.
     tiles: HostArray  # Each one's first PLACE and STEP; then the ends of both.
     log_lanes: int = 0  # Of every row, if it is shallow.
 
     @classmethod
-    def shallow(cls, order: Order, log_lanes: int) -> "Cut":
-        tiles = np.array([[0, 0], [len(order.rows), 0]], np.int32)
-        return cls(order, np.empty((0, STEP_FIELDS), np.int32), tiles, log_lanes)
+    def shallow(cls, n: int, log_lanes: int) -> "Cut":
+        tiles = np.array([[0, 0], [n, 0]], np.int32)
+        return cls(None, np.empty((0, STEP_FIELDS), np.int32), tiles, log_lanes)
 
     @property
     def n(self) -> int:
-        return len(self.order.rows)
+        return int(self.tiles[-1, PLACE])
 
     @property
     def is_shallow(self) -> bool:

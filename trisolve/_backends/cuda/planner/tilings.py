@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._data.arrays import array_module
-from ...._data.indexing import counts_of, inverted, stable_order
+from ...._data.indexing import inverted, stable_order
 from ...._types import Array
 from ...boxes import best_sides, box_counts
 from .graph import Graph
@@ -68,10 +67,8 @@ def boxes(graph: Graph, limits: Limits) -> Cells | None:
     sides = best_sides(space, most_points, limits.rows * points // rows)
     if (size := prod(counts := box_counts(space, sides))) > n:
         return None
-    if size * (depth := sides[0]) > n:  # They may be mostly empty.
-        filled = counts_of(graph.passes.boxes(space, sides, None), size)
-        if int(array_module(filled).count_nonzero(filled)) * depth > n:
-            return None
+    if size * (depth := sides[0]) > n and graph.passes.filled_boxes(space, sides) * depth > n:
+        return None
     # In the order in which they can start: crossing a box in depth takes several times a hop.
     x, y, z = map(np.arange, counts)
     start = (1 + depth // limits.lead) * x[:, None, None] + (y[:, None] + z)
