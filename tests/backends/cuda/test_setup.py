@@ -273,6 +273,16 @@ def test_the_host_takes_over_where_the_gpu_lacks_the_memory(emulated, monkeypatc
     assert machine.transferred - before > A.indices.nbytes / 2
 
 
+@pytest.mark.parametrize("name", ["solver", "ic0", "ilu0", "blocks"])
+def test_the_host_takes_over_for_more_rows_than_the_kernels_keys_hold(emulated, monkeypatch, name):
+    A, build = BUILDS[name]
+    expected = build(emulated.matrix(A)) @ b
+    monkeypatch.setattr("trisolve._backends.cuda.passes.ROW_BITS", 11)
+    emulated.emulator.reset()
+    assert_array_equal(build(emulated.matrix(A)) @ b, expected)
+    assert "lay_out" not in dict(emulated.emulator.log)
+
+
 @pytest.mark.parametrize("scale", [1e-300, 1e-42, 1e60])
 def test_rows_are_scaled_beyond_the_range_of_float32(cuda, scale):
     A = LOWER[:300, :300] * scale
@@ -283,7 +293,7 @@ def test_rows_are_scaled_beyond_the_range_of_float32(cuda, scale):
     assert trisolve.refine(cuda.matrix(A), cuda.array(rhs), solver).converged
 
 
-@pytest.mark.parametrize("name", ["solver", "scaled", "ic0", "ssor"])
+@pytest.mark.parametrize("name", ["solver", "scaled", "one side", "ic0", "ssor", "blocks"])
 def test_the_users_arrays_can_be_overwritten_afterwards(cuda, name):
     A, build = BUILDS[name]
     A, given = A[:300, :300], cuda.matrix(A[:300, :300])
