@@ -529,7 +529,8 @@ CASES = {
     ),
     "ordering": (
         lambda: ic(F, ordering="metis"),
-        "None, 'rcm', 'amd', 'multicolor', 'blocks' or an array that holds each row's number once",
+        "pass None, 'rcm', 'amd', 'multicolor', 'blocks' or an array that holds each row's "
+        "number once",
         lambda: all(
             helps(ic(F, ordering=o), F)
             for o in (None, "rcm", "amd", "multicolor", "blocks", [1, 0])

@@ -6,7 +6,7 @@ A result lies where the arguments do, and only a function that says so waits for
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._types import Array
+from .._types import Array, HostArray
 from ..kernels.cpu.gather import take
 from .arrays import array_module, on_device
 
@@ -32,11 +32,10 @@ def selected(mask: Array, *vectors: Array) -> list[Array]:
     return [vector.take(offsets) for vector in vectors]
 
 
-def inverted(order: Array) -> Array:
-    """The permutation that undoes this one."""
-    xp = array_module(order)
-    inverse = xp.empty_like(order)
-    inverse[order] = xp.arange(len(order), dtype=order.dtype)
+def inverted(order: HostArray) -> HostArray:
+    """The permutation that undoes one on the host."""
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order), dtype=order.dtype)
     return inverse
 
 

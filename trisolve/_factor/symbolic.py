@@ -124,13 +124,17 @@ def _mirrored(pattern: sp.csr_array, recipe: Recipe) -> sp.csr_array:
     return (pattern := half.to_scipy(copy=False)) + pattern.T
 
 
+def _side(recipe: Recipe) -> bool | None:
+    """Whether a structure comes from A's lower triangle or its upper; None for both."""
+    return recipe.reads_lower is not False if recipe.is_hermitian else None
+
+
 def _order_on_gpu(source: Source, recipe: Recipe, ordering: str | HostArray) -> Permutation:
     if not isinstance(ordering, str):
         return Permutation(order := like(source.indices, ordering), inverted(order))
     if ordering in COLOURINGS:
         announce(len(source.indices), "finding the %s ordering", ordering)
-        side = recipe.reads_lower is not False if recipe.is_hermitian else None
-        return coloured_on_gpu(source, side, by_blocks=ordering == "blocks")
+        return coloured_on_gpu(source, _side(recipe), by_blocks=ordering == "blocks")
     pattern = _mirrored(pattern_of(source), recipe) if recipe.is_hermitian else pattern_of(source)
     found = cast(HostArray, order_of(ordering, pattern, recipe.is_hermitian))
     return _order_on_gpu(source, recipe, found)
@@ -141,8 +145,7 @@ def _on_gpu(source: Source, recipe: Recipe, ordering: str | HostArray | None) ->
     order = None if ordering is None else _order_on_gpu(source, recipe, ordering)
     hermitian, matrix = recipe.is_hermitian, cast(Any, source)
     if order or recipe.reads_lower is False:
-        side = recipe.reads_lower is not False if hermitian else None
-        matrix = inspected(*rearranged(source, order and order.rank, side, fold=hermitian))
+        matrix = inspected(*rearranged(source, order and order.rank, _side(recipe), fold=hermitian))
     lower, *upper = cut(matrix, [True] if hermitian else [True, False], persistent=True)[0]
     return Structure(recipe, lower, upper[0] if upper else None, Frame(order and (order, order)))
 

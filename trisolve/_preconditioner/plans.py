@@ -41,7 +41,7 @@ class Plans:
         # A GPU's answer comes along with one that L's tiling waits for.
         steps: list[Any] = [tile_upper, partial(backend.tile, lower.sparsity, 1)]
         (triangle, is_mirror, own), tiling = together(steps, threads)
-        if not is_mirror and is_mirror is not False:
+        if own is None and not is_mirror:
             own = backend.tile(triangle, 1)
         tiled = (lower.sparsity, tiling), (triangle, tiling if is_mirror else own)
         first, second = together([partial(backend.plan, *each) for each in tiled], threads)

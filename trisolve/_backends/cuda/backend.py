@@ -11,6 +11,7 @@ from ..._data.sparsity import Sparsity
 from ..._data.validation import INDEX_ARRAYS
 from ..._types import Array, DeviceArray, DType, SparseMatrix
 from ..base import Compressed, NeedsValidationError
+from .arguments import indices_of
 from .incomplete import factorise, schedule
 from .ops import DeviceOps
 from .passes import DevicePasses
@@ -113,7 +114,7 @@ class CudaBackend(DeviceOps):
         state = self.gpu.all_ones(2, np.uint64)  # The ticket, and a flag that bad input clears.
         kernel.launch(
             -(-n // team.tile_rows) * -(-k >> team.log_columns),
-            *(indptr, int(indptr.itemsize == 8), indices, int(indices.itemsize == 8), data),
+            *(*indices_of(indptr), *indices_of(indices), data),
             *(n, data.size, int(matrix.lower), int(matrix.unit), int(matrix.check)),
             *(b, x, state, k, *team),
         )

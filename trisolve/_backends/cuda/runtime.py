@@ -216,7 +216,9 @@ class Gpu:
 
     def all_ones(self, size: int, dtype: DTypeLike) -> DeviceArray:
         """New tickets, flags or peaks, in their starting state."""
-        return self.each_all_ones((size, dtype))[0]
+        array = self.cupy.ndarray(size, dtype)  # Solves call this, and carving takes longer.
+        self.fill_with_sentinel(array.data, array.nbytes)
+        return array
 
     def each_all_ones(self, *kinds: tuple[int, DTypeLike]) -> list[DeviceArray]:
         """``all_ones`` for several sizes and dtypes, by one memset. They share no cache line."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, WEIGHTLESS, complex_if, component
 from ..._types import DType
 from ...kernels.cpu.gather import FIRST_SUM, ONE, ZERO
-from ...kernels.cpu.incomplete import SEARCH_PAYS
+from ...kernels.cpu.ordering import SEARCH_PAYS
 from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"

@@ -18,6 +18,7 @@ from ..._types import Array
 from .digits import Digits, rounded, unbounded
 from .intrinsics import I64, Builder, Value, keep_loops_rolled, keep_loops_scalar, operation, word
 from .jit import helper, kernel
+from .ordering import SEARCH_PAYS
 from .pauses import BREAKDOWN, DONE, NOT_FINITE, PAUSED
 from .triangles import Span, find
 
@@ -31,7 +32,6 @@ Modification = tuple[float, Array, Array, Array]
 Floors = tuple[Array, Array]
 
 ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
-SEARCH_PAYS = 16  # For a pivot row that is so many times as long as the row that it updates.
 
 
 @operation(lambda values, source: values.dtype)

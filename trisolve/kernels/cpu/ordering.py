@@ -10,6 +10,10 @@ from ..._types import Array
 from .intrinsics import keep_loops_scalar, word
 from .jit import helper, kernel
 
+# A factorisation searches a pivot row that is so many times as long as the row that it updates.
+# That sets the order of a modification's sums, so both devices share it.
+SEARCH_PAYS = 16
+
 
 @helper
 def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:

@@ -74,10 +74,8 @@ def tiled(
     limits = Limits(rows, LEAD[graph.chained], graph.sparsity.nnz > TILE_ENTRIES)
     if (cells := cells or TILINGS[tiling](graph, limits)) is None:
         return
-    name, (by_place, runs) = (
-        "chained " * graph.chained + tiling,
-        graph.passes.runs(graph, cells.cell),
-    )
+    name = "chained " * graph.chained + tiling
+    by_place, runs = graph.passes.runs(graph, cells.cell)
     cut = cut_tiles(by_place, steps := cut_steps(runs, graph.log_slots), limits)
     yield name, runs, cut, cells
     if tiling != "levels" or columns > 1:
