@@ -4,6 +4,8 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from ._calls.builders import ic, ic0, ilu, ilu0, preconditioner, ssor
+from ._calls.linear_solver import LinearSolver, linsolve
+from ._calls.report import ConvergenceError
 from ._data.formats import is_nan_exact, sentinel
 from ._preconditioner import Preconditioner
 from ._preconditioner.given import from_factors, from_superlu
@@ -15,6 +17,8 @@ from ._solve.solver import TriangularSolver
 
 __version__ = "0.2.0"
 __all__ = [
+    "ConvergenceError",
+    "LinearSolver",
     "Pattern",
     "Preconditioner",
     "Refinement",
@@ -27,6 +31,7 @@ __all__ = [
     "ilu",
     "ilu0",
     "is_nan_exact",
+    "linsolve",
     "preconditioner",
     "refine",
     "sentinel",

@@ -70,6 +70,7 @@ inline int atomicCAS(int *address, int expected, int value) {
 
 inline void __nanosleep(u32) { machine::pause(); }
 inline void __syncthreads() { machine::sync_block(); }
+inline void __threadfence() {}  // The machine keeps every access in order.
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline int __popcll(u64 bits) { return __builtin_popcountll(bits); }
 inline int __clz(u32 bits) { return bits ? __builtin_clz(bits) : 32; }

@@ -22,8 +22,9 @@ HEIGHTS = {
     "_frameworks": 4,
     "_factor": 4,
     "_preconditioner": 5,
-    "_refine": 5,
-    "_calls": 6,
+    "_krylov": 6,
+    "_refine": 7,
+    "_calls": 8,
 }
 
 

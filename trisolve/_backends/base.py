@@ -11,6 +11,8 @@ from .._data.formats import Route
 from .._data.maps import EntryMap
 from .._data.sparsity import Sparsity
 from .._types import Array, DType, Out, SparseMatrix
+from ..kernels.cpu.calls import KernelCall
+from .machine import WholeMatrix
 
 
 class Answer(Protocol):
@@ -145,6 +147,10 @@ class Plan(ABC):
         The values are row-major, of shape (size,), or (..., size) with leading axes that broadcast
         to b's. ``out`` is b or lies apart from it.
         """
+
+    def substitution(self, values: Array, b: Array, x: Array) -> KernelCall | None:
+        """The call of a CPU kernel that substitutes from one vector to another, if one will do."""
+        return None
 
 
 class ArrayOps(Protocol):
@@ -283,6 +289,9 @@ class Backend(ArrayOps, Protocol):
 
     def factorise(self, task: Task) -> Verdict:
         """Write the task's results. It waits once, and earlier answers come along."""
+
+    def whole_matrix(self, indptr: Array, indices: Array, values: Array) -> WholeMatrix:
+        """For sorted CSR in this memory, which it shares and which has rows."""
 
     def direct(self, matrix: Compressed, data: Array, b: Array, dtype: DType) -> Array:
         """Solve without a plan, or raise ``NeedsValidationError``. A may be on the host."""

@@ -12,10 +12,12 @@ from .._types import Array, DType, Out
 from .base import ArrayOps, PlanSolve, Scaling
 
 # (values, b, dtype, out) -> x of that dtype, for b in the arithmetic's. All are row-major.
-KernelCall: TypeAlias = Callable[..., Array]
+Substitution: TypeAlias = Callable[..., Array]
 
 
-def in_order(ops: ArrayOps, substitute: KernelCall, permutation: Permutation | None) -> KernelCall:
+def in_order(
+    ops: ArrayOps, substitute: Substitution, permutation: Permutation | None
+) -> Substitution:
     """The substitution for vectors in the order of A's rows: permute, solve, permute."""
     if permutation is None:
         return substitute
@@ -28,13 +30,19 @@ def in_order(ops: ArrayOps, substitute: KernelCall, permutation: Permutation | N
     return reordered
 
 
+def needs_no_pass(scaling: Scaling, route: Route, conjugate: bool) -> bool:
+    """Whether the substitution is the whole solve."""
+    is_conjugated = conjugate and route.x.kind == "c"
+    return route.plain and not is_conjugated and scaling.rows is scaling.columns is None
+
+
 def in_passes(
-    ops: ArrayOps, substitute: KernelCall, scaling: Scaling, route: Route, conjugate: bool = False
+    ops: ArrayOps, substitute: Substitution, scaling: Scaling, route: Route, conjugate: bool = False
 ) -> PlanSolve:
     """Return the whole solve; see ``Plan.bind``. A pass with nothing to do is left out."""
     conjugate, dtype = conjugate and route.x.kind == "c", route.x
     convert, packed = ops.convert, ops.packed
-    unscaled = route.plain and not conjugate and scaling.rows is scaling.columns is None
+    unscaled = needs_no_pass(scaling, route, conjugate)
 
     def scaled(values: Array, b: Array, out: Out) -> Array:
         peaks = ops.peaks(b, scaling.weights) if route.normalise else None

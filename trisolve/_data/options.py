@@ -1,14 +1,18 @@
 """The keyword options that every solver shares, checked once."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .._types import DType
 from .formats import FLOAT64, Route, as_format, component, own_format, route
+
+Choice = TypeVar("Choice")
 
 
 def as_flag(value: object, name: str) -> bool:
@@ -22,6 +26,26 @@ def as_count(value: object, name: str) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
         return int(value)
     raise ValueError(f"{name}={value!r} is not a count; pass a whole number from 1 up")
+
+
+def as_tolerance(rtol: object) -> float:
+    if isinstance(rtol, Real) and float(rtol) >= 0:
+        return float(rtol)
+    raise ValueError(f"rtol={rtol!r} is not a tolerance; pass a number from 0 up")
+
+
+def chosen(choices: Mapping[str, Choice], value: object, name: str) -> Choice:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is not known; use {' or '.join(map(repr, choices))}")
+    return choices[value]
+
+
+def check_callback(callback: object) -> None:
+    if not (callback is None or callable(callback)):
+        raise TypeError(
+            f"callback is a {type(callback).__name__}, which cannot be called; pass a function "
+            "that takes x, such as a list's append"
+        )
 
 
 def as_device(device: object) -> str | None:

@@ -97,19 +97,29 @@ class Preconditioner(Inverse):
         return self._factors.report.shift
 
     @property
+    def _call(self) -> str | None:
+        """The call that builds it, unless the factors were given."""
+        if self._recipe.is_given:
+            return None
+        stored, usual = pickling.dump_options(self._values), {"scale": True, "device": "cpu"}
+        options = {key: value for key, value in stored.items() if value != usual.get(key)}
+        return f"trisolve.{self._recipe.call(self._frame, **options)}"
+
+    @property
+    def _is_hermitian(self) -> bool:
+        """Whether it is built as Hermitian positive definite."""
+        return not self._factors.upper and self._frame.is_symmetric
+
+    @property
     def info(self) -> dict[str, Any]:
         """A diagnostic: the recipe, instability, bytes, and each factor's own. Keys may change."""
-        recipe, report, call = self._recipe, self._factors.report, None
-        if not recipe.is_given:
-            stored, usual = pickling.dump_options(self._values), {"scale": True, "device": "cpu"}
-            options = {key: value for key, value in stored.items() if value != usual.get(key)}
-            call = f"trisolve.{recipe.call(self._frame, **options)}"
+        recipe, report = self._recipe, self._factors.report
         parts = {"LU"[side]: values.info for side, values in enumerate(self._factors.parts)}
         on_gpu = self._backend.name != "cpu"
         frame = sum(a.nbytes for a in arrays_in(self._around) if on_device(a) == on_gpu)
         return {
             "method": recipe.name,
-            "recipe": call,
+            "recipe": self._call,
             "instability": report.instability,
             "replaced_pivots": report.replaced,
             "device": self._backend.name,
@@ -143,7 +153,7 @@ class Preconditioner(Inverse):
             with self._backend.active():
                 into, back = around(self._backend, orders)
         first = Half(self, 0, [*self._stages[:cut], *into])
-        if not self._factors.upper and self._frame.is_symmetric:
+        if self._is_hermitian:
             return first, first.H
         return first, Half(self, 1, [*back, *self._stages[cut:]])
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator
 from typing import NamedTuple
 
-from .doubt import is_beyond_doubt, settle
+from .doubt import doubt, settle
 from .iterations import Aim
 from .judge import ROUGHLY
 from .runs import GAIN, ROUNDING, Outcome, Run, Settings, Step, diverges
@@ -46,22 +46,22 @@ def _iterate(
     Only the second stage minimises the residual of the scaled rows. Doing so from the start can
     ruin x where M is inexact and the rows differ in size.
     """
-    steps, rtol, maxiter, in_doubt, restart, patience = settings
+    steps, rtol, maxiter, in_doubt, patience = settings
     error, size = system.errors(b, at)
     if error <= rtol and not b.size:
         return _End(at, "converged", None, 0)
-    iterates, first_stage = steps(system, b, at, Aim(system.weights, 0), restart), True
+    iterates, first_stage = steps(system, b, at, Aim(system.weights, 0)), True
     best, least, last_solved = at, _Rank(True, False, False, math.inf), None
     solves, mark, lowest, since_gain = 0, math.inf, size, list[float]()
     while error < math.inf:
         if first_stage and error <= max(rtol, ROUNDING):
-            iterates = steps(system, b, at, Aim(1.0, min(rtol / 2, ROUNDING)), restart)
+            iterates = steps(system, b, at, Aim(1.0, min(rtol / 2, ROUNDING)))
             first_stage, mark = False, math.inf
         rank = _Rank(True, False, False, error)
         if not first_stage:
             rank = _rank(system, b, at, error, rows := system.row_error(b, at), rtol)
             if max(error, rows) <= rtol:
-                if is_beyond_doubt(system, b, at, rtol):
+                if doubt(system, b, at, rtol) <= 1:
                     return _End(at, "converged", at, solves)
                 last_solved, maxiter = at, in_doubt
         if rank < least:

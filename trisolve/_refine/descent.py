@@ -42,7 +42,7 @@ class Descent:
     def _begin(self, stage: int) -> None:
         system, settings = self._system, self._settings
         aim = Aim(self._rows, ROUNDING) if stage == 1 else Aim(system.weights, 0)
-        self._iterates = settings.steps(system, self._b, self.at, aim, settings.restart)
+        self._iterates = settings.steps(system, self._b, self.at, aim)
         self._stage, self._marks = stage, [math.inf] * 2
 
     def _judge(self) -> None:

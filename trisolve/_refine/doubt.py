@@ -13,12 +13,13 @@ from .singular import Sensitivity, huge_terms, is_null_vector, sensitivity
 from .system import Column, Iterate, System
 
 
-def is_beyond_doubt(system: System, b: Column, at: Iterate, rtol: float) -> bool:
-    """Whether the judge accepts an iterate in float64 as it is."""
+def doubt(system: System, b: Column, at: Iterate, rtol: float) -> float:
+    """How many times too large the judge finds the residual of an iterate in float64."""
     verdict = system.judge.verdict(at.x, b.values, rtol)
-    if not (verdict.solves_rows(at.residual, strictly=True) and verdict.explains_b(at.residual)):
-        return False
-    return not verdict.needs_exact_residual or verdict.explains_b(system.exact_residual(b, [at.x]))
+    found = max(verdict.in_rows(at.residual, strictly=True), verdict.beside_b(at.residual))
+    if found <= 1 and verdict.needs_exact_residual:
+        return verdict.beside_b(system.exact_residual(b, [at.x]))
+    return found
 
 
 def _solves_rows(system: System, b: Column, at: Iterate, verdict: Verdict) -> bool:

@@ -7,7 +7,6 @@ condition number times the roundoff.
 
 import math
 import sys
-from collections.abc import Iterable
 from functools import reduce
 from operator import add
 
@@ -43,9 +42,9 @@ class ExtendedSystem(System):
     def iterate(self, b: Column, x: Array) -> Iterate:
         return self._of_parts(b, x)
 
-    def corrected(self, b: Column, at: Iterate, terms: Iterable[Array]) -> Iterate:
+    def corrected(self, b: Column, at: Iterate, correction: Array) -> Iterate:
         """The sum takes one more part if the last one has too few digits for the correction."""
-        total = correction = reduce(add, terms)
+        total = correction
         errors: list[Array] = []
         for part in reversed(at.parts):
             total, error = _two_sum(part, total)

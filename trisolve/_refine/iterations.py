@@ -1,18 +1,22 @@
-"""Iterative refinement and flexible GMRES for one column, as generators of iterates.
+"""``refine``'s three iterations for one column, as generators of iterates.
 
 Each step is one solve with M. When to stop is the caller's business; a generator ends by itself
 only when it cannot go on.
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from scipy.linalg import solve_triangular
-
-from .._types import Array, DType, HostArray
+from .._backends.machine import Application
+from .._krylov.loop import Loop
+from .._krylov.methods import Form
+from .._krylov.search import CYCLE
+from .._types import Array
+from .judge import largest
 from .system import Column, Iterate, System
+
+Matvec: TypeAlias = Callable[[Array], Array]  # M, in the caller's units.
 
 
 class Aim(NamedTuple):
@@ -24,67 +28,48 @@ class Aim(NamedTuple):
     floor: float
 
 
-def refinement(system: System, b: Column, at: Iterate, aim: Aim, _: int) -> Iterator[Iterate]:
+def refinement(
+    M: Matvec, _: int, system: System, b: Column, at: Iterate, aim: Aim
+) -> Iterator[Iterate]:
     """x += M (b - A x)."""
     while True:
-        correction = system.precondition(system.unsolved(b, at, *aim))
-        yield (at := system.corrected(b, at, [correction]))
+        yield (at := system.corrected(b, at, system.solved(M, system.unsolved(b, at, *aim))))
 
 
-class _LeastSquares:
-    """The y that minimises |length e_0 - H y|, for a Hessenberg H that grows by a column.
-
-    Givens rotations turn H into a triangle. A cutoff on H's singular values would discard the
-    directions that an ill-conditioned system needs.
-    """
-
-    def __init__(self, length: float, dtype: DType) -> None:
-        self._rotations: list[tuple[complex, complex]] = []
-        self._triangle, self._target = np.empty((0, 0), dtype), [dtype.type(length)]
-
-    @property
-    def minimum(self) -> float:
-        return float(abs(self._target[-1]))
-
-    def extend(self, column: list[complex]) -> HostArray | None:
-        """The new y; None if the column depends on the others."""
-        for i, (c, s) in enumerate(self._rotations):
-            upper, lower = column[i : i + 2]
-            column[i : i + 2] = c.conjugate() * upper + s * lower, c * lower - s * upper
-        *above, upper, lower = column
-        if (pivot := float(np.hypot(np.abs(upper), lower))) == 0:
-            return None
-        c, s = upper / pivot, lower / pivot
-        self._rotations.append((c, s))
-        self._target[-1:] = c.conjugate() * self._target[-1], -s * self._target[-1]
-        self._triangle = np.pad(self._triangle, (0, 1))
-        self._triangle[:, -1] = *above, pivot
-        return solve_triangular(self._triangle, self._target[:-1], check_finite=False)
-
-
-def flexible_gmres(
-    system: System, b: Column, at: Iterate, aim: Aim, restart: int
+def in_loops(
+    method: str, M: Matvec, restart: int, system: System, b: Column, at: Iterate, aim: Aim
 ) -> Iterator[Iterate]:
-    """Minimise |weights r| over the vectors that M returned, so M need not be linear."""
-    weights, floor = aim
-    residual = weights * system.unsolved(b, at, *aim)
-    while 0 < (height := system.length(residual)) < math.inf:
-        start, small, w = at, _LeastSquares(height, system.dtype), residual
-        basis, solved = [], []
-        for _ in range(restart):
-            basis.append(w / height)
-            shown = basis[-1] * (abs(basis[-1]) > floor) if floor else basis[-1]
-            solved.append(system.precondition(shown / weights))
-            w, column = weights * system.multiply(solved[-1]), []
-            for v in basis:
-                column.append(system.dot(v, w))
-                w -= column[-1] * v
-            if (y := small.extend([*column, height := system.length(w)])) is None:
-                yield at
-                return
-            terms = (factor * z for factor, z in zip(y.tolist(), solved, strict=True))
-            yield (at := system.corrected(b, start, terms))
-            residual = weights * system.unsolved(b, at, *aim)
-            # Once rounding parts the true residual from the minimised one, only a restart helps.
-            if height == 0 or system.length(residual) > 2 * small.minimum:
+    """The flexible form of gmres, or of cg, which hands over if A or M proves indefinite.
+
+    gmres minimises |weights r|. cg minimises the error's energy, whatever the aim.
+    """
+    is_cg, factor = method == "cg", 0.0
+    weights = system.weights**0.5 if is_cg else aim.weights * system.xp.ones(len(at.x))
+
+    def apply(v: Array, out: Array) -> None:
+        nonlocal factor
+        z = system.solved(M, v * (abs(weights * v) > aim.floor) if aim.floor and not is_cg else v)
+        if not factor:  # Any multiple of M will do, so it takes one whose squares are in range.
+            size = system.length(weights * system.multiply(z))
+            factor = math.ldexp(1, -math.frexp(size)[1]) if 1e-300 < size < math.inf else 1.0
+        out[:] = factor * z
+
+    form = Form(method, is_row_scaled=is_cg, length=min(restart, CYCLE), is_careful=True)
+    loop = Loop(system.operands(Application(apply)), form, weights)
+    residual = system.unsolved(b, at, *aim)
+    while 0 < (length := system.length(weights * residual)) < math.inf:
+        start = at
+        loop.start(residual, length)
+        while not (loop.is_broken or (loop.is_full and loop.steps == restart)):
+            if loop.is_full:
+                loop.lengthen(min(2 * loop.steps, restart))
+            loop.advance(1)
+            yield (at := system.corrected(b, start, correction := loop.solution()))
+            residual = system.unsolved(b, at, *aim)
+            # Once rounding parts the true residual from the loop's own, only a new start helps.
+            if not system.length(weights * residual) < 2 * loop.size * length:
                 break
+        if loop.is_broken and is_cg:
+            yield from in_loops("gmres", M, restart, system, b, at, aim)
+        if loop.is_broken and (is_cg or not largest(correction)):
+            return

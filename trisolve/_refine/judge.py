@@ -16,10 +16,10 @@ from typing import NamedTuple
 from .._data.arrays import array_module
 from .._types import Array, SparseMatrix
 
-_SLACK = 64  # Units that differ by less count as the same.
+SLACK = 64  # Units that differ by less count as the same.
 _EXPLAINED = 1e-10  # A system that is this near to having a solution counts as having one.
 ROUGHLY = 0.01  # The share of b that the rounding of x, or a loose tolerance, may leave.
-_MODEST = 1e4  # Terms up to so many times b are no sign of a singular system.
+MODEST = 1e4  # Terms up to so many times b are no sign of a singular system.
 _RIVAL = 16  # Units that fit A this much worse than the others are not its own.
 _WIDEST = 2.0**-500  # The ratio of two units, so that their products stay in range.
 _TINY = sys.float_info.min
@@ -34,6 +34,13 @@ def largest(vector: Array) -> float:
 def share(vector: Array, sizes: Array) -> float:
     """The largest entry of |vector| / sizes, where 0 / 0 is 0."""
     return largest(vector / (sizes + _TINY))
+
+
+def excess(error: float, allowed: float) -> float:
+    """How many times an error is what is allowed. Zero always passes, and a NaN never does."""
+    if error == 0:
+        return 0.0
+    return error / allowed if allowed and error == error else math.inf
 
 
 def _sizes(A: SparseMatrix, without: Array) -> SparseMatrix:
@@ -76,12 +83,21 @@ class Verdict(NamedTuple):
     growth: float  # How many times the terms exceed that.
     rtol: float
 
+    def in_rows(self, residual: Array, strictly: bool = False) -> float:
+        """The ``excess`` of the worst row."""
+        terms = self.strict_terms if strictly else self.terms
+        return excess(share(residual, terms), SLACK * self.rtol)
+
+    def beside_b(self, residual: Array) -> float:
+        """The ``excess`` of what is left of b."""
+        allowed = min(MODEST * self.rtol, ROUGHLY) if self.growth <= MODEST else 0
+        return excess(share(residual, self.b), max(self.rtol, allowed, _EXPLAINED))
+
     def solves_rows(self, residual: Array, strictly: bool = False) -> bool:
-        return share(residual, self.strict_terms if strictly else self.terms) <= _SLACK * self.rtol
+        return self.in_rows(residual, strictly) <= 1
 
     def explains_b(self, residual: Array) -> bool:
-        allowed = ROUGHLY if self.growth <= _MODEST else _EXPLAINED
-        return share(residual, self.b) <= max(self.rtol, allowed)
+        return self.beside_b(residual) <= 1
 
     @property
     def needs_exact_residual(self) -> bool:

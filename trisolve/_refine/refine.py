@@ -1,9 +1,7 @@
 """``refine``: float64 accuracy from a narrow or inexact solver."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from numbers import Real
-from typing import TypeVar
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -11,9 +9,10 @@ from scipy.sparse.linalg import LinearOperator
 from .._backends.choose import backend_at
 from .._data.arrays import device_of, like
 from .._data.formats import FLOAT64, complex_if
-from .._data.options import as_count
+from .._data.options import as_count, as_tolerance, check_callback, chosen
 from .._data.validation import as_matrix
 from .._data.vectors import as_columns
+from .._krylov.operands import check_operator
 from .._solve.reading import read_matrix
 from .._types import Array, ArrayLike
 from .backward import to_backward_error
@@ -21,25 +20,21 @@ from .backward_error import check_same_shape
 from .columns import refine_columns
 from .extended import ExtendedSystem
 from .forward import to_forward_error
-from .iterations import flexible_gmres, refinement
+from .iterations import in_loops, refinement
 from .result import Refinement
 from .runs import Run, Settings
-from .system import System
+from .system import Iterate, System
 
-Choice = TypeVar("Choice")
-
-_METHODS = {"ir": refinement, "fgmres": flexible_gmres}
+_METHODS: dict[str, Callable[..., Iterator[Iterate]]] = {
+    "ir": refinement,
+    "fgmres": partial(in_loops, "gmres"),
+    "cg": partial(in_loops, "cg"),
+}
 _RULES: dict[str, Callable[..., Run]] = {
     "float64": to_backward_error,
     "double-double": to_forward_error,
 }
 _EXACT_EFFORT = 3  # The factor on the default of ``maxiter`` where residuals are exact.
-
-
-def _chosen(choices: Mapping[str, Choice], value: str, name: str) -> Choice:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name}={value!r} is not known; use {' or '.join(map(repr, choices))}")
-    return choices[value]
 
 
 def refine(
@@ -64,9 +59,10 @@ def refine(
         For a CuPy array, A and the vectors stay on its GPU. Each column is refined on its own.
     M : LinearOperator
         A solver or preconditioner in any format, or anything else with ``shape`` and ``matvec``.
-    method : {"ir", "fgmres"}
+    method : {"ir", "fgmres", "cg"}
         Iterative refinement needs M to be nearly exact. Flexible GMRES also works with an
-        incomplete factorisation, though it can stall where that is weak.
+        incomplete factorisation, though it can stall where that is weak. Flexible cg does not
+        stall, but is for a Hermitian A and M; if they prove indefinite, it hands over to "fgmres".
     rtol : float
         The error to reach in every row. With ``r = b - A x``, and ``d[i]`` the sum of
         ``|A[i, :]|``, a converged x has ``|r[i]| <= rtol (d[i] max|x| + |b[i]|)`` for each i. Much
@@ -74,8 +70,8 @@ def refine(
         system has no solution. It has no effect with "double-double".
     maxiter : int, optional
         The most solves with M for a column. By default 100; for "fgmres", three times `restart` if
-        that is more. The default is three times as large with "double-double", and for an x that
-        meets `rtol` and is still in doubt.
+        that is more; for "cg", 2,000. The default is three times as large with "double-double", and
+        for an x that meets `rtol` and is still in doubt.
     restart : int
         The solves after which "fgmres" starts afresh. It holds two vectors for each.
     x0 : array_like, optional
@@ -105,35 +101,26 @@ def refine(
     >>> result.reason, result.x.tolist() == [1 / 3, 2 / 21]
     ('converged', True)
     """
-    steps = _chosen(_METHODS, method, "method")
-    rule = _chosen(_RULES, residual, "residual")
-    if not (isinstance(rtol, Real) and float(rtol) >= 0):
-        raise ValueError(f"rtol={rtol!r} is not a tolerance; pass a number from 0 up")
-    restart = as_count(restart, "restart")
-    cycle = restart if method == "fgmres" else 0
-    usual = max(100, 3 * cycle) if maxiter is None else as_count(maxiter, "maxiter")
+    steps, rule = chosen(_METHODS, method, "method"), chosen(_RULES, residual, "residual")
+    rtol, restart = as_tolerance(rtol), as_count(restart, "restart")
+    # The default of maxiter, and the solves that may bring no gain. GMRES can rest on a plateau for
+    # most of a cycle, and the residual of cg can rise for long while its error falls.
+    most, patience = {
+        "ir": (100, 5),
+        "fgmres": (max(100, 3 * restart), max(restart, 30)),
+        "cg": (2000, 300),
+    }[method]
+    usual = most if maxiter is None else as_count(maxiter, "maxiter")
     exact = _EXACT_EFFORT * usual if maxiter is None else usual
-    patience = max(cycle, 30) if cycle else 5  # GMRES can rest on a plateau for most of a cycle.
-    settings = Settings(
-        steps, float(rtol), usual if rule is to_backward_error else exact, exact, restart, patience
-    )
     matrix = as_matrix(A)
     b = as_columns(b, matrix.shape[0])
     if x0 is not None:
         x0 = as_columns(x0, matrix.shape[0], "x0")
         check_same_shape(x0, b, "x0")
-    if lacking := [name for name in ("matvec", "shape") if not hasattr(M, name)]:
-        raise TypeError(
-            f"M is a {type(M).__name__}, which has no {lacking[0]}; pass a LinearOperator, such as "
-            "a solver, a preconditioner or trisolve.from_superlu(lu)"
-        )
-    if tuple(M.shape) != tuple(matrix.shape):
-        raise ValueError(f"M has shape {M.shape} and A has {matrix.shape}; build M from A")
-    if not (callback is None or callable(callback)):
-        raise TypeError(
-            f"callback is a {type(callback).__name__}, which cannot be called; pass a function "
-            "that takes x, such as a list's append"
-        )
+    check_operator(M, matrix.shape)
+    check_callback(callback)
+    allowed = usual if rule is to_backward_error else exact
+    settings = Settings(partial(steps, M.matvec, restart), rtol, allowed, exact, patience)
 
     kinds = {np.dtype(getattr(operand, "dtype", None)).kind for operand in (matrix, b, M, x0)}
     dtype = complex_if("c" in kinds, FLOAT64)
@@ -143,6 +130,6 @@ def refine(
         x0 = None if x0 is None else backend.fetched(x0)
     if not b.size:
         return Refinement(like(b, np.empty(b.shape, dtype)), True, [], "converged")
-    system = System(source, M, dtype, backend)
+    system = System(source, dtype, backend)
     system = system if rule is to_backward_error else ExtendedSystem(system)
     return refine_columns(system, partial(rule, system, settings), b, x0, callback)

@@ -17,7 +17,6 @@ class Settings(NamedTuple):
     rtol: float
     maxiter: int
     in_doubt: int  # It takes the place of maxiter for an x that solves every row and is in doubt.
-    restart: int
     patience: int  # The solves in a row that may bring no gain.
 
 

@@ -7,25 +7,23 @@ residual are in these units. No method changes its arguments.
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
+from .._backends.machine import Application
 from .._backends.residual import exact_residual
-from .._data.arrays import array_module, on_device
+from .._data.arrays import array_module
 from .._data.formats import PEAK_EXPONENT
-from .._data.indexing import index_dtype, largest_of, taken
+from .._data.indexing import largest_of, taken
 from .._data.sparsity import rows_of
-from .._data.validation import as_dense
+from .._krylov.loop import Operands
+from .._krylov.operands import as_result, whole_matrix
 from .._solve.reading import Source
-from .._types import Array, DType, SparseMatrix
-from ..kernels.cpu.jit import import_late
+from .._types import Array, DType
 from .backward_error import largest_parts, normwise
 from .judge import Judge, largest
 
@@ -57,35 +55,25 @@ def _row_exponents(values: Array, rows: Array, n: int) -> Array:
     return xp.where(sizes == 0, least, exponents).astype(np.int16)
 
 
-def _csr(source: Source) -> SparseMatrix:
-    """The matrix of SciPy or of CuPy."""
-    if not on_device(source.data):
-        return source.to_scipy()
-    index, n = index_dtype(len(source.data)), len(source.indptr) - 1
-    arrays = source.data, *(array.astype(index, copy=False) for array in source[1:3])
-    matrix = import_late("cupyx.scipy.sparse").csr_matrix(arrays, shape=(n, n))
-    matrix.has_canonical_format = True
-    return matrix
-
-
 class System:
-    """A, its approximate inverse M, and the errors of an x. Use it inside ``active()``.
+    """A, and the errors of an x. Use it inside ``active()``.
 
     ``weights`` undoes the scaling of the rows, up to a common factor. ``xp`` is NumPy or CuPy.
     """
 
-    def __init__(self, source: Source, M: LinearOperator, dtype: DType, backend: Backend) -> None:
-        self._source, self._M, self.dtype, self._backend = source, M, dtype, backend
+    def __init__(self, source: Source, dtype: DType, backend: Backend) -> None:
+        self._source, self.dtype, self._backend = source, dtype, backend
         n = self._n = len(source.indptr) - 1
         with self.active():
-            source = source.moved(backend.fetched)
+            source = source.fetched_by(backend)
             xp = self.xp = array_module(source.data)
             values, rows = source.in_double(), rows_of(source)
             exponents = _row_exponents(values, rows, n)
             self._scaled = source._replace(
                 data=backend.convert(values, dtype, shifts=taken(-exponents, rows))
             )
-            self._matrix = _csr(self._scaled)
+            self._matrix = self._scaled.to_matrix()
+            self._whole = whole_matrix(backend, self._scaled, dtype)
             spread = xp.maximum(exponents - exponents.max(), -_WIDEST_SPREAD).astype(np.int32)
             self.weights = xp.ldexp(xp.ones(n), spread - spread.min() // 2)
             self.judge = Judge(self._matrix, rows, self.weights)
@@ -117,14 +105,15 @@ class System:
     def multiply(self, x: Array) -> Array:
         return self._matrix @ x
 
-    def precondition(self, residual: Array) -> Array:
+    def operands(self, M: Application) -> Operands:
+        """For a Krylov loop on the scaled rows."""
+        return Operands(self._backend, self._whole, M)
+
+    def solved(self, M: Callable[[Array], Any], residual: Array) -> Array:
         """Apply M, to a vector whose largest entry is near 1: M may have little range."""
         peak = self._backend.peaks(residual, self._to_one)
-        solved = self._M.matvec(self._converted(residual, shifts=self._up, peaks=peak))
-        solved = self._backend.to_device(
-            solved if on_device(solved) else np.asarray(as_dense(solved, "M @ b"), self.dtype)
-        )
-        return self._converted(solved.reshape(self._n), peaks=peak, undo=True)
+        solved = M(self._converted(residual, shifts=self._up, peaks=peak))
+        return self._converted(as_result(self._backend, solved, self.dtype), peaks=peak, undo=True)
 
     def representable(self, b: Column, x: Array) -> Array:
         """x as the caller would get it, which may be subnormal or Inf there."""
@@ -141,9 +130,8 @@ class System:
             return Iterate(zero := self.xp.zeros_like(b.values), b.values, (zero,))
         return self.iterate(b, self._converted(self._converted(x0), peaks=b.peak))
 
-    def corrected(self, b: Column, at: Iterate, terms: Iterable[Array]) -> Iterate:
-        """The iterate plus these vectors."""
-        return self.iterate(b, reduce(add, terms, at.x))
+    def corrected(self, b: Column, at: Iterate, correction: Array) -> Iterate:
+        return self.iterate(b, at.x + correction)
 
     def length(self, vector: Array) -> float:
         """The 2-norm, of entries whose squares may be out of range."""
@@ -152,7 +140,8 @@ class System:
         return math.sqrt(self.dot(scaled, scaled).real) * power
 
     def dot(self, first: Array, second: Array) -> complex:
-        return self.xp.vdot(first, second).item()
+        """Not by BLAS, whose threads would spin beside ours."""
+        return (first.conj() * second).sum().item()
 
     def normwise_error(self, b: Column, at: Iterate) -> float:
         return self.errors(b, at)[0]

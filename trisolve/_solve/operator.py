@@ -1,6 +1,6 @@
 """The operator that solvers and preconditioners share: an inverse, applied in stages."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Self
@@ -10,10 +10,12 @@ import scipy.sparse as sp
 
 from .._backends.base import PlanSolve
 from .._backends.choose import backend_at
+from .._backends.machine import Application
 from .._data.arrays import Layout, device_of, like, may_overlap
 from .._data.options import as_device
 from .._data.vectors import as_columns, as_mode, as_out, as_sparse_columns
 from .._types import Array, ArrayLike, DType, Mode, Out, Solve
+from ..kernels.cpu.calls import table_of
 from .algebra import Operator
 from .keys import register
 from .stages import Stage, bind, flipped, solve_sparse
@@ -22,7 +24,9 @@ from .values import Values
 MOST_BOUND = 32  # The kinds of call for which an operator or a pattern keeps a bound solve.
 
 
-def remember(solves: dict[Hashable, Any], key: Hashable, solve: Solve | PlanSolve) -> None:
+def remember(
+    solves: dict[Hashable, Any], key: Hashable, solve: Solve | PlanSolve | Application
+) -> None:
     """Keep a solve that was just bound. A full cache starts afresh."""
     if len(solves) >= MOST_BOUND:
         solves.clear()
@@ -30,7 +34,7 @@ def remember(solves: dict[Hashable, Any], key: Hashable, solve: Solve | PlanSolv
 
 
 @lru_cache
-def _scipy_fields(dtype: DType, n: int) -> dict[str, Any]:
+def scipy_fields(dtype: DType, n: int) -> dict[str, Any]:
     """What SciPy's constructor sets, which differs between its versions. It is slow to run."""
     return Operator(dtype, (n, n)).__dict__
 
@@ -43,9 +47,9 @@ class Inverse(Operator):
 
     def __init__(self, dtype: DType, stages: Sequence[Stage], values: Values) -> None:
         self._n = values.analysis.sparsity.n  # Kernels must not rely on `shape`: anyone can set it.
-        self.__dict__.update(_scipy_fields(dtype, self._n))
+        self.__dict__.update(scipy_fields(dtype, self._n))
         self._stages, self._values, self._backend = stages, values, values.analysis.backend
-        self._solves: dict[Hashable, Solve] = {}
+        self._solves: dict[Hashable, Any] = {}
         self._is_complex = dtype.kind == "c"
         register(self, self._n)
 
@@ -61,6 +65,19 @@ class Inverse(Operator):
             solve = bind(flipped(self._stages, *mode), Layout.of(b), x)
             remember(self._solves, key, solve)
         return solve(b, out)
+
+    def _application(self, mode: Mode, dtype: DType) -> Application:
+        """What a Krylov loop on its device applies, to vectors of a dtype that results keep."""
+        key = "application", mode, dtype
+        if (found := self._solves.get(key)) is None:
+            stages, vector = flipped(self._stages, *mode), Layout.row_major(dtype, (self._n,))
+            found = Application(bind(stages, vector, vector))
+            if self._backend.name == "cpu":
+                b, x = np.empty((2, self._n), dtype)  # They only stand for the loop's vectors.
+                calls = [call for stage in stages if (call := stage.kernel_call(b, x))]
+                found = found._replace(calls=table_of(calls) if len(calls) == len(stages) else None)
+            remember(self._solves, key, found)
+        return found
 
     def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
         """Check b and ``out``, bring b to the back end, and return x as an array of its kind."""
@@ -187,7 +204,12 @@ def say_options_are_kept(error: Exception) -> None:
     error.args = (f"{error}. with_values keeps every option; to change one, build anew",)
 
 
-_FIELDS = tuple(_scipy_fields(np.dtype(float), 0))
+def public_name(mode: Mode) -> Callable[[Any], Any]:
+    """What leads from an operator to a flipped one, so that a pickle outlives that class."""
+    return attrgetter({(True, False): "T", (True, True): "H", (False, True): "T.H"}[mode])
+
+
+_FIELDS = *scipy_fields(np.dtype(float), 0), "_backend", "_values"
 
 
 class Flipped(Inverse):
@@ -208,6 +230,9 @@ class Flipped(Inverse):
     def _solve(self, b: ArrayLike, mode: Mode, out: Out) -> Array:
         return self._base._solve(b, self._of_base(mode), out)
 
+    def _application(self, mode: Mode, dtype: DType) -> Application:
+        return self._base._application(self._of_base(mode), dtype)
+
     def _solve_sparse(self, B: ArrayLike, mode: Mode) -> sp.csc_array:
         return self._base._solve_sparse(B, self._of_base(mode))
 
@@ -219,6 +244,4 @@ class Flipped(Inverse):
         return self._base._flipped(*self._of_base((transpose, conjugate)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # In public names only, so that the pickle outlives this class.
-        path = {(True, False): "T", (True, True): "H", (False, True): "T.H"}[self._flags]
-        return attrgetter(path), (self._base,)
+        return public_name(self._flags), (self._base,)

@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._data.formats import as_dtype
+from .._data.options import Options
 from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import Triangle, triangle_of
 from .._data.validation import as_permutation, working_dtype
@@ -62,16 +63,14 @@ def validating() -> Iterator[None]:
         raise damaged(re.split("[.;] ", str(error))[0]) from None  # The cause, without its remedy.
 
 
+def plain_options(options: Options) -> dict[str, Any]:
+    formats = {"precision": options.precision, "storage": options.storage}
+    return vars(options) | {key: None if own is None else own.name for key, own in formats.items()}
+
+
 def dump_options(values: Values) -> dict[str, Any]:
     """The options as plain types."""
-    options = values.options
-    return {
-        "precision": None if options.precision is None else options.precision.name,
-        "storage": None if options.storage is None else options.storage.name,
-        "scale": options.scale,
-        "device": values.device,
-        "threads": options.threads,
-    }
+    return plain_options(values.options) | {"device": values.device}
 
 
 def dump_triangle(triangle: Triangle) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import scipy.sparse as sp
 from .._backends.base import Backend
 from .._backends.choose import ops_for
 from .._backends.cuda.positions import Positions, cut, inspected, transposed_csr
-from .._data.arrays import to_host
+from .._data.arrays import on_device, to_host
 from .._data.formats import FLOAT64, numeric, promote
+from .._data.indexing import index_dtype
 from .._data.maps import EntryMap, sorted_positions
 from .._data.sparsity import Census, Sparsity
 from .._data.triangle import Triangle, arrays_of, check_sides, triangle_of
@@ -26,7 +27,8 @@ from .._data.validation import (
     working_dtype,
 )
 from .._data.vectors import as_array
-from .._types import Array, DType, Matrix
+from .._types import Array, DType, Matrix, SparseMatrix
+from ..kernels.cpu.jit import import_late
 
 
 class Source(NamedTuple):
@@ -65,6 +67,28 @@ class Source(NamedTuple):
 
     def to_scipy(self) -> sp.csr_array:
         return sp.csr_array(self.moved(to_host)[:3], shape=(len(self.indptr) - 1,) * 2)
+
+    def to_matrix(self) -> SparseMatrix:
+        """The matrix of SciPy or of CuPy, where it lies."""
+        if not on_device(self.data):
+            return self.to_scipy()
+        index, n = index_dtype(len(self.data)), len(self.indptr) - 1
+        arrays = self.data, *(array.astype(index, copy=False) for array in self[1:3])
+        matrix = import_late("cupyx.scipy.sparse").csr_matrix(arrays, shape=(n, n))
+        matrix.has_canonical_format = True
+        return matrix
+
+    def flipped(self, transpose: bool, conjugate: bool) -> "Source":
+        """Its transpose, conjugate or adjoint. On a GPU, it must be as ``fetched_by`` gives it."""
+        (data, indices, indptr), ops = self[:3], ops_for(self.data)
+        if transpose and not on_device(data):
+            indptr, indices, data = arrays_of(self.to_scipy().T.tocsr())
+        elif transpose and data.size:
+            indptr, indices, offsets = transposed_csr(self)
+            data = ops.gather(data, EntryMap(offsets), data.dtype)
+        return Source(
+            ops.convert(data, data.dtype, conjugate=conjugate), indices, indptr, self.dtype
+        )
 
 
 def is_read_on_gpu(A: Matrix, backend: Backend) -> bool:

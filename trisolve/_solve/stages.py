@@ -1,7 +1,8 @@
 """An operator as a list of stages, each of which takes the last one's result.
 
 A stage can be bound for dense vectors on the operator's device, and solves for sparse columns on
-the host. So it holds its array in both memories.
+the host. So it holds its array in both memories. On the CPU it may also be one call of a kernel,
+which a Krylov loop can make without Python.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ from typing import NamedTuple, TypeAlias
 import scipy.sparse as sp
 
 from .._backends.base import ArrayOps
-from .._backends.cpu.convert import convert
+from .._backends.cpu.convert import convert, permuting_call, scaling_call
 from .._data.arrays import Layout
 from .._data.formats import FLOAT32, promote
 from .._data.sparsity import Permutation
 from .._types import Array, DType, HostArray, Out, Solve
+from ..kernels.cpu.calls import KernelCall
 from .values import Values
 
 
@@ -45,6 +47,9 @@ class Permute(NamedTuple):
         permute, order, dtype = self.ops.permute, self.permutation.order, x.dtype
         return lambda b, out: permute(b, order, dtype, out)
 
+    def kernel_call(self, b: HostArray, x: HostArray) -> KernelCall:
+        return permuting_call(self.on_host.order, b, x)
+
     def solve_sparse(self, b: sp.csc_array, dtype: DType) -> sp.csc_array:
         return sp.csc_array((b.data, self.on_host.rank[b.indices], b.indptr), shape=b.shape)
 
@@ -67,6 +72,9 @@ class Scale(NamedTuple):
         scale, factors, dtype = self.ops.convert, self.factors, x.dtype
         return lambda b, out: scale(b, dtype, factors=factors, out=out)
 
+    def kernel_call(self, b: HostArray, x: HostArray) -> KernelCall:
+        return scaling_call(self.on_host, b, x)
+
     def solve_sparse(self, b: sp.csc_array, dtype: DType) -> sp.csc_array:
         return _with_data(b, convert(b.data, dtype, factors=self.on_host[b.indices]))
 
@@ -83,6 +91,9 @@ class Substitute(NamedTuple):
 
     def bind(self, b: Layout, x: Layout) -> Solve:
         return self.values.bind(self.transpose, self.conjugate, b, x)
+
+    def kernel_call(self, b: HostArray, x: HostArray) -> KernelCall | None:
+        return self.values.kernel_call(self.transpose, self.conjugate, b, x)
 
     def solve_sparse(self, b: sp.csc_array, dtype: DType) -> sp.csc_array:
         return self.values.solve_sparse(self.transpose, self.conjugate, b, dtype)

@@ -7,12 +7,14 @@ import scipy.sparse as sp
 
 from .._backends.base import UNSCALED, Call, Plan, Scaling
 from .._backends.cpu.threads import together
+from .._backends.passes import needs_no_pass
 from .._data.arrays import Layout, moved, on_device, to_host
 from .._data.memory import arrays_in
 from .._data.options import Options
 from .._data.triangle import Triangle
 from .._data.validation import working_dtype
-from .._types import Array, DType, Solve
+from .._types import Array, DType, HostArray, Solve
+from ..kernels.cpu.calls import KernelCall
 from .analysis import PATTERN_ORDER, Analysis, Maps, Target
 from .rounding import Rounded, round_triangle
 from .sparse import SparseSolve
@@ -99,15 +101,27 @@ class Values:
         array = self._maps.from_first.gather(backend, first, target, first.dtype, persistent=True)
         self._arrays.setdefault(plan, array)
 
-    def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
-        """Return the solve for arrays that lie so. Its plan gets values when it is first used."""
-        call = Call(self.options.route(self.dtype, b.dtype), conjugate, b, x)
-        plan, target = self.analysis.plan(transpose, call.k)
+    def _plan(self, transpose: bool, k: int) -> tuple[Plan, Array]:
+        """That for k columns, and its values, which it gets when it is first used."""
+        plan, target = self.analysis.plan(transpose, k)
         if plan not in self._arrays:
             with self.analysis.backend.setup_stream():
                 self._load(plan, target, transpose)
-        array = self._arrays[plan]
+        return plan, self._arrays[plan]
+
+    def bind(self, transpose: bool, conjugate: bool, b: Layout, x: Layout) -> Solve:
+        """Return the solve for arrays that lie so."""
+        call = Call(self.options.route(self.dtype, b.dtype), conjugate, b, x)
+        plan, array = self._plan(transpose, call.k)
         return partial(plan.bind(Layout.of(array), self._scalings[transpose], call), array)
+
+    def kernel_call(
+        self, transpose: bool, conjugate: bool, b: HostArray, x: HostArray
+    ) -> KernelCall | None:
+        """The same for two vectors of one dtype, if one call of a CPU kernel is all of it."""
+        (plan, array), route = self._plan(transpose, 1), self.options.route(self.dtype, b.dtype)
+        is_whole = route.x == b.dtype and needs_no_pass(self._scalings[transpose], route, conjugate)
+        return plan.substitution(array, b, x) if is_whole else None
 
     def solve_sparse(
         self, transpose: bool, conjugate: bool, b: sp.csc_array, dtype: DType

@@ -14,6 +14,7 @@ from ..base import Compressed, NeedsValidationError, Plan
 from .cores import usable_cores
 from .direct import DirectPlan
 from .incomplete import factorise, schedule
+from .machine import CpuMatrix
 from .ops import HostOps
 from .plan import PackedPlan
 from .products import multiply, sample
@@ -82,6 +83,9 @@ class CpuBackend(HostOps):
         The matrix's own order streams a wide block best.
         """
         return planned(1 if k <= ROW_COLUMNS and not once else COLUMNS)
+
+    def whole_matrix(self, indptr: HostArray, indices: HostArray, values: HostArray) -> CpuMatrix:
+        return CpuMatrix(self._threads, indptr, indices, values)
 
     def direct(self, matrix: Compressed, data: Array, b: HostArray, dtype: DType) -> HostArray:
         indptr, indices, data = (

@@ -5,6 +5,7 @@ import numpy as np
 from ..._data.arrays import packed
 from ..._data.formats import PEAK_EXPONENT, carrier, complex_if, component, holds, own_format
 from ..._types import DType, HostArray, Out
+from ...kernels.cpu.calls import KernelCall
 from ...kernels.cpu.convert import NO_PEAK, raise_peaks, rescale
 from ...kernels.cpu.elements import width_of
 from ...kernels.cpu.gather import take
@@ -56,7 +57,7 @@ def convert(
         columns += np.repeat(PEAK_EXPONENT - peaks, len(columns) // len(peaks)) * (
             -1 if undo else 1
         )
-    rescale(parts, factors, shifts, columns, round_to_odd, _real_columns(result))
+    rescale(parts, factors, shifts, columns, int(round_to_odd), _real_columns(result))
     return _delivered(result, dtype, out)
 
 
@@ -67,6 +68,16 @@ def permute(source: HostArray, order: HostArray, dtype: DType, out: Out) -> Host
     x = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
     take(source.ravel(), order, x.ravel(), width_of(x.shape))
     return _delivered(x, dtype, out)
+
+
+def scaling_call(factors: HostArray, b: HostArray, x: HostArray) -> KernelCall:
+    """``convert`` with these factors, from one vector to another of its dtype."""
+    b, x = _real_columns(b), _real_columns(x)
+    return KernelCall(rescale, (b, factors, None, np.zeros(b.shape[1], np.int64), 0, x), b, x)
+
+
+def permuting_call(order: HostArray, b: HostArray, x: HostArray) -> KernelCall:
+    return KernelCall(take, (b, order, x, None), b, x, in_place=False)
 
 
 def find_peaks(b: HostArray, weights: HostArray) -> HostArray:

@@ -12,6 +12,7 @@ from ..._data.formats import Route, carrier
 from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
 from ...kernels.cpu.batch import solve_across, solve_in_turn
+from ...kernels.cpu.calls import KernelCall
 from ...kernels.cpu.direct import solve_by_columns, solve_by_rows
 from ...kernels.cpu.lanes import COLUMNS, WIDTH
 from ..base import Call, Compressed, NeedsValidationError, Plan, PlanSolve, Scaling
@@ -34,8 +35,12 @@ class DirectPlan(Plan):
         self, matrix: Compressed, threads: int | None, permutation: Permutation | None = None
     ) -> None:
         self._by_rows, self._threads, self._permutation = matrix.by_rows, threads, permutation
-        upper, unit = None if matrix.lower else True, matrix.unit
-        self._reading = matrix.indptr, matrix.indices, upper, unit, matrix.check, matrix.regular
+        flags = (
+            int(matrix.unit),
+            int(matrix.check),
+            int(matrix.regular),
+        )  # As a ``KernelCall`` needs.
+        self._reading = matrix.indptr, matrix.indices, None if matrix.lower else 1, *flags
         self._kernel = partial(
             solve_by_rows if matrix.by_rows else solve_by_columns, *self._reading
         )
@@ -54,6 +59,11 @@ class DirectPlan(Plan):
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         substitute = in_order(HOST, self.substitute, self._permutation)
         return in_passes(HOST, substitute, scaling, call.route, call.conjugate)
+
+    def substitution(self, values: HostArray, b: HostArray, x: HostArray) -> KernelCall | None:
+        if self._permutation or not self._by_rows:
+            return None
+        return KernelCall(solve_by_rows, (*self._reading, carrier(values), b, x, None, 1), b, x)
 
     def takes(self, route: Route) -> bool:
         """Whether it can solve by this route. CSC adds up in x, so x cannot be narrow."""

@@ -13,6 +13,7 @@ from ..._data.formats import carrier
 from ..._data.indexing import index_dtype
 from ..._data.sparsity import Permutation, Sparsity
 from ..._types import DType, HostArray, Out
+from ...kernels.cpu.calls import KernelCall
 from ...kernels.cpu.elements import Width, width_of
 from ...kernels.cpu.encode import CODE_PER_ENTRY, encode
 from ...kernels.cpu.gather import ZERO
@@ -113,6 +114,12 @@ class PackedPlan(Plan):
     def bind(self, values: Layout, scaling: Scaling, call: Call) -> PlanSolve:
         substitute = in_order(HOST, self.substitute, self.permutation)
         return in_passes(HOST, substitute, scaling, call.route, call.conjugate)
+
+    def substitution(self, values: HostArray, b: HostArray, x: HostArray) -> KernelCall | None:
+        if self.permutation or self.most_threads > 1:
+            return None
+        plan = self.tickets, ALONE, self.tiles, self.lines, self.code, carrier(values)
+        return KernelCall(solve_tiles, (*plan, b, x, None), b, x)
 
     def substitute(
         self, values: HostArray, b: HostArray, dtype: DType, out: Out = None

@@ -13,6 +13,7 @@ from ..._types import Array, DeviceArray, DType, SparseMatrix
 from ..base import Compressed, NeedsValidationError
 from .arguments import indices_of
 from .incomplete import factorise, schedule
+from .machine import CudaMatrix
 from .ops import DeviceOps
 from .passes import DevicePasses
 from .plan import CudaPlan
@@ -59,6 +60,7 @@ class CudaBackend(DeviceOps):
         self.synchronize = gpu.synchronize
         self.sample, self.multiply = partial(sample, gpu), partial(multiply, gpu)
         self.schedule, self.factorise = schedule, partial(factorise, gpu)
+        self.whole_matrix = partial(CudaMatrix, gpu)
 
     def on_host(self) -> "CudaBackend":
         return CudaBackend(self.gpu.ordinal, sets_up=False) if self._sets_up else self

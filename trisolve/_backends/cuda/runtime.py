@@ -228,6 +228,14 @@ class Gpu:
         self.fill_with_sentinel(memory := self.allocate(size), size)
         return memory
 
+    def each_zeroed(self, *kinds: tuple[int, DTypeLike]) -> list[DeviceArray]:
+        """``each_all_ones``, with zeros."""
+        return self._carved([((size,), dtype) for size, dtype in kinds], self._zeroed)
+
+    def _zeroed(self, size: int) -> "MemoryPointer":
+        (memory := self.allocate(size)).memset_async(0, size, self.current_stream(self.ordinal))
+        return memory
+
     @contextmanager
     def _using(self, stream: "Stream") -> Iterator[None]:
         """Leaving ``with stream`` would not bring back a stream that was chosen by ``use()``."""

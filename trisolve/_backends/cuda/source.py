@@ -8,6 +8,7 @@ from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, WEIGHTLESS, comple
 from ..._types import DType
 from ...kernels.cpu.gather import FIRST_SUM, ONE, ZERO
 from ...kernels.cpu.ordering import SEARCH_PAYS
+from ..program import CONSTANTS
 from .planner import layout
 
 _HEADERS = "ptx.cuh", "formats.cuh", "arithmetic.cuh", "warp.cuh", "sentinel.cuh"
@@ -16,7 +17,8 @@ _OWN_HEADERS = {
     "direct": ["rows.cuh"],
     "planned": ["vectors.cuh", "plan.cuh"],
     "incomplete": ["unfused.cuh", "integers.cuh", "terms.cuh", "modification.cuh"],
-    **dict.fromkeys(("residual", "probe"), ("unfused.cuh",)),
+    "residual": ["unfused.cuh"],
+    **dict.fromkeys(("probe", "krylov", "measures"), ("unfused.cuh", "row_sums.cuh")),
     **dict.fromkeys(("positions", "paths"), ("integers.cuh",)),
     **dict.fromkeys(("tilings", "runs", "encode"), ("integers.cuh", "graph.cuh")),
 }
@@ -92,4 +94,7 @@ class KernelSpec(NamedTuple):
         """
         own = [*_ARRAY_HEADERS, *_OWN_HEADERS.get(self.file, ())]
         own += _PLAN_HEADERS[self.shallow] if self.file == "planned" else ()
+        if self.file == "krylov":
+            names = ", ".join(f"{name} = {value}" for name, value in CONSTANTS.items())
+            instance += f"namespace op {{ enum : i64 {{ {names} }}; }}"
         return "\n".join([prelude(), instance, *map(read, own), read(f"{self.file}.cu")])

@@ -50,7 +50,7 @@ def rescale(
     factors: Array | None,
     rows: Array | None,
     columns: Array,
-    to_odd: bool,
+    to_odd: int,
     result: Array,
 ) -> None:
     """result[i, j] = round(source[i, j] factors[i] 2^(rows[i] + columns[j])), perhaps to odd."""
@@ -60,14 +60,14 @@ def rescale(
         for i in range(n):
             shift = common if rows is None else common + word(rows, i)
             value = _read(source, i) if factors is None else _read(source, i) * _read(factors, i)
-            _write(result, i, _shifted(value, shift), to_odd)
+            _write(result, i, _shifted(value, shift), to_odd != 0)
         return
     for i in range(n):
         common = 0 if rows is None else word(rows, i)
         for j in range(k):
             value = _read(source, i * k + j)
             value = value if factors is None else value * _read(factors, i)
-            _write(result, i * k + j, _shifted(value, common + word(columns, j)), to_odd)
+            _write(result, i * k + j, _shifted(value, common + word(columns, j)), to_odd != 0)
 
 
 @kernel

@@ -6,7 +6,7 @@ repairs the input or names the fault. b and x are row-major with ``k`` columns, 
 one, of which ``width`` are solved, with the lanes across them. x may be b.
 
 ``index ^ flip`` is an index's rank, which grows in the order of substitution, so lower and upper
-share one loop. ``upper`` is None or True, so that each side gets its own machine code.
+share one loop. ``upper`` is None or 1, so that each side gets its own machine code.
 Along a chain, the value that the next row needs stays in a register.
 """
 
@@ -41,10 +41,10 @@ def _look_ahead(indices: Array, data: Array, x: Array, at: int, row: int, step: 
 def solve_by_rows(
     indptr: Array,
     indices: Array,
-    upper: bool | None,
-    unit: bool,
-    check: bool,
-    regular: bool,
+    upper: int | None,
+    unit: int,
+    check: int,
+    regular: int,
     data: Array,
     b: Array,
     x: Array,
@@ -77,10 +77,10 @@ def solve_by_rows(
             if other == rank:
                 diagonal = value
                 break
-            if other >= after or (check and is_nonzero(value)):
+            if other >= after or (check != 0 and is_nonzero(value)):
                 return False
             after = other
-        if not unit and not is_nonzero(diagonal) and regular:
+        if not unit and not is_nonzero(diagonal) and regular != 0:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column
@@ -111,10 +111,10 @@ def solve_by_rows(
 def solve_by_columns(
     indptr: Array,
     indices: Array,
-    upper: bool | None,
-    unit: bool,
-    check: bool,
-    regular: bool,
+    upper: int | None,
+    unit: int,
+    check: int,
+    regular: int,
     data: Array,
     _: Array,
     x: Array,
@@ -147,10 +147,10 @@ def solve_by_columns(
             if other == rank:
                 diagonal = value
                 break
-            if other <= before or (check and is_nonzero(value)):
+            if other <= before or (check != 0 and is_nonzero(value)):
                 return False
             before = other
-        if not unit and not is_nonzero(diagonal) and regular:
+        if not unit and not is_nonzero(diagonal) and regular != 0:
             return False
         for column in range(0, columns, COLUMNS):
             live = None if k is None else width - column

@@ -124,6 +124,12 @@ def load(builder: Builder, array: Value, at: Value, like: Value, count: Value) -
     return _widened(builder, read(builder, array, at.ir, count.kind.literal_value), array, like)
 
 
+@operation(lambda array, at, value: types.none)
+def store(builder: Builder, array: Value, at: Value, value: Value) -> None:
+    """array[at : at + lanes] = value, for an array that no solve waits on."""
+    write(builder, array, at.ir, convert(builder, value.ir, value.kind.dtype, array.kind.dtype))
+
+
 @operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
 def words(builder: Builder, code: Value, at: Value) -> ir.Value:
     """code[at : at + WIDTH], none of which is negative."""
@@ -273,6 +279,20 @@ def minus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Valu
     """total - a x, fused where the processor can. A single a serves every lane."""
     factor = builder.fneg(_repeated(builder, a.ir, x.ir, reals_of(x.kind.dtype)))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
+
+
+@operation(lambda total, a, x: total)
+def plus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Value:
+    """total + a x, in the same way."""
+    factor = _repeated(builder, a.ir, x.ir, reals_of(x.kind.dtype))
+    return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
+
+
+@operation(lambda value: value)
+def conjugated(builder: Builder, value: Value) -> ir.Value:
+    if reals_of(value.kind.dtype) == 1:
+        return value.ir
+    return builder.fmul(value.ir, value.ir.type([1.0, -1.0] * (value.ir.type.count // 2)))
 
 
 @operation(lambda total, partial: total)

@@ -7,14 +7,6 @@ INLINE Strided vector_of(const void *array, i64 format) {
     return {array, Format(format), Format(format).size, 0};
 }
 
-INLINE double modulus(Complex<double> value) {
-    const u64 re = size_of(value.re), im = size_of(value.im);
-    const double large = reinterpreted<double>(max(re, im));
-    if (min(re, im) == 0) return large;
-    const double ratio = quotient(reinterpreted<double>(min(re, im)), large);
-    return product(large, square_root(fused(ratio, ratio, 1.0)));
-}
-
 // The size of each unknown's pivot, which is number rank[i] if there is a rank.
 struct Pivots {
     Strided values;
@@ -74,34 +66,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (is_faulty) store_relaxed(is_bounded, 0ull);
 }
 
-constexpr int LONG_ROW = 8 * WARP;  // The whole warp takes a row with more entries.
-
 // y = A z, rounded to A's format.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     multiply_probe(const i64 *indptr, const int *indices, const void *values, i64 format, i64 n,
                    const double *z, void *y) {
-    const int lane = threadIdx.x % WARP;
-    const auto part = [&](i64 begin, i64 end, int step) {
-        Complex<double> total = {};
-#pragma unroll 1
-        for (i64 at = begin; at < end; at += step) {
+    for_each_row(n, [&](i64 row) {
+        const auto plus = [&](Complex<double> before, i64 at, int) {
             const Complex<double> value = vector_of(values, format).number(at, 0);
             const double factor = z[indices[at]];
-            total = sum(total, {product(value.re, factor), product(value.im, factor)});
-        }
-        return total;
-    };
-    for_each((n + WARP - 1) / WARP * WARP, [&](i64 row) {
-        const i64 begin = indptr[min(row, n)], end = indptr[min(row + 1, n)];
-        const bool is_long = end - begin > LONG_ROW;
-        Complex<double> total = part(begin, is_long ? begin : end, 1);
-        for (u32 left = __ballot_sync(WHOLE_WARP, is_long); left;) {
-            const int owner = WARP - 1 - __clz(left);
-            const auto own = part(from_lane(begin, owner) + lane, from_lane(end, owner), WARP);
-            const auto whole = sum_over_lanes(own, WARP, 1);
-            if (lane == owner) total = whole;
-            left ^= 1u << owner;
-        }
+            return sum(before, {product(value.re, factor), product(value.im, factor)});
+        };
+        const auto total = RowSums(indptr, n, row, 0).total<Complex<double>>(plus);
         if (row < n) vector_of(y, format).put(row, 0, total);
     });
 }

@@ -11,6 +11,15 @@ INLINE double magnitude(double a) { return reinterpreted<double>(size_of(a)); }
 INLINE bool is_finite(double a) { return size_of(a) < INF_SIZE; }
 INLINE bool is_finite(float a) { return size_of(a) < FLOAT_INF; }
 
+INLINE double modulus(double value) { return magnitude(value); }
+INLINE double modulus(Complex<double> value) {
+    const u64 re = size_of(value.re), im = size_of(value.im);
+    const double large = reinterpreted<double>(max(re, im));
+    if (min(re, im) == 0) return large;
+    const double ratio = quotient(reinterpreted<double>(min(re, im)), large);
+    return product(large, square_root(fused(ratio, ratio, 1.0)));
+}
+
 // Whether 0 <= low < value < Inf. A NaN fails.
 INLINE bool lies_above(double low, double value) {
     return bits_of(low) < bits_of(value) && bits_of(value) < INF_SIZE;

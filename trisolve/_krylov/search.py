@@ -1,0 +1,78 @@
+"""Running a loop to a goal: how often to look at it, and when to give up.
+
+Whatever is decided here is decided at a step that does not depend on how often it looks.
+"""
+
+import math
+from collections.abc import Callable
+from enum import Enum
+
+from .loop import Loop
+
+CYCLE = 32  # The steps after which gmres starts afresh, if they have gained enough.
+ENOUGH = 0.25  # Otherwise its cycle is doubled,
+LONGEST_CYCLE, MOST_BASIS_BYTES = 512, 2**30  # within these limits.
+FIRST_REVIEW = (
+    256  # At so many steps, and then at each doubling, a doubtful method must have gained.
+)
+
+
+class End(Enum):
+    GOAL = "goal"
+    FULL = "full"  # gmres has finished a cycle.
+    BREAKDOWN = "breakdown"
+    STAGNATION = "stagnation"
+    MAXITER = "maxiter"
+
+
+def longest_cycle(loop: Loop, n: int, itemsize: int) -> int:
+    affordable = MOST_BASIS_BYTES // (n * itemsize * (1 + loop.form.is_flexible))
+    return min(max(affordable, CYCLE), LONGEST_CYCLE, n)
+
+
+def _forecast(sizes: list[float], goal: float) -> int:
+    """The steps until the next look. A GPU applies M in those that come after the goal, in vain."""
+    most, half = 5 * len(sizes) + 2, len(sizes) // 2
+    if half and 0 < goal < sizes[-1] < sizes[-1 - half]:
+        rate = math.log(sizes[-1] / sizes[-1 - half]) / half
+        if rate < 0:
+            return min(most, int(math.log(goal / sizes[-1]) / rate) + 2)
+    return most
+
+
+def _has_stalled(loop: Loop, sizes: list[float]) -> bool:
+    half = len(sizes) // 2
+    return loop.form.method != "gmres" and min(sizes[half:]) > min(sizes[:half]) / 2
+
+
+def search(
+    loop: Loop,
+    goal: float,
+    allowed: int,
+    sizes: list[float],
+    longest: int,
+    is_sure: Callable[[], bool],
+    after_step: Callable[[], object] | None,
+) -> End:
+    """Take up to ``allowed`` steps. ``sizes`` has those since the loop's start, and grows.
+
+    ``longest`` is gmres's limit. A method that ``is_sure`` to converge may rest for any time.
+    """
+    stop = loop.steps + allowed
+    while loop.steps < stop:
+        review = max(FIRST_REVIEW, 1 << loop.steps.bit_length())
+        count = min(_forecast(sizes, goal), stop - loop.steps, review - loop.steps)
+        sizes += (found := loop.advance(1 if after_step else count, goal))
+        if after_step and found:
+            after_step()
+        if loop.size <= goal:
+            return End.GOAL
+        if loop.is_broken:
+            return End.BREAKDOWN
+        if loop.is_full:
+            if loop.size <= ENOUGH or loop.steps >= longest:
+                return End.FULL
+            loop.lengthen(min(2 * loop.steps, longest))
+        elif loop.steps == review and _has_stalled(loop, sizes) and not is_sure():
+            return End.STAGNATION
+    return End.MAXITER
