@@ -3,6 +3,7 @@
 import ctypes
 
 import cases
+import scipy.sparse as sp
 from petsc4py import PETSc
 from scipy.sparse.linalg import LinearOperator
 
@@ -22,15 +23,20 @@ def _ordering(matrix, name, rows, columns):
 ctypes.CDLL(PETSc.__file__).MatOrderingRegister(b"given", _ordering)
 
 
-class Preconditioner(LinearOperator):
-    """It never shifts. ``order`` is None or a permutation."""
+def _matrix(A):
+    return PETSc.Mat().createAIJ(A.shape, csr=(A.indptr, A.indices, A.data))
 
-    def __init__(self, A, cholesky, fill, order):
+
+class Preconditioner(LinearOperator):
+    """It factorises A + shift diag(A), and shifts no further. ``order`` is None or a permutation."""
+
+    def __init__(self, A, cholesky, fill, order, shift=0):
         super().__init__(A.dtype, A.shape)
         A, _given[:] = cases.with_stored_diagonal(A), [order]
-        self._matrix = PETSc.Mat().createAIJ(A.shape, csr=(A.indptr, A.indices, A.data))
+        self._matrix = _matrix(A)
+        shifted = _matrix(A + shift * sp.diags_array(A.diagonal())) if shift else self._matrix
         self._pc = PETSc.PC().create()
-        self._pc.setOperators(self._matrix)
+        self._pc.setOperators(self._matrix, shifted)
         self._pc.setType("icc" if cholesky else "ilu")
         self._pc.setFactorLevels(fill)
         self._pc.setFactorOrdering("natural" if order is None else "given")
@@ -48,6 +54,23 @@ class Preconditioner(LinearOperator):
     def apply_again(self):
         """On its own vectors, so that nothing is copied or allocated."""
         self._pc.apply(self._b, self._x)
+
+    def solver(self, method, rtol, restart, most):
+        """PETSc's own loop with these factors: b -> x and its steps. It stops by the 2-norm."""
+        ksp = PETSc.KSP().create()
+        ksp.setPC(self._pc)
+        ksp.setType(method)
+        ksp.setGMRESRestart(restart)
+        ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
+        ksp.setTolerances(rtol=rtol, atol=0, max_it=most)
+        ksp.setUp()
+
+        def solve(b):
+            self._b.array[:] = b
+            ksp.solve(self._b, self._x)
+            return self._x.array.copy(), ksp.getIterationNumber()
+
+        return solve
 
     def _matvec(self, b):
         self._b.array[:] = b

@@ -40,12 +40,13 @@ class _Numbered:
 
 class Scalars(_Numbered):
     def _result(self, operation: int, other: "Scalars | None" = None) -> "Scalars":
-        result = self.program.scalars(self.count if operation == op.SUM else 1)
+        result = self.program.scalars(1 if operation == op.INNER else self.count)
         self.program.append(operation, result, self, other, count=self.count)
         return result
 
-    def __add__(self, other: "Scalars") -> "Scalars":
-        return self._result(op.SUM, other)
+    def __iadd__(self, other: "Scalars") -> "Scalars":
+        self.program.append(op.SUM, self, self, other, count=self.count)
+        return self
 
     def __mul__(self, other: "Scalars") -> "Scalars":
         return self._result(op.PRODUCT, other)
@@ -53,6 +54,10 @@ class Scalars(_Numbered):
     def __truediv__(self, other: "Scalars") -> "Scalars":
         """The quotient by zero is zero."""
         return self._result(op.RATIO, other)
+
+    def __itruediv__(self, other: "Scalars") -> "Scalars":
+        self.program.append(op.RATIO, self, self, other, count=self.count)
+        return self
 
     def __neg__(self) -> "Scalars":
         return self._result(op.NEGATIVE)
@@ -160,8 +165,7 @@ class Program:
     ) -> Scalars:
         """That of each of the first vectors with the second."""
         result = out or self.scalars(first.count)
-        for k in range(first.count):
-            self.append(op.DOT, result[k], first[k], second, weights)
+        self.append(op.DOT, result, first, second, weights, count=first.count)
         return result
 
     def one(self) -> Scalars:
@@ -176,10 +180,14 @@ class Program:
         self.append(op.REPORT, None, residual)
 
     def finished(self) -> "Code":
-        passes = np.array(self._passes, np.int32)
+        """With an instruction for each single dot product."""
+        code, passes = np.array(self._code, np.int32), np.array(self._passes, np.int32)
+        copies = np.where(code[:, op.OPERATION] == op.DOT, code[:, op.COUNT], 1)
+        starts, code = np.r_[0, copies.cumsum()], code.repeat(copies, axis=0)
+        code[:, [op.TARGET, op.A]] += (np.arange(len(code)) - starts[:-1].repeat(copies))[:, None]
+        passes[:, op.UPDATES :] = starts[passes[:, op.UPDATES :]]
         most_dots = int((passes[:, op.SCALARS] - passes[:, op.DOTS]).max())
-        counts = self.vector_count, self.scalar_count, most_dots
-        return Code(passes, np.array(self._code, np.int32), *counts)
+        return Code(passes, code, self.vector_count, self.scalar_count, most_dots)
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ class Loop:
         self.steps, self.size, self.is_broken = 0, math.inf, False
 
     def _equip(self, form: Form) -> None:
-        _, A, M, _ = self._operands
+        A, M = self._operands.A, self._operands.M
         self.form, self._script = form, script(form)
         self._machine = A.machine(self._script.code, M if isinstance(M, Application) else None)
         self.most_steps = self._machine.most_steps
@@ -73,11 +73,9 @@ class Loop:
         It also halts at a size that is huge or not finite, and then counts as broken.
         """
         steps, count = self._script.steps, min(count, self.most_steps)
-        if self.form.method == "gmres":
-            last = min(self.steps + count, len(steps)) - 1
-            self._machine.run((steps[self.steps][0], steps[last][1]), 1, goal)
-        else:
-            self._machine.run(steps[0], count, goal)
+        first, last = (min(own, len(steps) - 1) for own in (self.steps, self.steps + count - 1))
+        repeats = count if first == len(steps) - 1 and self.form.method != "gmres" else 1
+        self._machine.run((steps[first][0], steps[last][1]), repeats, goal)
         self._scalars = self._machine.read()
         flags = self._scalars[:HISTORY].real.view(np.int64).tolist()
         sizes = self._scalars[HISTORY : HISTORY + flags[STEPS]].real.tolist()
@@ -87,9 +85,9 @@ class Loop:
         return sizes
 
     def lengthen(self, length: int) -> None:
-        """Let gmres's present cycle go on to this many steps."""
+        """Let gmres's present cycle go on to this many steps, which need more care."""
         before, machine, scalars = self._script, self._machine, self._scalars
-        self._equip(self.form._replace(length=length))
+        self._equip(self.form._replace(length=length, is_careful=True))
         for old, new in zip(before.kept, self._script.kept, strict=True):
             if not isinstance(old, Vectors):
                 self._machine.write(new.first, scalars[old.span])
@@ -101,13 +99,12 @@ class Loop:
 
     def solution(self) -> Array:
         """x after the steps so far, as a new array in double precision."""
-        results = self._script.results
+        results, wide = self._script.results, promote(self._operands.A.dtype, FLOAT64)
         if self.form.method == "gmres":
             (H, y), size = self._script.small, self._script.unit
             found = np.zeros(self.steps + 1, self._scalars.dtype)
             found[0], rotations = self._scalars[size.first], np.empty((self.steps, 2), found.dtype)
             least_squares(self._scalars[H.span].copy(), found, rotations)
             self._machine.write(y.first, found[:-1])
-        self._machine.run(results[min(self.steps, len(results)) - 1])
-        x = self.vector(self._script.x)
-        return self._backend.convert(x, promote(x.dtype, FLOAT64)) * self._unit
+        self._machine.run(results[min(max(self.steps, 1), len(results)) - 1])
+        return self._backend.convert(self.vector(self._script.x), wide) * self._unit

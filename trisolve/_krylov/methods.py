@@ -7,6 +7,7 @@ system itself. Finding x changes nothing, and so a method can go on afterwards.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from .._backends.program import Program, Scalars, Section, Vectors
@@ -20,12 +21,15 @@ class Form(NamedTuple):
     is_diagonal: bool = False  # Whether M is a vector of factors.
     is_weighted: bool = False  # Whether the residual's rows have weights in its norm.
     is_row_scaled: bool = False  # For cg: whether A is Hermitian only under the weights' squares.
-    length: int = 1  # For gmres: the steps of a cycle.
+    length: int = 0  # The steps of gmres's cycle, or the first directions that flexible cg keeps.
     is_careful: bool = False  # For gmres: whether it orthogonalises twice.
 
 
 class Script(Program):
-    """A program in three parts: a start, the steps, and after each step a way to find x."""
+    """A program in three parts: a start, the steps, and after each step a way to find x.
+
+    The last step of cg and bicgstab can be repeated.
+    """
 
     direction: Vectors  # cg's p.
     small: tuple[Scalars, Scalars]  # gmres's H and y.
@@ -66,34 +70,50 @@ class Script(Program):
 def cg(s: Script) -> None:
     """Conjugate gradients. A step that shows A or M to be indefinite breaks down, and is not taken.
 
-    x lags a step behind, so that one sweep reads p for x and for the next p. The flexible form
-    makes p conjugate to the last one explicitly, as the usual formula does only for a linear M.
+    The usual formula makes each direction p conjugate to all earlier ones, but only for a linear M.
+    The flexible form does so explicitly, for the last one and for the first ``length``. Those hold
+    the outlying eigenvectors, which M's noise would otherwise bring back again and again.
+
+    x lags a step behind, so that one sweep reads p for x and for the next p.
     """
-    r, x, z, p, q = s.r, *(s.vectors() for _ in range(4))
-    alpha, last_rho, last_curvature = (s.scalars() for _ in range(3))
-    metric = s.weights if s.form.is_row_scaled else None
-    s.direction = p
+    is_flexible, metric = s.form.is_flexible, s.weights if s.form.is_row_scaled else None
+    m = s.form.length if is_flexible else 0
+    r, x, z, P, Q = s.r, s.vectors(), s.vectors(), s.vectors(m + 1), s.vectors(m + 1)
+    curvatures, shares, alpha, last_rho = (
+        s.scalars(m + 1),
+        s.scalars(m + 1),
+        s.scalars(),
+        s.scalars(),
+    )
+    places = [0, *range(1, m + 1), 0, 0][
+        : m + 2 + bool(m)
+    ]  # Of p, before the first step and in each.
+    s.direction = P[0]
     with s.starting():
-        for each in alpha, last_rho, last_curvature, x, p, q:
+        for each in alpha, last_rho, curvatures[0], x, P[0], Q[0]:
             each.set(None)
-    with s.part(s.steps):
-        s.precondition(z, r)
-        rho = s.dot(r, z, metric)
-        beta = -(s.dot(q, z, metric) / last_curvature) if s.form.is_flexible else rho / last_rho
-        x.set(x + p * alpha)
-        p.set(z + p * beta)
-        s.multiply(q, p)
-        curvature = s.dot(p, q, metric)
-        alpha.set(None)
-        s.require_positive(length := rho / curvature)
-        alpha.set(length)
-        r.set(r - q * alpha)
-        size = s.inner(r, r).root()
-        last_rho.set(rho)
-        last_curvature.set(curvature)
-        s.report(size / s.unit)
-    with s.part(s.results):
-        s.x.set(x + p * alpha)
+    for j, (last, own) in enumerate(pairwise(places)):
+        p, q, earlier = P[own], Q[own], slice(min(j, m) + 1)
+        with s.part(s.steps):
+            s.precondition(z, r)
+            if is_flexible:
+                beta = s.dot(Q[earlier], z, metric, shares[earlier])
+                beta /= curvatures[earlier]
+            else:
+                beta = -((rho := s.dot(r, z, metric)) / last_rho)
+                last_rho.set(rho)
+            x.set(x + P[last] * alpha)
+            p.set(z - P[earlier] * beta)
+            s.multiply(q, p)
+            s.dot(p, q, metric, curvatures[own])
+            slope = s.dot(p, r, metric) if is_flexible else last_rho
+            alpha.set(None)
+            s.require_positive(length := slope / curvatures[own])
+            alpha.set(length)
+            r.set(r - q * alpha)
+            s.report(s.inner(r, r).root() / s.unit)
+        with s.part(s.results):
+            s.x.set(x + p * alpha)
 
 
 def bicgstab(s: Script) -> None:
@@ -153,8 +173,7 @@ def gmres(s: Script) -> None:
             s.dot(basis, w, s.weights, above)
             w.set(w - basis * above)
             if s.form.is_careful:
-                rest = s.inner(basis, w)
-                above.set(above + rest)
+                above += (rest := s.dot(basis, w, s.weights, y[: j + 1]))
                 w.set(w - basis * rest)
             height.set(s.inner(w, w).root())
             scale.set(g[0] / height)

@@ -12,7 +12,7 @@ from .._backends.base import Backend
 from .._backends.machine import Application, WholeMatrix
 from .._backends.program import Program
 from .._data.arrays import array_module, on_device, to_host
-from .._data.formats import FLOAT64, component, promote
+from .._data.formats import FLOAT16, FLOAT64, component, promote
 from .._data.noise import scattered
 from .._data.validation import as_dense, as_matrix, is_sparse
 from .._data.vectors import as_array
@@ -23,6 +23,7 @@ from .._solve.reading import Source, read_matrix
 from .._types import Array, DType, Mode
 from .loop import Operands
 
+_FLOAT16_SPAN = 2.0**40  # Its largest number over its smallest.
 _ASYMMETRY = 1e-4  # Far more than a Hermitian M shows in single precision.
 
 
@@ -82,6 +83,10 @@ class Given:
             self.dtype = matrix.dtype
             self._read(matrix)
         self._is_ours = isinstance(M, Inverse) and M._backend.name == backend.name
+        precision = M._values.options.precision if isinstance(M, Inverse) else None
+        self._bytes = (precision := FLOAT64 if precision is None else precision).itemsize
+        self.is_noisy = self._bytes == 2  # Whether it is known to round x to 16 bits.
+        self.span = _FLOAT16_SPAN if precision == FLOAT16 else math.inf
 
     def _read(self, matrix: Any) -> None:
         backend, n = self._backend, self._n
@@ -104,8 +109,7 @@ class Given:
     def operands(self, A: WholeMatrix, mode: Mode) -> Operands:
         backend, M, dtype = self._backend, self.M, A.dtype
         if self._is_ours:
-            rounding = M._values.options.precision
-            is_linear = rounding is None or rounding.itemsize >= component(dtype).itemsize
+            is_linear = self._bytes >= component(dtype).itemsize
             return Operands(backend, A, M._application(mode, dtype), is_linear)
         if self._diagonal is not None:
             return Operands(

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from enum import Enum
 
 from .loop import Loop
+from .methods import Form
 
 CYCLE = 32  # The steps after which gmres starts afresh, if they have gained enough.
 ENOUGH = 0.25  # Otherwise its cycle is doubled,
 LONGEST_CYCLE, MOST_BASIS_BYTES = 512, 2**30  # within these limits.
+KEPT_BYTES = 2**24  # For the directions that cg keeps against a noisy M. A cache holds them.
 FIRST_REVIEW = (
     256  # At so many steps, and then at each doubling, a doubtful method must have gained.
 )
@@ -20,9 +22,20 @@ FIRST_REVIEW = (
 class End(Enum):
     GOAL = "goal"
     FULL = "full"  # gmres has finished a cycle.
+    DRIFT = "drift"  # Rounding has parted the true residual from the loop's. Its caller sees that.
     BREAKDOWN = "breakdown"
     STAGNATION = "stagnation"
     MAXITER = "maxiter"
+
+
+def first_form(method: str, is_noisy: bool, n: int, itemsize: int) -> Form:
+    """For vectors of n such items. bicgstab has no form that bears noise, so gmres stands in."""
+    if method == "cg":
+        kept = min(KEPT_BYTES // (2 * n * itemsize), LONGEST_CYCLE, n) * is_noisy
+        return Form(method, length=1 << kept.bit_length() >> 1)
+    if method == "gmres" or is_noisy:
+        return Form("gmres", length=min(CYCLE, n))
+    return Form(method)
 
 
 def longest_cycle(loop: Loop, n: int, itemsize: int) -> int:

@@ -54,7 +54,8 @@ def in_loops(
             factor = math.ldexp(1, -math.frexp(size)[1]) if 1e-300 < size < math.inf else 1.0
         out[:] = factor * z
 
-    form = Form(method, is_row_scaled=is_cg, length=min(restart, CYCLE), is_careful=True)
+    form = Form(method, length=min(restart, CYCLE), is_careful=True)
+    form = Form(method, is_row_scaled=True) if is_cg else form
     loop = Loop(system.operands(Application(apply)), form, weights)
     residual = system.unsolved(b, at, *aim)
     while 0 < (length := system.length(weights * residual)) < math.inf:

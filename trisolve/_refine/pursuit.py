@@ -16,7 +16,7 @@ from .._data.formats import FLOAT64, component
 from .._krylov.loop import Loop
 from .._krylov.methods import Form
 from .._krylov.operands import Given
-from .._krylov.search import CYCLE, End, longest_cycle, search
+from .._krylov.search import End, first_form, longest_cycle, search
 from .._types import Array
 from .doubt import settle
 from .iterations import Aim
@@ -80,13 +80,24 @@ class Pursuit:
         dtype = self._tolerance.b.dtype if A.spread > _WIDEST_IN_SINGLE else self._tolerance.dtype
         self._dtype = M.vector_dtype(dtype)
         method = self._wanted or ("cg" if self._suits_cg() else "gmres")
-        self._form, self._loop = Form(method, length=min(CYCLE, len(A.sizes))), None
+        self._form, self._loop = self._form_of(method), None
         self._level, self.reason = self._tolerance.rtol, ""
+        # If the rows span more than M's format, it cannot see the small ones until the large ones
+        # are solved. gmres would get nowhere in a norm that the small ones dominate.
+        is_blind = A.spread > M.span and self._form.method == "gmres"
+        self._weights = None if is_blind else self._tolerance.weights
         while not self.reason:
             base = self.best
             end, at = self._run_loop(base)
             if not self.is_over:
                 self._review(base, end, at)
+
+    def _norm(self, at: Judged) -> float:
+        """The one that the loops work in."""
+        return at.plain if self._weights is None else at.norm
+
+    def _form_of(self, method: str) -> Form:
+        return first_form(method, self._M.is_noisy, len(self._A.sizes), self._dtype.itemsize)
 
     def _suits_cg(self) -> bool:
         return self._A.is_hermitian and self._M.is_hermitian(
@@ -106,63 +117,82 @@ class Pursuit:
     def _search(
         self, loop: Loop, goal: float, sizes: list[float], shown: Callable[[], Array]
     ) -> End:
-        watch, longest = self._watch, longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize)
+        watch, eps = self._watch, float(np.finfo(self._dtype).eps)
+        longest = longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize)
+
+        def is_sure() -> bool:
+            """cg is, until the rounding of A x comes near the residual."""
+            if not (loop.form.method == "cg" and self._suits_cg()):
+                return False
+            noise = _NEARLY_ROUNDING * eps * self._tolerance.judged(shown()).growth
+            return noise < min(sizes) * self.best.norm
+
         end = search(
             loop,
-            max(goal, float(np.finfo(self._dtype).eps)),
+            max(goal, eps),
             self._allowed - len(self.history),
             sizes,
             longest,
-            lambda: loop.form.method == "cg" and self._suits_cg(),
+            is_sure,
             None if watch is None else lambda: watch(shown()),
         )
-        self._form = self._form._replace(length=loop.form.length)
+        self._form = loop.form
         return end
 
     def _run_loop(self, base: Judged) -> tuple[End, Judged]:
         """Run one loop from the base, for as long as its residual is true and it has room."""
-        tolerance, sizes = self._tolerance, list[float]()
-        loop = self._started(base.residual, base.plain * tolerance.peak, tolerance.weights)
-        goal = min(self._level / base.norm, _GAIN / 2)
+        tolerance, sizes, first = self._tolerance, list[float](), self._norm(base)
+        loop = self._started(base.residual, base.plain * tolerance.peak, self._weights)
+        goal = min(self._level / first, _GAIN / 2) if first else 0.0
         while True:
             taken = loop.steps
             end = self._search(loop, goal, sizes, lambda: base.x + loop.solution())
-            self.history += [base.norm * size for size in sizes[taken:]]
+            self.history += [first * size for size in sizes[taken:]]
             at = tolerance.judged(base.x + loop.solution()) if loop.steps else base
             shortfall = self._shortfall(at)
-            if self.is_over or end is not End.GOAL or not at.norm < 2 * base.norm * loop.size:
+            if self.is_over or end is not End.GOAL:
                 return end, at
+            if not self._norm(at) < 2 * first * loop.size:
+                return End.DRIFT, at
             # A power of two, so that a library's last bits in the judge cannot change a step.
             goal = loop.size * 2.0 ** -math.ceil(math.log2(min(1.2 * shortfall, 1e8)))
-            self._level = min(self._level, goal * base.norm)
-            if loop.is_full or loop.is_broken or (at.roundings <= 1 < at.shortfall):
-                return end, at
-            if goal < np.finfo(self._dtype).eps:
+            self._level = min(self._level, goal * first)
+            is_spent = goal < np.finfo(self._dtype).eps or at.roundings <= 1 < at.shortfall
+            if loop.is_full or loop.is_broken or is_spent:
                 return end, at
 
     def _review(self, base: Judged, end: End, at: Judged) -> None:
         """Keep the better x, and decide how to go on."""
-        form, is_finite = self._form, at.norm < math.inf
-        is_gmres = form.method == "gmres"
-        has_gained = at.norm < (_CYCLE_GAIN if end is End.FULL else _GAIN) * base.norm
-        if at.norm < base.norm:
+        form, is_double = self._form, component(self._dtype) == FLOAT64
+        has_gained = self._norm(at) < (_CYCLE_GAIN if end is End.FULL else _GAIN) * self._norm(base)
+        if self._norm(at) < self._norm(base):
             self.best = at
         if len(self.history) >= self._allowed:
             self.reason = "maxiter"
         elif at.roundings <= 1 < at.shortfall and at.norm < 1:
             self._settle(at)
-        elif end is End.STAGNATION or (end is End.BREAKDOWN and form.method == "cg"):
-            self._form, self._loop = form._replace(method="gmres"), None
-        elif has_gained:
+        elif self._weights is not self._tolerance.weights and not (has_gained and end is End.FULL):
+            self._weights, self._level, self._loop = (
+                self._tolerance.weights,
+                self._tolerance.rtol,
+                None,
+            )
+        elif form.method == "cg" and (
+            end is End.BREAKDOWN or (end is End.STAGNATION and not self._suits_cg())
+        ):
+            self._form, self._loop = self._form_of("gmres"), None
+        elif has_gained and (is_double or end is not End.STAGNATION):
             pass
-        elif at.roundings <= _NEARLY_ROUNDING and component(self._dtype) == FLOAT64:
-            self._settle(at)
-        elif component(self._dtype) != FLOAT64:
+        elif not is_double:
             self._dtype, self._loop = self._tolerance.b.dtype, None
-        elif not (is_gmres and form.is_careful):
-            self._form, self._loop = form._replace(method="gmres", is_careful=is_gmres), None
+        elif at.roundings <= _NEARLY_ROUNDING:
+            self._settle(at)
+        elif form.method != "gmres":
+            self._form, self._loop = self._form_of("gmres"), None
+        elif not form.is_careful:
+            self._form, self._loop = form._replace(is_careful=True), None
         else:
-            self.reason = "stagnation" if is_finite else "not finite"
+            self.reason = "stagnation" if at.norm < math.inf else "not finite"
 
     def _settle(self, at: Judged) -> None:
         """Go on with exact residuals, as ``refine`` does for an x that is in doubt."""
@@ -197,7 +227,7 @@ class Pursuit:
             end = self._search(loop, _ROUGHLY, sizes, lambda: resting.x)
             self.history += [resting.norm] * len(sizes)
             if end in (End.BREAKDOWN, End.STAGNATION):
-                self._form = self._form._replace(method="gmres", is_careful=True)
+                self._form = self._form_of("gmres")._replace(is_careful=True)
             return loop.solution() if loop.steps else 0 * r
 
         while len(self.history) < self._allowed and 0 < largest(at.residual) < math.inf:

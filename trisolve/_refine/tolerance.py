@@ -65,6 +65,7 @@ class Judged(NamedTuple):
     norm: float  # The same with the weights of the iteration.
     shortfall: float  # How many times too large the residual is, for the norms or in some row.
     roundings: float = math.inf  # The same over what rounding to double precision may leave.
+    growth: float = 1.0  # The terms of A x.
     is_clear: bool = False  # Whether the judge could have no objection, if it meets the tolerance.
 
 
@@ -106,7 +107,8 @@ class Tolerance:
         is_clear = norms.largest_share <= SLACK * rtol and _EPS * max(growths) <= rtol / 4
         norm = plain if self.weights is None else math.hypot(plain, scaled)
         shortfall = excess(max(plain, scaled, row), rtol)
-        return Judged(x, residual, plain, norm, shortfall, roundings, is_clear and A.is_plain)
+        figures = plain, norm, shortfall, roundings, max(growths)
+        return Judged(x, residual, *figures, is_clear and A.is_plain)
 
     def doubt(self, at: Judged) -> float:
         """How many times too large the judge finds a residual that meets the tolerance."""

@@ -19,9 +19,9 @@ SUBTRACT = 3  # The same, with minus.
 
 DOT = 4  # s[target] = v[a]^H v[b]; with real weights, (v[c] v[a])^H (v[c] v[b]).
 
-# Scalars.
+# Scalars. Any k runs below count.
 UNIT = 5  # s[target] = 1
-RATIO = 6  # s[target] = s[a] / s[b], or 0 if s[b] is.
+RATIO = 6  # s[target + k] = s[a + k] / s[b + k], or 0 if that is.
 PRODUCT = 7  # s[target] = s[a] s[b]
 NEGATIVE = 8  # s[target] = -s[a]
 ROOT = 9  # s[target] = the square root of the real part of s[a]

@@ -87,7 +87,8 @@ def _conclude(code: Array, first: int, stop: int, s: Array, goal: float) -> int:
         if operation == op.UNIT:
             s[target] = 1
         elif operation == op.RATIO:
-            s[target] = s[a] / s[b] if s[b] != 0 else 0
+            for k in range(count):
+                s[target + k] = s[a + k] / s[b + k] if s[b + k] != 0 else 0
         elif operation == op.PRODUCT:
             s[target] = s[a] * s[b]
         elif operation == op.NEGATIVE:

@@ -53,7 +53,6 @@ INLINE int conclude(const Instruction *code, const Instruction *end, Number *s, 
     for (; code < end; ++code) {
         const auto [operation, target, a, b, c, count] = *code;
         if (operation == op::UNIT) s[target] = from_real(1.0);
-        else if (operation == op::RATIO) s[target] = is_zero(s[b]) ? Number{} : over(s[a], s[b]);
         else if (operation == op::PRODUCT) s[target] = times(s[a], s[b]);
         else if (operation == op::NEGATIVE) s[target] = negated(s[a]);
         else if (operation == op::ROOT) s[target] = from_real(square_root(real_part(s[a])));
@@ -62,6 +61,10 @@ INLINE int conclude(const Instruction *code, const Instruction *end, Number *s, 
 #pragma unroll 2
             for (int k = 0; k < count; ++k) total = fused(conjugated(s[a + k]), s[b + k], total);
             s[target] = total;
+        } else if (operation == op::RATIO) {
+#pragma unroll 1
+            for (int k = 0; k < count; ++k)
+                s[target + k] = is_zero(s[b + k]) ? Number{} : over(s[a + k], s[b + k]);
         } else if (operation == op::SUM) {
 #pragma unroll 1
             for (int k = 0; k < count; ++k)
