@@ -97,8 +97,8 @@ def main(arguments=None):
         f"`{f'OPENBLAS_NUM_THREADS={blas} ' * bool(blas)}python benchmarks/loops.py"
         f"{report.option(args)}` on {report.machine()}.\n\n"
         f"IC(0) or ILU(0), to {RTOL:g}, in at most {MOST_STEPS:,} steps; the peers' gmres restarts "
-        f"after {RESTART}. No side pays for the factors. Against SciPy, `linsolve` pays for reading "
-        "A. Against PETSc, which runs on one core, both solvers are set up beforehand.\n\n"
+        f"after {RESTART}. No side pays for the factors. Against SciPy, `linsolve` pays for "
+        "reading A. Against PETSc, which runs on one core, both are set up beforehand.\n\n"
         f"{report.table(report.with_means(rows, (SCIPY, PETSC, ALONE)))}"
     )
     report.save(args.out, "loops.md", text)

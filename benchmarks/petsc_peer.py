@@ -28,7 +28,7 @@ def _matrix(A):
 
 
 class Preconditioner(LinearOperator):
-    """It factorises A + shift diag(A), and shifts no further. ``order`` is None or a permutation."""
+    """Of A + shift diag(A), with no further shift. ``order`` is None or a permutation."""
 
     def __init__(self, A, cholesky, fill, order, shift=0):
         super().__init__(A.dtype, A.shape)

@@ -85,9 +85,9 @@ class Loop:
         return sizes
 
     def lengthen(self, length: int) -> None:
-        """Let gmres's present cycle go on to this many steps, which need more care."""
+        """Let gmres's present cycle go on to this many steps."""
         before, machine, scalars = self._script, self._machine, self._scalars
-        self._equip(self.form._replace(length=length, is_careful=True))
+        self._equip(self.form._replace(length=length))
         for old, new in zip(before.kept, self._script.kept, strict=True):
             if not isinstance(old, Vectors):
                 self._machine.write(new.first, scalars[old.span])

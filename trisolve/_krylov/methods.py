@@ -28,7 +28,7 @@ class Form(NamedTuple):
 class Script(Program):
     """A program in three parts: a start, the steps, and after each step a way to find x.
 
-    The last step of cg and bicgstab can be repeated.
+    The steps follow one another with nothing between. The last of cg and bicgstab can be repeated.
     """
 
     direction: Vectors  # cg's p.
@@ -79,15 +79,9 @@ def cg(s: Script) -> None:
     is_flexible, metric = s.form.is_flexible, s.weights if s.form.is_row_scaled else None
     m = s.form.length if is_flexible else 0
     r, x, z, P, Q = s.r, s.vectors(), s.vectors(), s.vectors(m + 1), s.vectors(m + 1)
-    curvatures, shares, alpha, last_rho = (
-        s.scalars(m + 1),
-        s.scalars(m + 1),
-        s.scalars(),
-        s.scalars(),
-    )
-    places = [0, *range(1, m + 1), 0, 0][
-        : m + 2 + bool(m)
-    ]  # Of p, before the first step and in each.
+    curvatures, shares, alpha, last_rho = map(s.scalars, (m + 1, m + 1, 1, 1))
+    # Which of P holds p before the first step, and in each.
+    places = [0, *range(1, m + 1), 0, 0] if m else [0, 0]
     s.direction = P[0]
     with s.starting():
         for each in alpha, last_rho, curvatures[0], x, P[0], Q[0]:
@@ -112,8 +106,9 @@ def cg(s: Script) -> None:
             alpha.set(length)
             r.set(r - q * alpha)
             s.report(s.inner(r, r).root() / s.unit)
+    for own in places[1:]:
         with s.part(s.results):
-            s.x.set(x + p * alpha)
+            s.x.set(x + P[own] * alpha)
 
 
 def bicgstab(s: Script) -> None:
@@ -180,11 +175,12 @@ def gmres(s: Script) -> None:
             g[j + 1].set(-(above.inner(g[: j + 1]) * scale))
             s.report(g[0] / g[: j + 2].inner(g[: j + 2]).root())
             s.require_positive(height)
+    for j in range(1, m + 1):
         with s.part(s.results):
             if is_flexible:
-                s.x.set(Z[: j + 1] * y[: j + 1])
+                s.x.set(Z[:j] * y[:j])
             else:
-                Z.set(basis * y[: j + 1])
+                Z.set(V[:j] * y[:j])
                 s.precondition(s.x, Z)
 
 

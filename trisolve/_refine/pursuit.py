@@ -81,7 +81,7 @@ class Pursuit:
         self._dtype = M.vector_dtype(dtype)
         method = self._wanted or ("cg" if self._suits_cg() else "gmres")
         self._form, self._loop = self._form_of(method), None
-        self._level, self.reason = self._tolerance.rtol, ""
+        self._level, self.reason, self._prefers_gmres = self._tolerance.rtol, "", False
         # If the rows span more than M's format, it cannot see the small ones until the large ones
         # are solved. gmres would get nowhere in a norm that the small ones dominate.
         is_blind = A.spread > M.span and self._form.method == "gmres"
@@ -121,11 +121,14 @@ class Pursuit:
         longest = longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize)
 
         def is_sure() -> bool:
-            """cg is, until the rounding of A x comes near the residual."""
+            """cg is, until the rounding of A x comes near the residual, or gmres proves faster."""
             if not (loop.form.method == "cg" and self._suits_cg()):
                 return False
-            noise = _NEARLY_ROUNDING * eps * self._tolerance.judged(shown()).growth
-            return noise < min(sizes) * self.best.norm
+            at = self._tolerance.judged(shown())
+            if not _NEARLY_ROUNDING * eps * at.growth < min(sizes) * self.best.norm:
+                return False
+            self._prefers_gmres = at.plain <= self._tolerance.rtol and self._gmres_gains(at)
+            return not self._prefers_gmres
 
         end = search(
             loop,
@@ -138,6 +141,14 @@ class Pursuit:
         )
         self._form = loop.form
         return end
+
+    def _gmres_gains(self, at: Judged) -> bool:
+        """Try one cycle aside. cg minimises an energy, in which small rows count for little."""
+        operands = self._M.operands(self._A.matrix(self._dtype), self._A.mode)
+        loop = Loop(operands, self._form_of("gmres"), self._weights)
+        loop.start(at.residual, largest(at.residual))
+        search(loop, 0.0, loop.form.length, sizes := list[float](), 0, bool, None)
+        return len(sizes) > 1 and sizes[-1] < _GAIN * sizes[len(sizes) // 2]
 
     def _run_loop(self, base: Judged) -> tuple[End, Judged]:
         """Run one loop from the base, for as long as its residual is true and it has room."""
@@ -154,8 +165,8 @@ class Pursuit:
                 return end, at
             if not self._norm(at) < 2 * first * loop.size:
                 return End.DRIFT, at
-            # A power of two, so that a library's last bits in the judge cannot change a step.
-            goal = loop.size * 2.0 ** -math.ceil(math.log2(min(1.2 * shortfall, 1e8)))
+            # In coarse steps, so that a library's last bits in the judge cannot change a decision.
+            goal = loop.size * 2.0 ** -(math.ceil(4 * math.log2(min(1.05 * shortfall, 1e8))) / 4)
             self._level = min(self._level, goal * first)
             is_spent = goal < np.finfo(self._dtype).eps or at.roundings <= 1 < at.shortfall
             if loop.is_full or loop.is_broken or is_spent:
@@ -178,7 +189,8 @@ class Pursuit:
                 None,
             )
         elif form.method == "cg" and (
-            end is End.BREAKDOWN or (end is End.STAGNATION and not self._suits_cg())
+            end is End.BREAKDOWN
+            or (end is End.STAGNATION and (self._prefers_gmres or not self._suits_cg()))
         ):
             self._form, self._loop = self._form_of("gmres"), None
         elif has_gained and (is_double or end is not End.STAGNATION):
