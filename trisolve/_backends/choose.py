@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._data.arrays import device_of, on_device
+from .._data.arrays import array_module, device_of, on_device
 from .._data.options import Options
 from .._types import Array
 from .base import ArrayOps, Backend
@@ -57,3 +57,9 @@ def backend_for(options: Options, A: object = None) -> Backend:
         if options.device != "auto":
             raise
         return CpuBackend(options.threads)
+
+
+def copy_of(array: Array) -> Array:
+    """A row-major copy of real or complex numbers. CuPy's own kernels may flush subnormals."""
+    out = array_module(array).empty(array.shape, array.dtype)
+    return ops_for(array).convert(array, array.dtype, out=out)

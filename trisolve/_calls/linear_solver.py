@@ -115,7 +115,7 @@ class LinearSolver(Operator):
     def _take(self, matrix: Matrix) -> None:
         backend = self._backend
         source = read_matrix(matrix, backend).fetched_by(backend)
-        source = source.moved(lambda array: array.copy()) if self._copies else source
+        source = source.copied() if self._copies else source
         # Now, since a GPU's wait for this also puts the copies before any other stream's work.
         equations = {_AS_IS: Equations(backend, source)} if self._n else {}
         self._source, self._equations = source, equations

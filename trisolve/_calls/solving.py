@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._backends.choose import copy_of
 from .._data.arrays import array_module, like
 from .._data.formats import FLOAT64, component, promote
 from .._refine.judge import largest
@@ -71,7 +72,7 @@ class Solve:
                 backend.convert(column, self._dtype, out=self.x[place])
                 with np.errstate(**state):
                     assert callback
-                    callback(like(given, self.x.copy()))
+                    callback(like(given, copy_of(self.x)))
 
             for j, (place, peak) in enumerate(zip(places, peaks, strict=True)):
                 column = backend.convert(b[place], wide)

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._backends.base import Backend
-from .._backends.choose import ops_for
+from .._backends.choose import copy_of, ops_for
 from .._backends.cuda.positions import Positions, cut, inspected, transposed_csr
 from .._data.arrays import on_device, to_host
 from .._data.formats import FLOAT64, numeric, promote
@@ -49,10 +49,14 @@ class Source(NamedTuple):
 
     def fetched_by(self, backend: Backend) -> "Source":
         """In that memory. A GPU's kernels take the index dtypes that its own reading gives."""
-        if backend.name == "cpu" or self.census:
+        if backend.name == "cpu" or on_device(self.indices):
             return self.moved(backend.fetched)
         indices, indptr = np.asarray(self.indices, np.int32), np.asarray(self.indptr, np.int64)
         return self._replace(indices=indices, indptr=indptr).moved(backend.fetched)
+
+    def copied(self) -> "Source":
+        arrays = copy_of(self.data), self.indices.copy(), self.indptr.copy()
+        return Source(*arrays, self.dtype, self.census)
 
     def times(self, factors: Array | None) -> "Source":
         """With each value multiplied by its factor, if there are any, in the same dtype."""
