@@ -19,11 +19,11 @@ import trisolve
 FORMATS = "float64", "float32", "float16", "bfloat16"
 INCOMPLETE = {"IC(0)": trisolve.ic, "ILU(0)": trisolve.ilu}
 ROUNDOFF = 2.0**-53
-KRYLOV = {"method": "fgmres", "rtol": 1e-12, "maxiter": 1000}
+KRYLOV = {"rtol": 1e-12, "maxiter": 1000}
 ADVICE = {
     "maxiter": "the solves ran out. Raise maxiter, or use a wider format.",
-    "stagnation": "the error ceased to fall. Try the other method, more restart or a wider format.",
-    "divergence": "the residual grew, so M is too far from A's inverse. Try the other method or a "
+    "stagnation": "the error ceased to fall. Try another method, more restart or a wider format.",
+    "divergence": "the residual grew, so M is too far from A's inverse. Try another method or a "
     "wider format.",
     "not finite": "a solve overflowed. Use a wider format, or equilibrate A.",
 }
@@ -74,6 +74,11 @@ class Problem:
         return result, f"{len(result.history):6} {errors[0]:9.1e} {errors[1]:8.1e}"
 
 
+def krylov(name):
+    """Both methods are flexible, as a 16-bit M needs. A Cholesky factor shows that cg may do."""
+    return KRYLOV | {"method": "cg" if name == "IC(0)" else "fgmres"}
+
+
 def failure(result):
     return "" if result.converged else f"  {result.reason}"
 
@@ -100,26 +105,26 @@ def compare_storage(problem, name, L, build, device):
             continue
         x = trisolve.TriangularSolver(L, **options) @ problem.b
         one_solve, start = trisolve.backward_error(L, x, problem.b), perf_counter()
-        result, columns = problem.run(M, precision, f"storage {storage}", **KRYLOV)
+        result, columns = problem.run(M, precision, f"storage {storage}", **krylov(name))
         print(
             f"{precision:10} {storage:9} {M.info['bytes']:10,} {one_solve:10.1e} {columns} "
             f"{1e3 * (perf_counter() - start):8.1f}{failure(result)}"
         )
 
 
-def compare_factorisations(problem, build, device):
+def compare_factorisations(problem, name, device):
     print("\nThe factorisation itself in each format; the factors are then used in float64")
     print("factor_precision  fill   shift  error of L      solves")
     for fill, dtype in product((0, 2), FORMATS):
         try:
             exact, M = (
-                build(problem.A, fill, factor_precision=each, device=device)
+                INCOMPLETE[name](problem.A, fill, factor_precision=each, device=device)
                 for each in (None, dtype)
             )
         except (np.linalg.LinAlgError, ValueError) as error:
             print(f"{dtype:17} {fill:4} {error}")
             continue
-        result, _ = problem.run(M, **KRYLOV)
+        result, _ = problem.run(M, **krylov(name))
         change = abs(M.L - exact.L).max() / abs(exact.L).max()
         print(
             f"{dtype:17} {fill:4} {M.shift or 0:7g} {change:11.1e} {len(result.history):11}"
@@ -180,7 +185,7 @@ except (OSError, ValueError, RuntimeError) as error:  # No such file, or no inve
 
 compare_storage(first, name, L, build, args.device)
 if name in INCOMPLETE:
-    compare_factorisations(first, INCOMPLETE[name], args.device)
+    compare_factorisations(first, name, args.device)
 compare_residuals(second, args.device)
 
 print("\nWith float64 residuals, 'converged' speaks of the backward error alone.")
@@ -199,6 +204,10 @@ else:
     figure = Figure(figsize=(13, 10.5), layout="constrained")
     upper, lower = figure.subfigures(2)
     draw(upper, "A complete LU, by method and residual", second.curves)
-    draw(lower, f"{name} with fgmres and float64 residuals, by storage", first.curves)
+    draw(
+        lower,
+        f"{name} with {krylov(name)['method']} and float64 residuals, by storage",
+        first.curves,
+    )
     figure.savefig(args.plot)
     print(f"wrote {args.plot}")

@@ -21,6 +21,7 @@ import trisolve
 
 from ._backends.cpu.cores import usable_cores
 from ._data.arrays import to_host
+from ._krylov.methods import METHODS
 from ._types import HostArray, Matrix
 from .kernels.cpu.cache import folder
 
@@ -66,12 +67,20 @@ def _preconditions(device: str) -> bool:
     return cg(A, A @ x, M=trisolve.preconditioner(_placed(A, device)), maxiter=20)[1] == 0
 
 
+def _iterates(device: str) -> bool:
+    L, x = _system(*SMALL)
+    M = trisolve.ilu0(own := _placed(A := sp.csr_array(L + L.T), device))
+    found = (trisolve.linsolve(own, A @ x, M, method=method) for method in METHODS)
+    return all(np.array_equal(each.round(), x) for each in found)
+
+
 def _checks(device: str) -> Iterator[tuple[str, Callable[[], bool]]]:
     for dtype in FORMATS:
         yield f"solves in {dtype}", partial(_solves, device, dtype, SMALL)
     for builder in trisolve.ic0, trisolve.ilu0:
         yield builder.__name__, partial(_factorises, device, builder)
     yield "preconditioner, in cg", partial(_preconditions, device)
+    yield "linsolve", partial(_iterates, device)
     if device == "cpu":
         yield "solves for threads", partial(_solves, device, "float64", LARGE)
     else:

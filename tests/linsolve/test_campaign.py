@@ -13,7 +13,16 @@ from scipy.sparse.linalg import LinearOperator
 
 import trisolve
 
-KINDS = "definite", "indefinite", "general", "graded", "penalty", "units", "consistent", "no solution"
+KINDS = (
+    "definite",
+    "indefinite",
+    "general",
+    "graded",
+    "penalty",
+    "units",
+    "consistent",
+    "no solution",
+)
 SOLVABLE = KINDS[:3]  # These are well conditioned, so that failing is a fault too.
 
 
@@ -95,19 +104,28 @@ def attempt(device, seed):
         return Case(kind, A, b, rtol, None)
 
 
-def is_right(case):
-    """Its residual meets the tolerance, or else it is the exact x as nearly as that asks.
+def length(vector):
+    return np.linalg.norm(vector.astype(float))
 
-    In single precision it may be the rounding of such an x. The factor is for complex rows' sizes.
+
+def is_right(case):
+    """Whether x meets the tolerance; or else leaves only rounding, and is near the exact one.
+
+    It is then the rounding of an x that leaves of b that tolerance, or 1e-10. A complex number's
+    size is that of its larger part, which costs each norm of scaled rows a factor of 2.
     """
     A, x, b = rational.real_form(case.A, case.x, case.b)
-    unit = roundoff(case.x.real.dtype) * (case.x.dtype.char in "fF")
-    r = np.maximum(abs((b - A @ x).astype(float)) - unit * (abs(A) @ abs(x)).astype(float), 0)
-    sizes, b = abs(A).sum(axis=1).astype(float), b.astype(float)
-    norms = [np.linalg.norm(r / d) / np.linalg.norm(b / d) for d in (1, np.where(sizes, sizes, 1))]
-    if max(norms[0], norms[1] / (1 + np.iscomplexobj(case.x))) <= case.rtol:
+    unit, slack = roundoff(case.x.real.dtype), 1 + np.iscomplexobj(case.x)
+    sizes = np.where((sums := abs(A).sum(axis=1).astype(float)), sums, 1)
+    r, rounding = b - A @ x, (unit + 4 * roundoff("float64")) * (abs(A) @ abs(x))
+    for d, rtol in (1, case.rtol), (sizes, slack * case.rtol):
+        if length(r / d) > rtol * length(b / d) + length(rounding / d):
+            return False
+    if length(r) <= case.rtol * length(b) or (exact := rational.solved(A, b)) is None:
         return True
-    return rational.forward_error(case.A, case.x, case.b) * 2.0**-53 <= case.rtol + unit
+    inverse = np.array([rational.solved(A, e) for e in rational.exactly(np.diag(sizes))], float)
+    left = slack * max(case.rtol, 1e-10) * abs(b / sizes).max()
+    return abs(x - exact).max() <= abs(inverse).sum(axis=0).max() * left + unit * abs(exact).max()
 
 
 def check(case):
@@ -137,3 +155,6 @@ def test_the_judgement_can_fail():
     A, b = sp.csr_array([[1e20, 0], [0, 1]]), np.array([1e20, 1])
     verdicts = [is_right(Case("", A, b, 1e-8, np.array([1.0, x]))) for x in (1, 1 + 1e-7, 0)]
     assert verdicts == [True, False, False]
+    A, b = sp.csr_array([[1, 1], [1, 1 + 2.0**-50]]), np.array([0.0, 1])
+    verdicts = [is_right(Case("", A, b, 1e-8, x * np.array([-1.0, 1]))) for x in (2**50, 2**49)]
+    assert verdicts == [True, False]

@@ -85,6 +85,13 @@ def test_a_singular_system_with_a_solution_is_solved(device, side, method, M):
     assert_solves(A, solved(device, solver(device, A, M, method=method), b), b)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_guess_with_a_huge_null_vector_does_not_spoil_a_singular_system(dtype):
+    A, b = floating(10).astype(dtype), np.repeat([1, -1], 50).astype(dtype)
+    x = trisolve.linsolve(A, b, diagonal(A), x0=np.full(100, 2.0**40), rtol=1e-4)
+    assert_solves(A, x, b, 1e-4)
+
+
 @sides(30, 3)
 @ANY_METHOD
 @pytest.mark.parametrize("M", [None, diagonal])

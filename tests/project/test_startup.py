@@ -111,7 +111,7 @@ def test_the_command_reports_a_fault_and_goes_on(verdict, without_gpu, capsys, m
     assert command.main([]) == 1
     output = capsys.readouterr().out
     assert re.search(rf"solves in float16 \.* {verdict}", output)
-    assert output.endswith("1 of 8 checks FAILED.\n")
+    assert output.endswith("1 of 9 checks FAILED.\n")
 
 
 def test_the_commands_cg_would_fail_without_a_preconditioner(monkeypatch):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import advice
+import general
 import growing
 import hard_problems
 import numpy as np
@@ -19,10 +20,11 @@ from numpy.testing import assert_array_equal
 from oracle import FORMATS, roundoff, row_errors
 from scipy.linalg import ldl, lu_factor
 from scipy.sparse.csgraph import laplacian
-from scipy.sparse.linalg import aslinearoperator, splu
+from scipy.sparse.linalg import LinearOperator, aslinearoperator, splu
 
 import trisolve
 from trisolve import (
+    LinearSolver,
     Pattern,
     from_factors,
     from_superlu,
@@ -30,6 +32,7 @@ from trisolve import (
     ic0,
     ilu,
     ilu0,
+    linsolve,
     preconditioner,
     refine,
     ssor,
@@ -55,6 +58,7 @@ BACKWARDS = sp.coo_array(([4.0, 1, 2], ([1, 1, 0], [1, 0, 0])))
 UNIT, TURNED = np.array([[1, 0], [0.5, 1]]), np.array([[1, 0], [1j, 1]])
 SWAMPED, WAVES = np.array([[1e-17, 1, 1], [1, 4, 0], [1, 0, 4]]), hard_problems.helmholtz(40)
 SWEPT = sp.kronsum(*[sp.diags_array([-4.0, 2, 2], offsets=[-1, 0, 1], shape=(60, 60))] * 2)
+RISING = np.eye(30) - 2 * np.eye(30, k=-1)
 FOUR_ROWS = np.kron(np.tri(2), L)
 BUILDERS = {"ic0": ic0, "ilu0": ilu0, "ssor": ssor}
 CORNER = sp.coo_array(([1.0], ([0], [0])), shape=(1 << 22,) * 2)  # Dense, it exceeds any address.
@@ -75,6 +79,10 @@ def ones(x):
 
 def inverts(M, A):
     return np.array_equal(M @ A, np.eye(len(A)))
+
+
+def is_solution(A, x, rhs=b):
+    return np.linalg.norm(rhs - A @ x) <= 1e-8 * np.linalg.norm(rhs)
 
 
 def helps(M, A):
@@ -795,9 +803,9 @@ CASES = {
         lambda: trisolve.backward_error(L, [1, 1], b) == 0,
     ),
     "method": (
-        lambda: refine(L, b, Solver(L), method="cg"),
-        "'ir' or 'fgmres'",
-        lambda: all(refine(L, b, Solver(L), method=name).converged for name in ("ir", "fgmres")),
+        lambda: refine(L, b, Solver(L), method="gmres"),
+        "'ir', 'fgmres' or 'cg'",
+        lambda: all(refine(F, b, ic0(F), method=own).converged for own in ("ir", "fgmres", "cg")),
     ),
     "rtol": (
         lambda: refine(L, b, Solver(L), rtol=-1),
@@ -810,6 +818,66 @@ CASES = {
         lambda: pivoted(F),
     ),
     "shape of M": (lambda: refine(F, b, ic0(KERSHAW)), "from A", lambda: helps(ic0(F), F)),
+    "M with options": (
+        lambda: linsolve(F, b, ic0(F), storage="float16"),
+        "pass them to M's builder",
+        lambda: is_solution(F, linsolve(F, b, ic0(F, storage="float16"))),
+    ),
+    "update of another shape": (
+        lambda: LinearSolver(KERSHAW).update(F),
+        "make a new LinearSolver",
+        lambda: is_solution(F, LinearSolver(F) @ b),
+    ),
+    "complex M": (
+        lambda: linsolve(F, b, ilu0(F * 1j)),
+        r"M is complex.*pass b \+ 0j",
+        lambda: is_solution(F, linsolve(F, b + 0j, ilu0(F * 1j))),
+    ),
+    "complex x0": (
+        lambda: linsolve(F, b, x0=b * 1j),
+        r"x0 is complex.*pass b \+ 0j",
+        lambda: is_solution(F, linsolve(F, b + 0j, x0=b * 1j)),
+    ),
+    "SuperLU as M": (
+        lambda: linsolve(F, b, splu(sp.csc_array(F))),
+        r"has no matvec.*from_superlu\(lu\)",
+        lambda: is_solution(F, linsolve(F, b, from_superlu(splu(sp.csc_array(F))))),
+    ),
+    "M with no transpose": (
+        lambda: LinearSolver(L, LinearOperator((2, 2), np.copy)).solve(b, "T"),
+        "no rmatvec.*give it one",
+        lambda: is_solution(L.T, LinearSolver(L, LinearOperator((2, 2), np.copy, np.copy)).T @ b),
+    ),
+    "Krylov method": (
+        lambda: linsolve(F, b, method="minres"),
+        "use 'cg', 'gmres' or 'bicgstab'",
+        lambda: all(is_solution(F, linsolve(F, b, method=own)) for own in general.METHODS),
+    ),
+    "too few steps": (
+        lambda: linsolve(F, b, np.eye(2), maxiter=1),
+        r"pass a larger maxiter, or pass a stronger M, such as trisolve.from_superlu\(splu\(A\)\)",
+        lambda: (
+            is_solution(F, linsolve(F, b, np.eye(2), maxiter=2))
+            and is_solution(F, linsolve(F, b, from_superlu(splu(sp.csc_array(F))), maxiter=1))
+        ),
+    ),
+    "no solution": (
+        lambda: linsolve(PATH, np.arange(4)),
+        "take off its mean",
+        lambda: is_solution(PATH, linsolve(PATH, np.arange(4) - 1.5), np.arange(4) - 1.5),
+    ),
+    "x beyond single precision": (
+        lambda: linsolve(np.float32(F * 1e-30), np.float32(b * 1e30)),
+        "pass A or b in double precision",
+        lambda: is_solution(
+            np.float32(F * 1e-30), linsolve(np.float32(F * 1e-30), b * 1e30) / 1e30
+        ),
+    ),
+    "M overflows": (
+        lambda: linsolve(RISING, np.eye(30)[0], Solver(RISING, precision="float16")),
+        "wider precision in M",
+        lambda: linsolve(RISING, np.eye(30)[0], Solver(RISING, precision="float32"))[-1] == 2**29,
+    ),
 }
 
 

@@ -172,7 +172,7 @@ def random_case(rng):
         return x * (abs(x) >= flushed * abs(x).max()) / columns
 
     M = SimpleNamespace(shape=(n, n), dtype=inverse.dtype, matvec=matvec)
-    settings = {"method": pick("ir", "fgmres"), "x0": pick(None, None, rng.normal(size=n))}
+    settings = {"method": pick("ir", "fgmres", "cg"), "x0": pick(None, None, rng.normal(size=n))}
     return rows[:, None] * A * columns, rows * b, M, settings
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import cases
+import general
 import numpy as np
 import patterns
 import pytest
@@ -81,7 +82,7 @@ def test_a_large_row_does_not_hide_a_small_one(device, diagonal, method):
 @pytest.mark.parametrize("precision", FORMATS)
 @pytest.mark.parametrize(("penalty", "boundary"), [(1e8, 1), (1e15, 0), (1e15, 1), (1e30, 0)])
 @pytest.mark.parametrize(
-    ("build", "method"), [("ic0", "fgmres"), ("splu", "fgmres"), ("splu", "ir")]
+    ("build", "method"), [("ic0", "fgmres"), ("ic0", "cg"), ("splu", "fgmres"), ("splu", "ir")]
 )
 def test_penalty_rows_do_not_stop_the_iteration(build, method, penalty, boundary, precision):
     matrix, rhs = penalised(30, penalty, boundary)
@@ -96,6 +97,35 @@ def test_penalty_rows_are_solved_on_the_device_of_b(device, phase):
     M, rhs = trisolve.ic0(matrix, device=device.name), rhs * phase
     result = trisolve.refine(matrix, device.array(rhs), M, method="fgmres")
     assert_converged(result, matrix, rhs, spsolve(matrix, rhs))
+
+
+@pytest.mark.parametrize("residual", ["float64", "double-double"])
+def test_cg_solves_a_cantilever_on_which_restarted_gmres_gives_no_digit(residual):
+    matrix, rhs = general.cantilever(300), np.ones(300)
+    M, true = trisolve.ic0(matrix, shift=1e-3), rhs.cumsum().cumsum()[::-1].cumsum().cumsum()
+    stalled, result = (
+        trisolve.refine(matrix, rhs, M, method=own, residual=residual) for own in ("fgmres", "cg")
+    )
+    assert abs(stalled.x - true).max() > 0.1 * true.max()
+    assert result.converged
+    bound = 3 * roundoff(float) if residual == "double-double" else 1e-14 * 300**4
+    assert abs(result.x - true).max() <= bound * true.max()
+
+
+@pytest.mark.parametrize(("precision", "is_complex"), [("bfloat16", False), ("float32", True)])
+def test_cg_refines_a_hermitian_system_with_an_incomplete_factor(device, precision, is_complex):
+    matrix = patterns.system(30, True, is_complex) + sp.eye_array(30)
+    M = device.build(trisolve.ic0, matrix, precision=precision)
+    result = trisolve.refine(matrix, device.array(b[:30]), M, method="cg")
+    assert result.converged
+    assert row_errors(matrix, host(result.x), b[:30])[0] <= 1e-14 + SLACK
+
+
+def test_cg_hands_over_on_an_indefinite_matrix():
+    matrix = cases.poisson(5, 2) - 3.1 * sp.eye_array(25)
+    result = trisolve.refine(matrix, b[:25], aslinearoperator(np.eye(25)), method="cg")
+    assert result.converged
+    assert row_errors(matrix, result.x, b[:25])[0] <= 1e-14 + SLACK
 
 
 def test_a_small_normwise_error_alone_is_not_convergence():
@@ -350,7 +380,7 @@ def test_b_may_be_zero_empty_or_not_finite(device, method):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"method": "gmres"}, "'ir' or 'fgmres'"),
+        ({"method": "gmres"}, "'ir', 'fgmres' or 'cg'"),
         ({"rtol": np.nan}, "rtol="),
         ({"maxiter": 0}, "maxiter="),
         ({"restart": 0}, "restart="),

@@ -14,7 +14,7 @@ from scipy.sparse.linalg import splu
 
 import trisolve
 
-methods = pytest.mark.parametrize("method", ["ir", "fgmres"])
+methods = pytest.mark.parametrize("method", ["ir", "fgmres", "cg"])
 ERROR = 64 * 1e-14  # What the manual allows a row in the unknowns' own units, by default.
 
 
@@ -190,7 +190,7 @@ def test_no_x_that_has_converged_is_wrong(request):
             M = lu(shifted, precision=pick(*FORMATS))
         except (RuntimeError, OverflowError):  # SuperLU met a zero, or float16 is too narrow.
             continue
-        result = trisolve.refine(given, rows * b, M, method=pick("ir", "fgmres"))
+        result = trisolve.refine(given, rows * b, M, method=pick("ir", "fgmres", "cg"))
         outcomes.add((kind, result.converged))
         if result.converged and kind == "one":
             assert_right(A, result.x * columns, b)

@@ -1,1 +1,5 @@
-"""The public calls that build a preconditioner from a matrix, and the choice among them."""
+"""The public calls that start from a whole matrix: the builders of M, and ``linsolve``."""
+
+from .report import Report
+
+__all__ = ["Report"]  # Pickles look for it here.

@@ -45,6 +45,7 @@ class Report:
         "single precision".
     """
 
+    __module__ = "trisolve._calls"  # The name that pickles hold.
     method: str
     steps: int
     residual: float

@@ -92,6 +92,9 @@ class Solve:
         pursuit = Pursuit(tolerance, x0, self._method, watch)
         if not pursuit.is_over:
             self._upkeep.pursue(pursuit, self._source, self._maxiter, self._recipes)
+        if x0 is not None and pursuit.reason in ("singular", "single precision"):
+            pursuit.best = tolerance.zero  # No step can take a huge null vector out of a guess.
+            self._upkeep.pursue(pursuit, self._source, self._maxiter, self._recipes)
         best = pursuit.best if pursuit.is_over else tolerance.rounded(pursuit.best)
         best = best if best.plain < math.inf else tolerance.zero
         self._history += pursuit.history[:-1] + [best.plain] * bool(pursuit.history)

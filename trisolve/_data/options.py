@@ -36,7 +36,8 @@ def as_tolerance(rtol: object) -> float:
 
 def chosen(choices: Mapping[str, Choice], value: object, name: str) -> Choice:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name}={value!r} is not known; use {' or '.join(map(repr, choices))}")
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name}={value!r} is not known; use {', '.join(others)} or {last}")
     return choices[value]
 
 

@@ -81,7 +81,7 @@ class Loop:
         sizes = self._scalars[HISTORY : HISTORY + flags[STEPS]].real.tolist()
         self.steps, self.size = self.steps + len(sizes), sizes[-1] if sizes else self.size
         is_lost = flags[HALTED] != RUNNING and not self.size <= goal
-        self.is_broken = flags[HALTED] == BROKEN or is_lost
+        self.is_broken = flags[HALTED] == BROKEN or is_lost or not sizes
         return sizes
 
     def lengthen(self, length: int) -> None:

@@ -30,9 +30,11 @@ SPECS = [*dict.fromkeys(SPECS)]
 SPECS += [KernelSpec("products", *pair) for pair in PAIRS if pair[0] == pair[1]]
 SPECS += map(KernelSpec, ("convert", "values", "paths", "residual", "probe"))
 SPECS += map(KernelSpec, ("positions", "tilings", "runs", "encode"))
+WIDENED = [[*map(np.dtype, pair)] for pair in ("dd", "fd", "DD", "FD")]
+SPECS += [KernelSpec(file, *pair) for file, pair in product(("krylov", "measures"), WIDENED)]
 SPECS += [
-    KernelSpec("incomplete", np.dtype(own), np.dtype(wide), modified=modified)
-    for (own, wide), modified in product(("dd", "fd", "DD", "FD"), (False, True))
+    KernelSpec("incomplete", *pair, modified=modified)
+    for pair, modified in product(WIDENED, (False, True))
 ]
 
 # A use of each primitive, with the types of a, b, c and the result r, and the PTX that it must be.
@@ -109,6 +111,11 @@ def check_machine_code(spec, architecture, ptx, sass):
         assert not re.search(r"\b(LDL|STL)\b", sass)
     if spec.file == "residual":  # Only a product's error is fused.
         assert len(re.findall(r"\bDFMA\b", sass)) == 1
+    if spec.file == "krylov":  # The emulator has no weak memory, so only this sees a lost fence.
+        assert re.search(
+            r"MEMBAR\S*\.GPU.*ATOMG?\.E\.ADD.*MEMBAR\S*\.GPU.*LD\.E\S*\.STRONG", sass, re.S
+        )
+        assert not re.search(r"\bLDG\S*\.CONSTANT", sass)
     if spec.file in ("planned", "direct", "paths", "incomplete"):
         word = (
             4 if spec.file == "paths" else spec.solved.itemsize // (1 + (spec.solved.kind == "c"))

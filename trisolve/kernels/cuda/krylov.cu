@@ -16,14 +16,19 @@ struct Scratch {
     bool is_last;
 };
 
-// The vectors' entries in one row.
+// The vectors' entries in one row. The one that was written last is not read from memory again.
 struct Row {
     Stored *first;
     i64 stride;
+    int latest = op::ABSENT;
+    Stored written = {};
 
-    INLINE Number operator[](int vector) const { return converted<Number>(first[vector * stride]); }
-    INLINE void put(int vector, Number value) const {
-        first[vector * stride] = converted<Stored>(value);
+    INLINE Number operator[](int vector) const {
+        return converted<Number>(vector == latest ? Stored(written) : first[vector * stride]);
+    }
+    INLINE void put(int vector, Number value) {
+        first[vector * stride] = written = converted<Stored>(value);
+        latest = vector;
     }
 };
 
@@ -95,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         const int count = min(int(scalars) - batch, DOTS_AT_ONCE);
         Number totals[DOTS_AT_ONCE] = {};
         for_each_row(n, [&](i64 row) {
-            const Row v = {vectors + row, stride};
+            Row v = {vectors + row, stride};
             if (batch == dots && multiplies) {
                 const Stored *const x = vectors + code[updates].a * stride;
                 const Number total =
@@ -121,13 +126,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     } while ((batch += DOTS_AT_ONCE) < scalars);
 
     // The barriers and fences put every block's reads and writes before the last block's next ones.
-    __syncthreads();
+    __syncthreads();  // Its shares are posted.
     if (threadIdx.x == 0) {
         __threadfence();
         scratch.is_last = atomicAdd(ticket, 1u) == gridDim.x - 1;
         __threadfence();
     }
-    __syncthreads();
+    __syncthreads();  // All warps learn whether it is the last.
     if (!scratch.is_last) return;
     for (int dot = threadIdx.x / WARP; dot < scalars - dots; dot += WARPS) {
         Number total = {};
@@ -136,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         total = sum_over_lanes(total, WARP, 1);
         if (threadIdx.x % WARP == 0) s[code[dots + dot].target] = total;
     }
-    __syncthreads();
+    __syncthreads();  // The dot products are whole.
     if (threadIdx.x == 0) {
         store_relaxed(ticket, 0u);
         word_of(s, op::HALTED) = conclude(code + scalars, code + end, s, goal);

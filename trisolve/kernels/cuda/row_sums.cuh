@@ -59,11 +59,11 @@ INLINE N over_block(const N (&values)[COUNT], int count, N (&room)[COUNT][WARPS]
             own = join(own, exchanged(own, distance), k);
         if (threadIdx.x % WARP == 0) room[k][threadIdx.x / WARP] = own;
     }
-    __syncthreads();
+    __syncthreads();  // Every warp has written its values.
     N result = {};
     if (int(threadIdx.x) < count)
         for (int warp = 0; warp < WARPS; ++warp)
             result = join(result, room[threadIdx.x][warp], threadIdx.x);
-    __syncthreads();
+    __syncthreads();  // They have been read.
     return result;
 }

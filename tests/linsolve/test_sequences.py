@@ -1,0 +1,131 @@
+"""A ``LinearSolver`` over time: which M it keeps as its matrix changes, and its stored form."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import patterns
+import pytest
+import scipy.sparse as sp
+from general import assert_solves, convection, diagonal, laplacian, solved, solver
+from numpy.testing import assert_array_equal
+
+import trisolve
+
+STORED = Path(__file__).parents[1] / "pickles" / "version_8_linear_solver.pickle"
+SIDES = pytest.mark.parametrize("side", [5, pytest.param(30, marks=pytest.mark.large)])
+
+
+@SIDES
+@pytest.mark.parametrize("M", [None, trisolve.ic0, diagonal])
+def test_a_matrix_may_lose_its_symmetry(device, side, M):
+    S, b = solver(device, laplacian(side), M), patterns.numbers(side**2)
+    solved(device, S, b)
+    S.update(device.matrix(A := convection(side, 0.8)))
+    assert_solves(A, solved(device, S, b), b)
+    assert_solves(A.T, solved(device, S, b, "T"), b)
+
+
+@SIDES
+@pytest.mark.parametrize("M", [None, trisolve.ilu0])
+def test_a_pattern_may_grow(device, side, M):
+    G, eye, b = laplacian(side), sp.eye_array(side**2), patterns.numbers(2 * side**2)
+    solved(device, S := solver(device, sp.block_diag([G, G], "csr"), M), b)
+    S.update(device.matrix(A := sp.block_array([[G, 9 * eye], [-9 * eye, G]], format="csr")))
+    assert_solves(A, solved(device, S, b), b)
+
+
+def test_m_is_kept_for_a_small_change_and_refactorised_for_a_large_one(device):
+    A, b = laplacian(6), patterns.numbers(36)
+    M = device.build(trisolve.ic0, A)
+    expected = device.apply(M, b)
+    solved(device, S := solver(device, A, M), b)
+    S.update(device.matrix(near := sp.csr_array(A + 1e-3 * sp.eye_array(36))))
+    assert_solves(near, solved(device, S, b), b)
+    assert (S.M, S.report.recipes) == (M, [])
+    S.update(device.matrix(far := sp.csr_array(A + sp.diags_array(np.logspace(0, 6, 36)))))
+    assert_solves(far, solved(device, S, b), b)
+    assert S.report.recipes == ["M.with_values(A)"]
+    assert_array_equal(device.apply(S.M, b), device.apply(device.build(trisolve.ic0, far), b))
+    assert_array_equal(device.apply(M, b), expected)
+
+
+def test_a_slow_drift_costs_little_more_than_the_better_fixed_rule():
+    """A refactorisation counts as eight steps."""
+    G, b = laplacian(30), patterns.numbers(900)
+    drift = sp.diags_array(np.random.default_rng(0).random(900) ** 8)
+    S, costs = trisolve.LinearSolver(G, first := trisolve.ic0(G)), np.zeros(3)
+    for A in (G + time**2 / 50 * drift for time in range(40)):
+        S.update(A)
+        kept, fresh = (trisolve.LinearSolver(A, M) for M in (first, trisolve.ic0(A)))
+        steps = [(own.solve(b), own.report.steps)[1] for own in (S, kept, fresh)]
+        costs += np.add(steps, [8 * len(S.report.recipes), 0, 8])
+    assert costs[0] <= 1.1 * min(costs[1:])
+
+
+def test_its_own_m_is_built_anew_when_the_matrix_turns_complex_or_indefinite():
+    G, b = laplacian(12), patterns.numbers(144)
+    S = trisolve.LinearSolver(G)
+    for A in G, G - 3.1 * sp.eye_array(144), G + 1j * sp.eye_array(144), G.astype(np.float32):
+        S.update(A)
+        assert_solves(A, S.solve(b), b)
+        assert S.dtype == A.dtype
+
+
+def test_a_transpose_follows_its_solver():
+    transposed, b = (S := trisolve.LinearSolver(laplacian(4))).T, np.ones(16)
+    S.update(A := convection(4, 0.5))
+    assert_solves(A.T, transposed @ b, b)
+
+
+def test_a_matrix_that_is_refused_leaves_the_solver_as_it_was(device):
+    x = solved(device, S := solver(device, laplacian(3)), np.ones(9))
+    broken = laplacian(3)
+    broken.indices[4] = 99
+    for A in laplacian(4), broken:
+        with pytest.raises(ValueError, match=r"shape|indices"):
+            S.update(device.matrix(A))
+    assert_array_equal(solved(device, S, np.ones(9)), x)
+
+
+def in_use(name="cpu"):
+    """The fixture is this dictionary, as format 8 wrote it. Never rewrite it."""
+    G, b, found = laplacian(3), np.arange(9.0), {}
+    found["new"] = trisolve.LinearSolver(G.astype(np.int8), storage="float16", device=name)
+    found["own"] = trisolve.LinearSolver(G, rtol=1e-3, method="bicgstab", device=name)
+    found["given"] = trisolve.LinearSolver(G, trisolve.ilu0(G, device=name), maxiter=50)
+    found["diagonal"] = trisolve.LinearSolver(G * 1j, np.eye(9) / 4j, device=name)
+    for key in "own", "given":
+        found[key].solve(b)
+        found[key].update(convection(3, 0.25))
+    return found | {"adjoint": found["diagonal"].H}
+
+
+def behaviour(S):
+    before = getattr(S, "report", None)
+    return S.dtype, before, (S @ np.arange(9.0)).tolist(), getattr(S, "report", None)
+
+
+@pytest.mark.parametrize("clone", [lambda S: pickle.loads(pickle.dumps(S)), copy.deepcopy])
+def test_a_copy_goes_on_as_the_original_does(device, clone):
+    for S in in_use(device.name).values():
+        assert behaviour(clone(S)) == behaviour(S)
+
+
+def test_stored_solvers_and_errors_open_whole():
+    stored, error = pickle.loads(STORED.read_bytes())
+    assert (stored["own"].report.method, stored["new"].report) == ("bicgstab", None)
+    for name, S in in_use().items():
+        found, expected = behaviour(stored[name]), behaviour(S)
+        assert (found[0], found[2:]) == (expected[0], expected[2:])
+    assert isinstance(error, np.linalg.LinAlgError)
+    assert (error.x.tolist(), error.report.reason) == ([0, 0], "not finite")
+    assert str(pickle.loads(pickle.dumps(error))).startswith("b has a NaN")
+
+
+def test_a_damaged_solver_is_refused():
+    state = (S := in_use()["new"]).__getstate__()
+    state["A"]["indices"] = state["A"]["indices"] + 5
+    with pytest.raises(ValueError, match="damaged"):
+        S.__setstate__(state)
