@@ -1,4 +1,7 @@
-"""A user's whole job on a GPU: from a CuPy matrix to the solution, by CuPy's own cg or gmres.
+"""A user's whole job on a GPU: from a CuPy matrix to the solution.
+
+Each M runs in CuPy's own cg or gmres, and in ``linsolve``, so that the gains of the kernels and of
+the loop show apart. ``linsolve(A, b)``, which chooses its own M, comes last.
 
 Every side starts from the same matrix on the device, and pays for all that follows: analysis,
 factorisation, the check of its pivots, and a new array for each application. Both libraries are
@@ -12,6 +15,7 @@ import cases
 import cupy
 import cusparse_peer
 import numpy as np
+from cupyx.scipy.sparse import dia_matrix
 from cupyx.scipy.sparse.linalg import cg, gmres
 from gpu_machine import FEWEST, median_ms, timed
 from gpu_solves import HANG_SECONDS, WrongResultError, attempt, device_csr
@@ -40,6 +44,9 @@ class Diagonal:
     def with_values(self, A):
         return Diagonal(A)
 
+    def matrix(self):
+        return dia_matrix((self._inverse[None], cupy.asarray([0], np.int32)), self.shape)
+
 
 class Job:
     """One system in one order. ``emit`` takes each figure as soon as it is known."""
@@ -58,6 +65,21 @@ class Job:
         x, failed = gmres(self.A, self.b, restart=RESTART, callback_type="x", **options)
         return x, None if failed else RESTART * (len(calls) - 1)  # It finishes each cycle.
 
+    def in_linsolve(self, M):
+        """Its steps and time, with the reading of A. A diagonal goes in as a matrix."""
+        M = M.matrix() if isinstance(M, Diagonal) else M
+        solver = trisolve.LinearSolver(self.A, M, rtol=RTOL, maxiter=MOST_STEPS)
+        try:
+            self.check_solution(solver.solve(self.b), solver.report.steps)
+        except trisolve.ConvergenceError:
+            return {}
+        call = partial(trisolve.linsolve, self.A, self.b, M, rtol=RTOL, maxiter=MOST_STEPS)
+        return {"linsolve steps": solver.report.steps, "linsolve ms": median_ms(call)}
+
+    def check_solution(self, x, steps):
+        if not (error := residual(self.system.A, x.get(), self.system.b)) <= MOST_RESIDUAL:
+            raise WrongResultError(f"its residual is {error:g} after {steps} steps")
+
     def check(self, M, expected):
         """A wrong or stale M would only cost steps, so the solution cannot show it."""
         with watched(HANG_SECONDS):
@@ -73,13 +95,13 @@ class Job:
         figures = {"application ms": median_ms(partial(M.matvec, self.b), APPLICATIONS)}
         figures["set-up ms"] = median_ms(partial(build, first))
         x, steps = self.solve(M := build(first))
-        if (
-            steps
-            and not (error := residual(self.system.A, x.get(), self.system.b)) <= MOST_RESIDUAL
-        ):
-            raise WrongResultError(f"its residual is {error:g} after {steps} steps")
+        if steps:
+            self.check_solution(x, steps)
         figures |= {"steps": steps, "solve ms": steps and median_ms(partial(self.solve, M))}
         self.emit({key: figures})
+        with attempt(self.emit, loop := f"linsolve with {key}"):
+            self.emit({loop: self.in_linsolve(M)})
+        self.emit({"running": key})
 
         again = np.median(
             [timed(partial(build(first).with_values, first))[0] for _ in range(FEWEST)]
@@ -110,7 +132,7 @@ def run(matrix, emit):
     """In each of the orders, with one b."""
     system = System(matrix)
     emit({"solver": "cg" if system.cholesky else "gmres", "rows": len(system.b)})
-    Job(system, emit).run(cases.NATURAL)
+    (natural := Job(system, emit)).run(cases.NATURAL)
     given = device_csr(matrix)
 
     def colouring():
@@ -120,3 +142,5 @@ def run(matrix, emit):
 
     emit({"colouring ms": median_ms(colouring)})
     Job(system.reordered(colouring().get()), emit).run(cases.COLOURED)
+    with attempt(emit, "linsolve"):
+        emit({"linsolve": natural.in_linsolve(None)})

@@ -87,6 +87,24 @@ def job_ratios(case):
     }
 
 
+def loop_ratios(case):
+    """``linsolve`` over CuPy's loop with each M; and whole jobs over the best that CuPy has."""
+    row, jobs = {"case": case["name"]}, []
+    for side in SIDES:
+        peer, own = (case.get(f"{by}{side}, {cases.NATURAL}", {}) for by in ("", "linsolve with "))
+        ratio = own and peer.get("steps") and peer["solve ms"] / own["linsolve ms"]
+        row[f"solve, {side}"] = ratio or None
+        row[f"step, {side}"] = ratio * own["linsolve steps"] / peer["steps"] if ratio else None
+    for ordering in cases.GPU_ORDERINGS:
+        if own := case.get(f"linsolve with trisolve, {ordering}"):
+            colouring = case.get("colouring ms", 0) * (ordering == cases.COLOURED)
+            jobs.append(colouring + case[f"trisolve, {ordering}"]["set-up ms"] + own["linsolve ms"])
+    best = min(filter(None, (_best_order(case, side)[0] for side in SIDES[1:])), default=None)
+    alone = case.get("linsolve", {}).get("linsolve ms")
+    row["job, no fill"] = best / min(jobs) if best and jobs else None
+    return row | {"job, no M": best and alone and best / alone}
+
+
 def part_ratios(case, ordering):
     own, peer = (case.get(f"{side}, {ordering}", {}) for side in SIDES[:2])
     row = {"case": case["name"]}
@@ -162,6 +180,12 @@ def _job_tables(jobs):
     for ordering in cases.GPU_ORDERINGS:
         table = _by_kind(jobs, partial(part_ratios, ordering=ordering), 1)
         text += f"\nTheir parts over cuSPARSE's, in {ordering} order.\n\n{table}"
+    if looped := [case for case in jobs if any(key.startswith("linsolve") for key in case)]:
+        text += (
+            "\n`linsolve` over CuPy's loop with the same M, in natural order; and its whole jobs "
+        )
+        text += "over the best of CuPy's with the diagonal or cuSPARSE's factors.\n\n"
+        text += _by_kind(looped, loop_ratios, 1)
     parts = [row for case in jobs for row in job_parts(case)]
     return f"{text}\nThe times of those parts.\n\n{report.table(parts)}"
 

@@ -21,6 +21,8 @@ import trisolve
 
 LIMIT = 900  # Seconds for each case.
 SCIPY, PETSC, ALONE = "over SciPy", "over PETSc", "the same, on one thread"
+PER_STEP = {SCIPY: ("SciPy's", "a step, over SciPy's"), PETSC: ("PETSc's", "a step, over PETSc's")}
+RATIOS = SCIPY, PETSC, ALONE, *(title for _, title in PER_STEP.values())
 
 
 def builders(folder, toy):
@@ -59,7 +61,7 @@ def compare(emit, system, seconds):
         row["steps"] = S.report.steps
     except trisolve.ConvergenceError:
         row["steps"] = "fails"
-    row |= {"SciPy's": "fails", "PETSc's": None, "ms": None, SCIPY: None, PETSC: None, ALONE: None}
+    row |= {"SciPy's": "fails", "PETSc's": None, "ms": None} | dict.fromkeys(RATIOS)
     with np.errstate(all="ignore"):
         if residual(A, scipy_solve(system, M, steps := []), b) <= MOST_RESIDUAL:
             row["SciPy's"], calls[SCIPY] = len(steps), partial(scipy_solve, system, M)
@@ -80,6 +82,8 @@ def compare(emit, system, seconds):
         row |= {
             key: times[peer] / times[own] for key, (peer, own) in pairs.items() if peer in times
         }
+        for key, (steps, title) in PER_STEP.items():
+            row[title] = row[key] and row[key] * row["steps"] / row[steps]
     emit(row)
 
 
@@ -98,8 +102,9 @@ def main(arguments=None):
         f"{report.option(args)}` on {report.machine()}.\n\n"
         f"IC(0) or ILU(0), to {RTOL:g}, in at most {MOST_STEPS:,} steps; the peers' gmres restarts "
         f"after {RESTART}. No side pays for the factors. Against SciPy, `linsolve` pays for "
-        "reading A. Against PETSc, which runs on one core, both are set up beforehand.\n\n"
-        f"{report.table(report.with_means(rows, (SCIPY, PETSC, ALONE)))}"
+        "reading A. Against PETSc, which runs on one core, both are set up beforehand. The "
+        "peers stop on the 2-norm alone, so `linsolve` may take more steps.\n\n"
+        f"{report.table(report.with_means(rows, RATIOS))}"
     )
     report.save(args.out, "loops.md", text)
     print(text)

@@ -45,17 +45,28 @@ def scipy_solves(method, A, b, M):
     return None
 
 
-def fgmres_solves(restart, A, b, M):
+def refine_solves(method, restart, A, b, M):
     settings = {"rtol": RTOL, "maxiter": MOST_SOLVES, "restart": restart}
-    result = trisolve.refine(A, b, M, method="fgmres", **settings)
+    result = trisolve.refine(A, b, M, method=method, **settings)
     return len(result.history) if result.converged else None
+
+
+def linsolve_steps(A, b, M):
+    solver = trisolve.LinearSolver(A, M)
+    try:
+        solver.solve(b)
+    except trisolve.ConvergenceError:
+        return None
+    return solver.report.steps
 
 
 def solves(name, A):
     symmetric, b = (A != A.T).nnz == 0, cases.right_hand_side(A)
     build, peer = (trisolve.ic0, cg) if symmetric else (trisolve.ilu0, bicgstab)
-    methods = {peer.__name__: partial(scipy_solves, peer)}
-    methods |= {f"fgmres, restart {m}": partial(fgmres_solves, m) for m in (30, 300)}
+    methods = {f"SciPy's {peer.__name__}": partial(scipy_solves, peer)}
+    methods |= {"refine's cg": partial(refine_solves, "cg", 30)} if symmetric else {}
+    methods |= {f"fgmres, restart {m}": partial(refine_solves, "fgmres", m) for m in (30, 300)}
+    methods["linsolve"] = linsolve_steps
     built = {label: build(A, **options) for label, options in OPTIONS.items()}
     return [
         {"case": name, "method": method}
@@ -86,7 +97,8 @@ def main(arguments=None):
     text = (
         f"`python benchmarks/precision.py{report.option(args)}` on {report.machine()}.\n\n"
         f"Solves with M until every row's error is {RTOL:g}. A method fails if it stagnates, "
-        f"breaks down or takes {MOST_SOLVES:,}.\n\n{report.table(rows)}\n"
+        f"breaks down or takes {MOST_SOLVES:,}. `linsolve` has its own defaults."
+        f"\n\n{report.table(rows)}\n"
         f"Megabytes in `info` for `ilu0` of Poisson {large}^2, on the CPU.\n\n"
         f"{report.table(memory(cases.poisson(large, 2)))}"
     )

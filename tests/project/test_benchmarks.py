@@ -87,11 +87,12 @@ def test_a_job_is_measured_for_each_side_and_order(peer, name, solver, tmp_path)
     parts = [*gpu_tables.job_parts(case)]
     assert len(parts) == 6
     ratios = [gpu_tables.part_ratios(case, ordering) for ordering in cases.GPU_ORDERINGS]
+    ratios.append(gpu_tables.loop_ratios(case))
     assert all(all(row.values()) for row in [*parts, *ratios, gpu_tables.job_ratios(case)])
     for own, cusparse, diagonal in parts[:3], parts[3:]:
         assert 2 < own["steps"] == cusparse["steps"] <= diagonal["steps"]
     gpu_tables.summarise({"device": "a GPU", "commit": "abc", "cases": [case]}, tmp_path, "toy")
-    assert (tmp_path / "toy.md").read_text().count("\n| job, ") == 3 + 6
+    assert (tmp_path / "toy.md").read_text().count("\n| job, ") == 4 + 6
 
 
 def test_a_job_gives_no_time_for_stale_factors_or_without_convergence(peer, monkeypatch):
@@ -119,6 +120,11 @@ def test_each_side_of_a_job_counts_in_its_best_order_and_pays_for_its_colouring(
     row = gpu_tables.job_ratios(case)
     assert (row["job ms"], row["order"], row["cusparse's"]) == (20, "natural", "multicolour")
     assert (row["cusparse"], row["diagonal"]) == (2, 0.5)
+    case["cusparse, natural"]["steps"] = 10
+    for name, ms in [(" with cusparse, natural", 19), (" with trisolve, multicolour", 5), ("", 2)]:
+        case[f"linsolve{name}"] = {"linsolve ms": ms, "linsolve steps": 12}
+    found = {name: ratio for name, ratio in gpu_tables.loop_ratios(case).items() if ratio}
+    assert [*found.values()] == ["job", 5, 6, 0.5, 5]
 
 
 def test_ordinary_triangles_complete_factors_and_chains_have_means_of_their_own(tmp_path):
@@ -302,7 +308,7 @@ def test_a_hang_or_a_crash_keeps_what_was_measured_before_it(arguments, verdict,
         pytest.param(plans, 12 + 14 + 5 + 7 + 6 + 3, marks=pytest.mark.cuda_tools),
         (scaling, 4),
         (updates, 13),
-        (precision, 8),
+        (precision, 10),
         (threads, 4),
         (startup, 1),
         pytest.param(gpu_setup, 24, marks=pytest.mark.cuda_tools),

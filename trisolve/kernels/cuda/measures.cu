@@ -32,7 +32,7 @@ INLINE double mark(u64 row, u64 column) {
 }
 
 // sums[i] is the size of row i, and not zero.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     survey(const i64 *indptr, const int *indices, const Stored *values, i64 n, i64 log_lanes,
            double *sums, double *table) {
     double figures[5] = {};
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 }
 
 // residual = b - A x. The units multiply b's and x's sizes, to keep their squares in range.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS)
     measure(const i64 *indptr, const int *indices, const Stored *values, i64 n, i64 log_lanes,
             const double *sums, const Number *x, const Number *b, double b_unit, double x_unit,
             Number *residual, double *table) {
