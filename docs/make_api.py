@@ -15,13 +15,14 @@ INTRODUCTION = """# API
 """
 GROUPS = {
     "Solves": "spsolve_triangular TriangularSolver Pattern",
+    "General systems": "linsolve LinearSolver ConvergenceError",
     "Preconditioners": "preconditioner ic ilu ic0 ilu0 ssor Preconditioner",
     "Factors": "from_factors from_superlu",
     "Precision": "refine Refinement backward_error sentinel is_nan_exact",
     "PyTorch": "torch.solve torch.matmul torch.diagonal torch.apply",
     "JAX": "jax.solve jax.matmul jax.diagonal jax.apply",
 }
-MADE_BY_THE_LIBRARY = "Preconditioner", "Refinement"
+MADE_BY_THE_LIBRARY = "Preconditioner", "Refinement", "ConvergenceError"
 
 
 def signature(name, item):
