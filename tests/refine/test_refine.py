@@ -121,6 +121,16 @@ def test_cg_refines_a_hermitian_system_with_an_incomplete_factor(device, precisi
     assert row_errors(matrix, host(result.x), b[:30])[0] <= 1e-14 + SLACK
 
 
+def test_cg_takes_few_more_solves_with_a_noisy_m():
+    matrix, solves = general.cantilever(100), []
+    for precision in None, "bfloat16":
+        M = trisolve.ic0(matrix, shift=1e-3, precision=precision)
+        result = trisolve.refine(matrix, b, M, method="cg")
+        assert result.converged
+        solves.append(len(result.history))
+    assert solves[1] <= 1.5 * solves[0]
+
+
 def test_cg_hands_over_on_an_indefinite_matrix():
     matrix = cases.poisson(5, 2) - 3.1 * sp.eye_array(25)
     result = trisolve.refine(matrix, b[:25], aslinearoperator(np.eye(25)), method="cg")

@@ -14,6 +14,8 @@ from ..kernels.cpu.hessenberg import least_squares
 from ..kernels.cpu.instructions import BROKEN, HALTED, HISTORY, RUNNING, STEPS
 from .methods import Form, script
 
+_HEADWAY = 0.5  # Of the first residual.
+
 
 class Operands(NamedTuple):
     """A and M on one back end, for vectors of A's dtype."""
@@ -58,6 +60,11 @@ class Loop:
     @property
     def is_full(self) -> bool:
         return self.form.method == "gmres" and self.steps == self.form.length
+
+    @property
+    def is_unsuited(self) -> bool:
+        """Whether it has broken down for good. One that keeps directions may just need new ones."""
+        return self.is_broken and not (self.form.length and self.size <= _HEADWAY)
 
     def start(self, r: Array, largest: float) -> None:
         """Begin on A x = r. About r's largest size, so that the vectors can be kept in range."""

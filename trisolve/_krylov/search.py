@@ -14,9 +14,7 @@ CYCLE = 32  # The steps after which gmres starts afresh, if they have gained eno
 ENOUGH = 0.25  # Otherwise its cycle is doubled,
 LONGEST_CYCLE, MOST_BASIS_BYTES = 512, 2**30  # within these limits.
 KEPT_BYTES = 2**24  # For the directions that cg keeps against a noisy M. A cache holds them.
-FIRST_REVIEW = (
-    256  # At so many steps, and then at each doubling, a doubtful method must have gained.
-)
+FIRST_REVIEW = 256  # From so many steps on, twice in each doubling, a method must have gained.
 
 
 class End(Enum):
@@ -73,7 +71,8 @@ def search(
     """
     stop = loop.steps + allowed
     while loop.steps < stop:
-        review = max(FIRST_REVIEW, 1 << loop.steps.bit_length())
+        gap = max(FIRST_REVIEW // 2, 1 << loop.steps.bit_length() >> 2)
+        review = max(FIRST_REVIEW, (loop.steps // gap + 1) * gap)
         count = min(_forecast(sizes, goal), stop - loop.steps, review - loop.steps)
         sizes += (found := loop.advance(1 if after_step else count, goal))
         if after_step and found:

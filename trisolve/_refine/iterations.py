@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from .._backends.machine import Application
 from .._krylov.loop import Loop
 from .._krylov.methods import Form
-from .._krylov.search import CYCLE
+from .._krylov.search import CYCLE, first_form
 from .._types import Array
 from .judge import largest
 from .system import Column, Iterate, System
@@ -55,7 +55,8 @@ def in_loops(
         out[:] = factor * z
 
     form = Form(method, length=min(restart, CYCLE), is_careful=True)
-    form = Form(method, is_row_scaled=True) if is_cg else form
+    if is_cg:
+        form = first_form(method, True, len(at.x), at.x.itemsize)._replace(is_row_scaled=True)
     loop = Loop(system.operands(Application(apply)), form, weights)
     residual = system.unsolved(b, at, *aim)
     while 0 < (length := system.length(weights * residual)) < math.inf:
@@ -70,7 +71,8 @@ def in_loops(
             # Once rounding parts the true residual from the loop's own, only a new start helps.
             if not system.length(weights * residual) < 2 * loop.size * length:
                 break
-        if loop.is_broken and is_cg:
+        if is_cg and loop.is_unsuited:
             yield from in_loops("gmres", M, restart, system, b, at, aim)
-        if loop.is_broken and (is_cg or not largest(correction)):
+            return
+        if loop.is_broken and not largest(correction):
             return

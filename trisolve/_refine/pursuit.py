@@ -115,51 +115,64 @@ class Pursuit:
         return self._loop
 
     def _search(
-        self, loop: Loop, goal: float, sizes: list[float], shown: Callable[[], Array]
+        self,
+        loop: Loop,
+        goal: float,
+        sizes: list[float],
+        shown: Callable[[], Array],
+        can_go_on: Callable[[], bool],
     ) -> End:
-        watch, eps = self._watch, float(np.finfo(self._dtype).eps)
-        longest = longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize)
-
-        def is_sure() -> bool:
-            """cg is, until the rounding of A x comes near the residual, or gmres proves faster."""
-            if not (loop.form.method == "cg" and self._suits_cg()):
-                return False
-            at = self._tolerance.judged(shown())
-            if not _NEARLY_ROUNDING * eps * at.growth < min(sizes) * self.best.norm:
-                return False
-            self._prefers_gmres = at.plain <= self._tolerance.rtol and self._gmres_gains(at)
-            return not self._prefers_gmres
-
+        """cg is sure to converge where it suits, however long it rests, if it ``can_go_on``."""
+        watch = self._watch
         end = search(
             loop,
-            max(goal, eps),
+            max(goal, self._eps),
             self._allowed - len(self.history),
             sizes,
-            longest,
-            is_sure,
+            longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize),
+            lambda: loop.form.method == "cg" and self._suits_cg() and can_go_on(),
             None if watch is None else lambda: watch(shown()),
         )
         self._form = loop.form
         return end
 
+    @property
+    def _eps(self) -> float:
+        return float(np.finfo(self._dtype).eps)
+
     def _gmres_gains(self, at: Judged) -> bool:
-        """Try one cycle aside. cg minimises an energy, in which small rows count for little."""
+        """Whether one cycle, tried aside, would finish or is still gaining at its end.
+
+        cg minimises an energy, in which small rows count for little.
+        """
         operands = self._M.operands(self._A.matrix(self._dtype), self._A.mode)
         loop = Loop(operands, self._form_of("gmres"), self._weights)
         loop.start(at.residual, largest(at.residual))
         search(loop, 0.0, loop.form.length, sizes := list[float](), 0, bool, None)
-        return len(sizes) > 1 and sizes[-1] < _GAIN * sizes[len(sizes) // 2]
+        return bool(sizes) and sizes[-1] < max(_GAIN * sizes[len(sizes) // 2], 1 / at.shortfall)
 
     def _run_loop(self, base: Judged) -> tuple[End, Judged]:
         """Run one loop from the base, for as long as its residual is true and it has room."""
         tolerance, sizes, first = self._tolerance, list[float](), self._norm(base)
         loop = self._started(base.residual, base.plain * tolerance.peak, self._weights)
         goal = min(self._level / first, _GAIN / 2) if first else 0.0
+
+        def found() -> Array:
+            return base.x + loop.solution()
+
+        def can_go_on() -> bool:
+            """Until the rounding of A x comes near the residual, or gmres proves faster."""
+            at = tolerance.judged(found())
+            if not _NEARLY_ROUNDING * self._eps * at.growth < min(sizes) * base.norm:
+                return False
+            self._prefers_gmres = at.plain <= tolerance.rtol and self._gmres_gains(at)
+            return not self._prefers_gmres
+
         while True:
             taken = loop.steps
-            end = self._search(loop, goal, sizes, lambda: base.x + loop.solution())
+            end = self._search(loop, goal, sizes, found, can_go_on)
             self.history += [first * size for size in sizes[taken:]]
-            at = tolerance.judged(base.x + loop.solution()) if loop.steps else base
+            at = tolerance.judged(found()) if loop.steps else base
             shortfall = self._shortfall(at)
             if self.is_over or end is not End.GOAL:
                 return end, at
@@ -168,7 +181,7 @@ class Pursuit:
             # In coarse steps, so that a library's last bits in the judge cannot change a decision.
             goal = loop.size * 2.0 ** -(math.ceil(4 * math.log2(min(1.05 * shortfall, 1e8))) / 4)
             self._level = min(self._level, goal * first)
-            is_spent = goal < np.finfo(self._dtype).eps or at.roundings <= 1 < at.shortfall
+            is_spent = goal < self._eps or at.roundings <= 1 < at.shortfall
             if loop.is_full or loop.is_broken or is_spent:
                 return end, at
 
@@ -189,7 +202,7 @@ class Pursuit:
                 None,
             )
         elif form.method == "cg" and (
-            end is End.BREAKDOWN
+            (end is End.BREAKDOWN and self._loop and self._loop.is_unsuited)
             or (end is End.STAGNATION and (self._prefers_gmres or not self._suits_cg()))
         ):
             self._form, self._loop = self._form_of("gmres"), None
@@ -236,9 +249,14 @@ class Pursuit:
 
         def solve(r: Array) -> Array:
             loop, sizes = self._started(r, 0.0, weights, anew=True), list[float]()
-            end = self._search(loop, _ROUGHLY, sizes, lambda: resting.x)
+
+            def can_go_on() -> bool:
+                """Until the rounding of A x comes near r, as it does if there is no solution."""
+                return self._eps * largest(loop.solution()) < largest(r / self._A.sizes)
+
+            end = self._search(loop, _ROUGHLY, sizes, lambda: resting.x, can_go_on)
             self.history += [resting.norm] * len(sizes)
-            if end in (End.BREAKDOWN, End.STAGNATION):
+            if loop.is_unsuited or end is End.STAGNATION:
                 self._form = self._form_of("gmres")._replace(is_careful=True)
             return loop.solution() if loop.steps else 0 * r
 
