@@ -40,7 +40,9 @@ def system(rng, kind, is_complex):
         B += dominant.round()
         B[:, -1] = -B[:, :-1].sum(axis=1)
         A = B.conj().T @ B if rng.random() < 0.5 else B.T  # Its columns add up to zero.
-        return A, A @ b + (kind == "no solution") * 2.0 ** -rng.integers(0, 4) * abs(A).max()
+        b = A @ b + (kind == "no solution") * 2.0 ** -rng.integers(0, 4) * abs(A).max()
+        signs = np.where(rng.random(n) < rng.choice([0, 0.5, 0.5]), -1, 1)  # They may hide that.
+        return signs[:, None] * A * signs, signs * b
     if kind == "graded":
         Q = np.linalg.qr(B + dominant)[0]
         return (Q * np.logspace(0, -rng.uniform(4, 17), n)) @ Q.conj().T, b

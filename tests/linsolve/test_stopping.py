@@ -107,11 +107,22 @@ def test_a_system_with_no_solution_raises(device, side, method, M):
     assert 0.99e-3 * side / np.linalg.norm(b) <= report.residual <= 1
 
 
+@pytest.mark.parametrize("mean", [1e-6, 1e-3, 1])
+def test_a_b_that_should_have_had_a_mean_of_zero_is_refused_in_few_steps(mean):
+    S, b = trisolve.LinearSolver(floating(100)), centred(100**2)
+    S.solve(b)
+    usual = S.report.steps
+    with pytest.raises(ConvergenceError, match="no solution"):
+        S.solve(b + mean)
+    assert S.report.steps <= 512 + usual  # cg is reviewed by then.
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("mean", [1e-3, 1])
 def test_nearly_exact_factors_do_not_pass_off_a_huge_x(dtype, mean):
-    """Rounding leaves their last pivot tiny, so M @ b has a small backward error."""
-    A, b = floating(30), (centred(900) + mean).astype(dtype)
+    """Their last pivot is tiny, so M @ b has a small backward error. The signs hide A's sums."""
+    signs = sp.diags_array(np.sign(patterns.numbers(900)))
+    A, b = signs @ floating(30) @ signs, (signs @ (centred(900) + mean)).astype(dtype)
     M = trisolve.from_superlu(splu((A + 1e-15 * sp.eye_array(900)).tocsc()))
     with pytest.raises(ConvergenceError):
         trisolve.linsolve(A.astype(dtype), b, M)

@@ -14,8 +14,8 @@ _SINGULAR = (
 _REMEDIES = {
     "maxiter": f"The steps ran out; pass a larger maxiter, or {_OTHER_M}. {_SINGULAR}",
     "stagnation": f"The residual ceased to fall; {_OTHER_M}. {_SINGULAR}",
-    "singular": "Only a huge x came near, so A is singular or nearly so, and the system seems to "
-    f"have no solution. {_SINGULAR}",
+    "singular": "A is singular or nearly so, and the system seems to have no solution. "
+    + _SINGULAR,
     "not finite": "Inf or NaN came from M, or x overflowed; use a wider precision in M, or scale A "
     "and b toward 1",
     "single precision": "x is out of the range of single precision, or A is singular there; pass A "

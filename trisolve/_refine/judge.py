@@ -17,7 +17,7 @@ from .._data.arrays import array_module
 from .._types import Array, SparseMatrix
 
 SLACK = 64  # Units that differ by less count as the same.
-_EXPLAINED = 1e-10  # A system that is this near to having a solution counts as having one.
+EXPLAINED = 1e-10  # A system that is this near to having a solution counts as having one.
 ROUGHLY = 0.01  # The share of b that the rounding of x, or a loose tolerance, may leave.
 MODEST = 1e4  # Terms up to so many times b are no sign of a singular system.
 _RIVAL = 16  # Units that fit A this much worse than the others are not its own.
@@ -91,7 +91,7 @@ class Verdict(NamedTuple):
     def beside_b(self, residual: Array) -> float:
         """The ``excess`` of what is left of b."""
         allowed = min(MODEST * self.rtol, ROUGHLY) if self.growth <= MODEST else 0
-        return excess(share(residual, self.b), max(self.rtol, allowed, _EXPLAINED))
+        return excess(share(residual, self.b), max(self.rtol, allowed, EXPLAINED))
 
     def solves_rows(self, residual: Array, strictly: bool = False) -> bool:
         return self.in_rows(residual, strictly) <= 1
@@ -102,7 +102,7 @@ class Verdict(NamedTuple):
     @property
     def needs_exact_residual(self) -> bool:
         """Whether the rounding of a residual in float64 could deceive ``explains_b``."""
-        return not self.growth * sys.float_info.epsilon <= max(self.rtol, _EXPLAINED) / 4
+        return not self.growth * sys.float_info.epsilon <= max(self.rtol, EXPLAINED) / 4
 
 
 class Judge:

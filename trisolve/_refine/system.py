@@ -25,7 +25,7 @@ from .._krylov.operands import as_result, whole_matrix
 from .._solve.reading import Source
 from .._types import Array, DType
 from .backward_error import largest_parts, normwise
-from .judge import Judge, largest
+from .judge import Judge, largest, share
 
 _WIDEST_SPREAD = 1000  # Of the rows' exponents in ``weights``. Smaller rows count as this small.
 _DROWNS = 16  # A solved row whose residual is this many times the unsolved ones is hidden from M.
@@ -104,6 +104,11 @@ class System:
 
     def multiply(self, x: Array) -> Array:
         return self._matrix @ x
+
+    def has_balanced_columns(self) -> bool:
+        """Whether each adds up to zero, but for rounding."""
+        sums, sizes = (own.T @ self.weights for own in (self._matrix, self.judge.sizes))
+        return share(sums, sizes) <= 2 * sys.float_info.epsilon
 
     def operands(self, M: Application) -> Operands:
         """For a Krylov loop on the scaled rows."""

@@ -19,7 +19,7 @@ from .._krylov.operands import whole_matrix
 from .._solve.reading import Source
 from .._types import Array, DType, Mode
 from .doubt import doubt
-from .judge import MODEST, SLACK, excess, largest
+from .judge import EXPLAINED, MODEST, SLACK, excess, largest
 from .system import System
 
 _EPS = sys.float_info.epsilon
@@ -117,6 +117,17 @@ class Tolerance:
         system = self.A.system(self.b.dtype)
         b = system.column(self.b)
         return doubt(system, b, system.start(b, at.x), self.rtol)
+
+    @property
+    def is_unbalanced(self) -> bool:
+        """Whether each column of A adds up to zero and b does not, so that no x can pass.
+
+        That is the commonest system with no solution, and iterations are slow to show it.
+        """
+        b = self.b * self._units[0]
+        least = abs(b.sum().item()) / math.sqrt(len(b))  # Of any residual's 2-norm.
+        allowed = max(self.rtol, EXPLAINED) * _length(b)
+        return least > allowed and self.A.system(self.b.dtype).has_balanced_columns()
 
     def rounded(self, at: Judged) -> Judged:
         """x as the caller would get it."""
