@@ -15,7 +15,7 @@ INTRODUCTION = """# API
 """
 GROUPS = {
     "Solves": "spsolve_triangular TriangularSolver Pattern",
-    "General systems": "linsolve LinearSolver ConvergenceError",
+    "Systems": "linsolve LinearSolver ConvergenceError",
     "Preconditioners": "preconditioner ic ilu ic0 ilu0 ssor Preconditioner",
     "Factors": "from_factors from_superlu",
     "Precision": "refine Refinement backward_error sentinel is_nan_exact",

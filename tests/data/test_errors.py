@@ -100,6 +100,8 @@ def test_a_pattern_and_a_remembered_listing_refuse_broken_arrays(device, form, a
         lambda A: trisolve.backward_error(A, b, b),
         lambda A: trisolve.refine(A, b, trisolve.TriangularSolver(L)),
         lambda A: trisolve.spsolve_triangular(L, A),
+        trisolve.LinearSolver,
+        lambda A: trisolve.LinearSolver(L, A),
     ],
 )
 def test_every_way_in_checks_the_index_arrays(call):

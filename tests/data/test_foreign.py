@@ -79,6 +79,7 @@ def test_every_function_takes_every_form_of_a_matrix(form):
     assert_array_equal(solver @ B, X)
     assert_array_equal(solver.with_values(FORMS[form](2 * DENSE)) @ B, X / 2)
     assert_array_equal(trisolve.refine(A, B, solver).x, X)
+    assert_array_equal(trisolve.linsolve(A, B, solver), trisolve.linsolve(DENSE, B, solver))
     assert_array_equal(trisolve.from_factors(A, FORMS[form](np.eye(6))) @ B, X)
     assert trisolve.backward_error(A, X, B) == 0
     for build in trisolve.ic0, trisolve.ilu0, trisolve.ssor:
@@ -188,6 +189,7 @@ def test_no_gradient_is_dropped_in_silence():
         (lambda values: P.solve(values, B), A.values()),
         (lambda A: trisolve.spsolve_triangular(A, B), A.to_dense()),
         (lambda b: trisolve.refine(DENSE, b, solver), b),
+        (lambda b: trisolve.linsolve(DENSE, b, solver), b),
     ]:
         leaf = given.clone().requires_grad_()
         with pytest.raises(TypeError, match=r"trisolve\.torch"):

@@ -117,6 +117,7 @@ def test_inputs_are_not_changed(device, form, precision):
     trisolve.TriangularSolver(A, unit_diagonal=True, **options).solve(b, "T")
     for build in trisolve.ilu0, trisolve.ssor, trisolve.from_factors:
         trisolve.refine(A, b[:, 0], build(A, **options), maxiter=1)
+    trisolve.linsolve(A, b[:, 0], x0=b[:, 1], rtol=0.1, **options)
     trisolve.backward_error(A, b, b)
     assert state() == before
 

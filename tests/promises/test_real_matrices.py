@@ -4,6 +4,7 @@ from functools import lru_cache
 from itertools import product
 
 import cases
+import general
 import krylov
 import numpy as np
 import pytest
@@ -256,6 +257,19 @@ def test_the_chosen_preconditioner_solves(A, name):
     is_definite = name in (*CG, "mhd1280b", "Andrews", "G3_circuit")
     assert M.info["method"].startswith("ic" if is_definite else "ilu")
     assert krylov.steps(A, M, is_definite) < krylov.MOST_STEPS
+    general.assert_solves(A, trisolve.linsolve(A, b := right_hand_side(A), M), b)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", [*SMALL, "wang4"])
+def test_linsolve_converges_with_a_16_bit_m_in_few_more_steps(A, name, precision):
+    """sherman3's rows span more than float16 does. On ex15 cg wanders before it hands over."""
+    build, b, steps = trisolve.ic0 if name in CG else trisolve.ilu0, right_hand_side(A), []
+    for own in None, precision:
+        S = trisolve.LinearSolver(A, build(A, precision=own))
+        general.assert_solves(A, S.solve(b), b)
+        steps.append(S.report.steps)
+    assert steps[1] <= 1.5 * steps[0] or name == "ex15" or (name, own) == ("sherman3", "float16")
 
 
 @pytest.mark.parametrize("name", ["west0479", "adder_dcop_05"])

@@ -67,10 +67,10 @@ class ConvergenceError(LinAlgError):
     Examples
     --------
     >>> try:
-    ...     trisolve.linsolve([[1, 1], [1, 1]], [1, 3], np.eye(2))
+    ...     trisolve.linsolve([[1, -1], [-1, 1]], [1, 3])
     ... except trisolve.ConvergenceError as error:
-    ...     print(round(error.report.residual, 2))
-    0.45
+    ...     print(error.report.reason)
+    singular
     """
 
     __module__ = "trisolve"

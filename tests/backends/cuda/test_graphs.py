@@ -213,6 +213,7 @@ REFUSED = {
     "a new pattern": lambda T, rhs, given: trisolve.Pattern(L).solve(given.data, rhs),
     "one shot": lambda T, rhs, given: trisolve.spsolve_triangular(given, rhs),
     "refine": lambda T, rhs, given: trisolve.refine(given, rhs, T),
+    "linsolve": lambda T, rhs, given: trisolve.linsolve(given, rhs, T),
     "a pattern of a CuPy matrix": lambda T, rhs, given: trisolve.Pattern(given),
     "a pickle": lambda T, rhs, given: pickle.dumps(T),
 }
