@@ -54,7 +54,7 @@ def system(rng, kind, is_complex):
         return A + np.diag(penalty), b * (1 + penalty)
     if kind == "units":
         rows, columns = 10 ** (rng.uniform(-6, 6, (2, n)) * (rng.random((2, 1)) < 0.7))
-        return rows[:, None] * A * columns, rows * b
+        return rows[:, None] * A * columns, rows ** rng.integers(2) * b
     return A, b
 
 

@@ -1,6 +1,7 @@
 """``linsolve`` and ``LinearSolver`` as users call them: dtypes, blocks, transposes and any M."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import general
 import numpy as np
@@ -133,6 +134,23 @@ def test_an_error_in_a_callback_or_in_m_leaves_the_solver_usable(device):
         solved(device, solver(device, A, LinearOperator(A.shape, stop, dtype=float)), b)
 
 
+@pytest.mark.parametrize(
+    ("result", "error"), [(np.ones(2 * N), "shape"), (np.ones(1), "shape"), (1j * b, "complex")]
+)
+def test_what_a_foreign_m_returns_is_checked(device, result, error):
+    M = SimpleNamespace(shape=A.shape, matvec=lambda _: device.array(result))
+    for call in trisolve.linsolve, trisolve.refine:
+        with pytest.raises((ValueError, TypeError), match=f"M returned {error}"):
+            call(device.matrix(A), device.array(b), M)
+
+
+def test_an_errors_x_is_finite_though_the_guess_overflows_it(device):
+    S, B = solver(device, A.astype("f"), diagonal, maxiter=1), np.ones((N, 2), "f")
+    with pytest.raises(trisolve.ConvergenceError) as caught:
+        solved(device, S, B, x0=np.full((N, 2), 1e300))
+    assert np.isfinite(host(caught.value.x)).all()
+
+
 def overwriting(inverse):
     """It spoils its argument, and returns one buffer every time."""
     buffer = np.empty(N, complex)
@@ -212,11 +230,12 @@ def test_a_solver_is_a_linear_operator_for_the_inverse():
     assert gmres(A, b, M=S, rtol=1e-7, restart=2, maxiter=1)[1] == 0
 
 
-def test_a_solver_keeps_its_own_copy_of_a(device):
-    matrix = device.matrix(A.copy())
-    S = trisolve.LinearSolver(matrix, diagonal(A))
-    matrix.data *= 2
-    matrix.indices *= 0
+@pytest.mark.parametrize("M", [diagonal(A), diagonal(A).todia(), sp.tril(A, format="csr")])
+def test_a_solver_keeps_its_own_copy_of_a_and_of_a_matrix_m(device, M):
+    matrix, M = device.matrix(A.copy()), device.matrix(M.copy())
+    S = trisolve.LinearSolver(matrix, M)
+    for array in matrix.data, matrix.indices, M.data:
+        array *= 0
     assert_solves(A, solved(device, S, b), b)
 
 

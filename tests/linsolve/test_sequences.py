@@ -8,7 +8,7 @@ import numpy as np
 import patterns
 import pytest
 import scipy.sparse as sp
-from general import assert_solves, convection, diagonal, laplacian, solved, solver
+from general import assert_solves, convection, diagonal, floating, laplacian, solved, solver
 from numpy.testing import assert_array_equal
 
 import trisolve
@@ -73,10 +73,30 @@ def test_its_own_m_is_built_anew_when_the_matrix_turns_complex_or_indefinite():
         assert S.dtype == A.dtype
 
 
+def test_a_failed_solve_does_not_leave_the_old_m_in_place_for_good():
+    A, b = floating(30) @ sp.diags_array(np.logspace(0, 2, 900)), patterns.numbers(900)
+    solvers = [trisolve.LinearSolver(laplacian(30), maxiter=200) for _ in range(2)]
+    for S in solvers:
+        S.solve(b)
+        S.update(A)
+    with pytest.raises(trisolve.ConvergenceError):
+        solvers[0].solve(b + 1)
+    assert_array_equal(*(S.solve(b - b.mean()) for S in solvers))
+
+
+def test_an_update_from_a_callback_counts_for_the_next_solve():
+    A, b = laplacian(12), patterns.numbers(144)
+    S, far = trisolve.LinearSolver(A, trisolve.ic0(A)), A + sp.diags_array(np.logspace(0, 6, 144))
+    assert_solves(A, S.solve(b, callback=lambda _: S.update(far)), b)
+    assert_solves(far, S.solve(b), b)
+    assert S.report.recipes == ["M.with_values(A)"]
+
+
 def test_a_transpose_follows_its_solver():
     transposed, b = (S := trisolve.LinearSolver(laplacian(4))).T, np.ones(16)
-    S.update(A := convection(4, 0.5))
+    S.update(A := convection(4, 0.5) * 1j)
     assert_solves(A.T, transposed @ b, b)
+    assert transposed.dtype == complex
 
 
 def test_a_matrix_that_is_refused_leaves_the_solver_as_it_was(device):

@@ -1,6 +1,9 @@
 """``linsolve`` returns a right x or raises, on systems where SciPy's solvers claim a wrong one."""
 
+from functools import partial
+
 import general
+import krylov
 import numpy as np
 import patterns
 import pytest
@@ -50,6 +53,38 @@ def test_scipys_cg_is_fooled_by_that_penalty():
     assert not failed
     assert error(x, exact := spsolve(A.tocsc(), b)) > 0.5
     assert error(trisolve.linsolve(A, b), exact) <= 1e-8 * condition(100)
+
+
+def with_fixed_edges(side, stiffness, peclet):
+    """Rows of the identity among those of a stiffness matrix, as in SI units."""
+    is_fixed = abs(np.arange(side**2) - (side**2 - 1) / 2) > side**2 / 2 - side
+    inner = sp.diags_array(stiffness * ~is_fixed) @ general.convection(side, peclet)
+    return sp.csr_array(inner + sp.diags_array(1.0 * is_fixed))
+
+
+UNEVEN = {
+    f"fixed edges, {stiffness:g}": partial(with_fixed_edges, stiffness=stiffness, peclet=peclet)
+    for stiffness, peclet in [(1e4, 0), (1e7, 0), (2e11, 0), (1e15, 0.5), (1e-9, 0.5)]
+}
+UNEVEN["random rows"] = lambda side: krylov.in_units(laplacian(side), True, False, 5)
+UNEVEN["two materials"] = lambda side: sp.csr_array(
+    sp.diags_array(np.repeat([1e10, 1], side**2 // 2)) @ laplacian(side)
+)
+
+
+@sides(30, 4)
+@pytest.mark.parametrize("name", UNEVEN)
+@pytest.mark.parametrize("method", [None, "bicgstab"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rows_of_very_different_sizes_cost_few_more_steps(device, side, name, method, dtype):
+    """b is not scaled with them, so the 2-norm asks the large rows for up to 4 times the digits."""
+    A, b = UNEVEN[name](side).astype(dtype), np.ones(side**2, dtype)
+    rows = sp.diags_array(1 / abs(A).sum(axis=1, dtype=float))
+    solved(device, even := solver(device, rows @ A, trisolve.ilu0, method=method), rows @ b)
+    x = solved(device, S := solver(device, A, trisolve.ilu0, method=method), b)
+    rtol = 1e-8 if dtype == "float64" else 1e-5
+    assert error(x, spsolve((rows @ A).tocsc(), rows @ b)) <= rtol * condition(side)
+    assert S.report.steps <= 6 * even.report.steps
 
 
 @sides(400, 10)

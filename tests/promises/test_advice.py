@@ -848,6 +848,23 @@ CASES = {
         "no rmatvec.*give it one",
         lambda: is_solution(L.T, LinearSolver(L, LinearOperator((2, 2), np.copy, np.copy)).T @ b),
     ),
+    "M returns too little": (
+        lambda: linsolve(F, b, SimpleNamespace(shape=(2, 2), matvec=sum)),
+        "return one number for each",
+        lambda: is_solution(F, linsolve(F, b, SimpleNamespace(shape=(2, 2), matvec=np.copy))),
+    ),
+    "M returns complex numbers": (
+        lambda: linsolve(F, b, SimpleNamespace(shape=(2, 2), matvec=lambda r: r * 1j)),
+        r"pass b \+ 0j",
+        lambda: is_solution(
+            F, linsolve(F, b + 0j, SimpleNamespace(shape=(2, 2), matvec=lambda r: r * 1j))
+        ),
+    ),
+    "rows that overflow": (
+        lambda: linsolve(F * 4e307, b),
+        "scale A toward 1",
+        lambda: is_solution(F, linsolve(F, b)),
+    ),
     "Krylov method": (
         lambda: linsolve(F, b, method="minres"),
         "use 'cg', 'gmres' or 'bicgstab'",

@@ -267,6 +267,8 @@ class _Flipped(Operator):
         super().__init__(base.dtype, base.shape)
         self._base, self._mode = base, mode
 
+    dtype = property(lambda self: self._base.dtype, lambda *_: None)
+
     def _of_base(self, trans: str) -> Mode:
         transpose, conjugate = as_mode(trans)
         return self._mode[0] ^ transpose, self._mode[1] ^ conjugate

@@ -84,7 +84,8 @@ class ConvergenceError(LinAlgError):
 
 
 def not_finite(name: str) -> str:
-    return f"{name} has a NaN or an Inf, so there is no solution; replace it with a finite number"
+    overflow = ", or scale A toward 1 if the sum of a row's sizes overflows" * (name == "A")
+    return f"{name} has a NaN or an Inf; replace it with a finite number{overflow}"
 
 
 def failure(report: Report, methods: list[str], rtol: float, column: int | None) -> str:

@@ -47,7 +47,7 @@ class Solve:
 
     @property
     def report(self) -> Report:
-        method = self._methods[-1] if self._methods else self._method or "none"
+        method = self._methods[-1] if self._methods else "none"
         figures = len(self._history), self._residual, self._history
         return Report(method, *figures, self._recipes, self._reason)
 
@@ -65,8 +65,9 @@ class Solve:
             if not all(checks.values()):
                 self._residual, self._reason = math.nan, "not finite"
                 return not_finite(min(checks, key=checks.__getitem__))
-            if x0 is not None and b.ndim > 1:
-                backend.convert(x0, self._dtype, out=self.x)
+            if x0 is not None and b.ndim > 1:  # Columns show their guess until their turn.
+                shown = copy_of(backend.convert(x0, self._dtype))
+                self.x = self.x if backend.has_nonfinite(shown) else shown
 
             def watch(column: Array) -> None:
                 backend.convert(column, self._dtype, out=self.x[place])

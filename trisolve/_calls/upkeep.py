@@ -70,20 +70,28 @@ class Upkeep:
         yield old
 
     def pursue(self, pursuit: Pursuit, A: Source, maxiter: int, recipes: list[str]) -> None:
-        """Run a pursuit with one M after another, and keep the last."""
-        old, (is_stale, usual, excess) = self.current(A, recipes), self.account
+        """Run a pursuit with one M after another. One that ends it is kept."""
+        old, account = self.current(A, recipes), self.account
+        outcome = self._pursued(pursuit, old, A, maxiter, recipes)
+        if outcome and self.account is account:  # A callback may have updated the solver.
+            self.given, self.account = outcome
+
+    def _pursued(
+        self, pursuit: Pursuit, old: Given, A: Source, maxiter: int, recipes: list[str]
+    ) -> tuple[Given, Account] | None:
+        is_stale, usual, excess = self.account
         if is_stale and usual is not None:
             cost = _PASSES + old.M._values.analysis.sparsity.nnz // self._shape[0]
             if excess < cost:
                 pursuit.run(old, min(usual + cost - excess, maxiter))
             if pursuit.is_over:
-                self.account = Account(True, usual, excess + max(len(pursuit.history) - usual, 0))
-                return
+                return old, Account(True, usual, excess + max(len(pursuit.history) - usual, 0))
         for M in self._successors(old, A, recipes) if is_stale else [old]:
-            self.given, spent = M, len(pursuit.history)
+            spent = len(pursuit.history)
             pursuit.run(M, maxiter + spent * is_stale)
-            # After a head start from another M, its steps show only part of a solve.
-            steps = max(len(pursuit.history) - spent, usual or 0 if spent else 0)
-            self.account = Account(usual=steps if pursuit.is_over else None)
             if pursuit.is_over:
-                return
+                # After a head start from another M, its steps show only part of a solve.
+                return M, Account(
+                    usual=max(len(pursuit.history) - spent, usual or 0 if spent else 0)
+                )
+        return None

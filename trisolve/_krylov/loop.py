@@ -8,6 +8,7 @@ import numpy as np
 from .._backends.base import Backend
 from .._backends.machine import Application, WholeMatrix
 from .._backends.program import Vectors
+from .._data.arrays import array_module
 from .._data.formats import FLOAT64, promote
 from .._types import Array
 from ..kernels.cpu.hessenberg import least_squares
@@ -24,6 +25,15 @@ class Operands(NamedTuple):
     A: WholeMatrix
     M: Application | Array  # The array is a diagonal.
     is_linear: bool = False  # Whether M is known to be, to the rounding of those vectors.
+
+    def applied(self, vector: Array) -> Array:
+        """M times a vector in double precision, outside any loop."""
+        convert, dtype = self.backend.convert, self.A.dtype
+        wide = promote(dtype, FLOAT64)
+        if not isinstance(self.M, Application):
+            return vector * convert(self.M, wide)
+        self.M.apply(convert(vector, dtype), solved := array_module(vector).empty(self.A.n, dtype))
+        return convert(solved, wide)
 
 
 class Loop:

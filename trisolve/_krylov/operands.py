@@ -9,12 +9,13 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
 from .._backends.base import Backend
+from .._backends.choose import copy_of
 from .._backends.machine import Application, WholeMatrix
 from .._backends.program import Program
 from .._data.arrays import array_module, on_device, to_host
-from .._data.formats import FLOAT16, FLOAT64, component, promote
+from .._data.formats import FLOAT16, FLOAT64, component
 from .._data.noise import scattered
-from .._data.validation import as_dense, as_matrix, is_sparse
+from .._data.validation import as_dense, as_matrix, is_sparse, working_dtype
 from .._data.vectors import as_array
 from .._preconditioner import Preconditioner
 from .._solve.algebra import Operator
@@ -46,11 +47,18 @@ def _check_shape(M: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(f"M has shape {M.shape} and A has {shape}; build M from A")
 
 
-def as_result(backend: Backend, solved: Any, dtype: DType) -> Array:
-    """What another library's M has returned, as a vector in the back end's memory."""
-    if not on_device(solved):
-        solved = np.asarray(as_dense(solved, "M @ b"), dtype)
-    return backend.to_device(solved).reshape(-1)
+def as_result(backend: Backend, solved: Any, b: Array) -> Array:
+    """What another library's M has returned for b, as a vector in the back end's memory."""
+    solved = solved if on_device(solved) else np.asarray(as_dense(solved, "M @ b"))
+    if solved.size != len(b):
+        raise ValueError(
+            f"M returned shape {solved.shape} for a vector of {len(b)}; return one number for each"
+        )
+    if solved.dtype.kind == "c" != b.dtype.kind:
+        raise TypeError("M returned complex numbers, and A and b are real; pass b + 0j")
+    return backend.to_device(solved if on_device(solved) else np.asarray(solved, b.dtype)).reshape(
+        -1
+    )
 
 
 def _product(A: WholeMatrix, backend: Backend) -> Application:
@@ -92,9 +100,10 @@ class Given:
         backend, n = self._backend, self._n
         is_dia = getattr(matrix, "format", None) == "dia" and matrix.data.shape == (1, n)
         if is_dia and to_host(matrix.offsets).tolist() == [0]:
-            self._diagonal = backend.fetched(as_array(matrix.data[0], "M"))
+            diagonal = backend.fetched(as_array(matrix.data[0], "M"))
+            self._diagonal = copy_of(backend.packed(diagonal, working_dtype(self.dtype)))
             return
-        source = read_matrix(matrix, backend).fetched_by(backend)
+        source = read_matrix(matrix, backend).fetched_by(backend).copied()
         places = array_module(source.data).arange(n + 1)
         has_one_a_row = len(source.indices) == n and (source.indptr == places).all()
         if has_one_a_row and (source.indices == places[:-1]).all():
@@ -140,7 +149,7 @@ class Given:
             if mode[0]:
                 self._refuse_transpose()
             raise
-        convert(as_result(self._backend, solved, b.dtype), b.dtype, conjugate=conjugate, out=out)
+        convert(as_result(self._backend, solved, b), b.dtype, conjugate=conjugate, out=out)
 
     def is_hermitian(self, A: WholeMatrix, sizes: Array) -> bool:
         """By its construction, or else by two applications, in the units of A's rows' sizes."""
@@ -151,20 +160,8 @@ class Given:
         return self._is_hermitian
 
     def _seems_hermitian(self, A: WholeMatrix, sizes: Array) -> bool:
-        xp, convert, M = (
-            array_module(sizes),
-            self._backend.convert,
-            self.operands(A, (False,) * 2).M,
-        )
-        wide, noise = promote(A.dtype, FLOAT64), scattered(2 * self._n, xp).reshape(2, self._n)
-        u, v = noise * xp.sqrt(sizes)
-
-        def terms(left: Array, right: Array) -> Array:
-            if not isinstance(M, Application):
-                return left * right * convert(M, wide)
-            M.apply(convert(right, A.dtype), solved := xp.empty(self._n, A.dtype))
-            return left * convert(solved, wide)
-
-        ahead, back = terms(u, v), terms(v, u)
+        xp, M = array_module(sizes), self.operands(A, (False, False)).applied
+        u, v = scattered(2 * self._n, xp).reshape(2, self._n) * xp.sqrt(sizes)
+        ahead, back = u * M(v), v * M(u)
         typical = math.sqrt(float((abs(ahead) ** 2).sum()))
         return bool(abs((ahead - back.conj()).sum()) <= _ASYMMETRY * typical)

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from .._data.formats import FLOAT64, component
-from .._krylov.loop import Loop
+from .._krylov.loop import Loop, Operands
 from .._krylov.methods import Form
 from .._krylov.operands import Given
 from .._krylov.search import End, first_form, longest_cycle, search
@@ -28,6 +28,7 @@ from .tolerance import Judged, Tolerance
 _GAIN, _CYCLE_GAIN = 0.5, 0.95  # The most of the residual that a loop may leave; and gmres's cycle.
 _USELESS = 1e8  # A first guess with a residual of so many times b is dropped.
 _NEARLY_ROUNDING = 100  # So many times what rounding may leave can still be its work.
+_SPILL = 10  # How many times more one norm must grow than another, to count as misleading.
 _MOST_ROUNDING = 0.25  # A is singular in double precision if that of x leaves more of b.
 _WIDEST_IN_SINGLE = 1e15  # The spread of the rows' sizes.
 _ROUGHLY, _MOST_ROUGH_LOOPS = 1e-3, 200  # The goal of each loop inside ``settle``, and how many.
@@ -50,7 +51,7 @@ class Pursuit:
         self.history, self.methods, self.reason = list[float](), list[str](), ""
         self.best = tolerance.zero
         self._loop: Loop | None = None
-        if x0 is not None and (at := tolerance.judged(x0)).norm < _USELESS:
+        if x0 is not None and (at := tolerance.judged(x0)).scaled < _USELESS:
             self.best = at
             self._shortfall(at)
 
@@ -80,22 +81,43 @@ class Pursuit:
         A, self._M, self._allowed = self._A, M, allowed
         dtype = self._tolerance.b.dtype if A.spread > _WIDEST_IN_SINGLE else self._tolerance.dtype
         self._dtype = M.vector_dtype(dtype)
-        method = self._wanted or ("cg" if self._suits_cg() else "gmres")
-        self._form, self._loop = self._form_of(method), None
-        self._level, self.reason, self._prefers_gmres = self._tolerance.rtol, "", False
-        # If the rows span more than M's format, it cannot see the small ones until the large ones
-        # are solved. gmres would get nowhere in a norm that the small ones dominate.
-        is_blind = A.spread > M.span and self._form.method == "gmres"
-        self._weights = None if is_blind else self._tolerance.weights
+        self.reason, self._prefers_gmres = "", False
+        self._turn_to(self._wanted or ("cg" if self._suits_cg() else "gmres"))
         while not self.reason:
             base = self.best
             end, at = self._run_loop(base)
             if not self.is_over:
                 self._review(base, end, at)
 
+    def _turn_to(self, method: str) -> None:
+        self._form = self._form_of(method)
+        self._weigh(
+            self._first_weights() if self._form.method == "gmres" else self._tolerance.weights
+        )
+
+    def _weigh(self, weights: Array | None) -> None:
+        self._weights, self._level, self._loop = weights, self._tolerance.rtol, None
+
+    def _first_weights(self) -> Array | None:
+        """gmres never lets its norm grow, so it stalls in one that hides its headway."""
+        tolerance, base = self._tolerance, self.best
+        # If the rows span more than M's format, it sees the small ones only after the large ones.
+        if tolerance.weights is None or self._A.spread > self._M.span:
+            return None
+        # A small row's correction may leave far more than itself in the large rows.
+        size = largest(base.residual) or 1.0
+        at = tolerance.judged(base.x + size * self._operands().applied(base.residual / size))
+        spills = at.norm * base.scaled > _SPILL * base.norm * max(at.scaled, base.scaled)
+        return tolerance.by_rows if spills else tolerance.weights
+
     def _norm(self, at: Judged) -> float:
         """The one that the loops work in."""
-        return at.plain if self._weights is None else at.norm
+        if self._weights is None:
+            return at.plain
+        return at.scaled if self._weights is self._tolerance.by_rows else at.norm
+
+    def _operands(self) -> Operands:
+        return self._M.operands(self._A.matrix(self._dtype), self._A.mode)
 
     def _form_of(self, method: str) -> Form:
         return first_form(method, self._M.is_noisy, len(self._A.sizes), self._dtype.itemsize)
@@ -108,8 +130,7 @@ class Pursuit:
     def _started(self, r: Array, size: float, weights: Array | None, anew: bool = False) -> Loop:
         if anew or not self._loop:
             self._loop = None  # Its vectors go first.
-            operands = self._M.operands(self._A.matrix(self._dtype), self._A.mode)
-            self._loop = Loop(operands, self._form, weights)
+            self._loop = Loop(self._operands(), self._form, weights)
         if self.methods[-1:] != [self._form.method]:
             self.methods.append(self._form.method)
         self._loop.start(r, size if size > 1e-100 * self._tolerance.peak else largest(r))
@@ -146,8 +167,7 @@ class Pursuit:
 
         cg minimises an energy, in which small rows count for little.
         """
-        operands = self._M.operands(self._A.matrix(self._dtype), self._A.mode)
-        loop = Loop(operands, self._form_of("gmres"), self._weights)
+        loop = Loop(self._operands(), self._form_of("gmres"), self._weights)
         loop.start(at.residual, largest(at.residual))
         search(loop, 0.0, loop.form.length, sizes := list[float](), 0, bool, None)
         return bool(sizes) and sizes[-1] < max(_GAIN * sizes[len(sizes) // 2], 1 / at.shortfall)
@@ -190,26 +210,22 @@ class Pursuit:
         """Keep the better x, and decide how to go on."""
         form, is_double = self._form, component(self._dtype) == FLOAT64
         has_gained = self._norm(at) < (_CYCLE_GAIN if end is End.FULL else _GAIN) * self._norm(base)
-        is_huge = is_double and at.roundings <= 1 and at.plain > max(base.plain, _MOST_ROUNDING)
+        is_huge = is_double and at.roundings <= 1 and at.scaled > max(base.scaled, _MOST_ROUNDING)
         if self._norm(at) < self._norm(base):
             self.best = at
         if len(self.history) >= self._allowed:
             self.reason = "maxiter"
         elif is_huge or (not (has_gained and end is End.FULL) and self._tolerance.is_unbalanced):
             self.reason = "singular"
-        elif at.roundings <= 1 < at.shortfall and at.norm < 1:
+        elif at.roundings <= 1 < at.shortfall and at.scaled < 1:
             self._settle(at)
         elif self._weights is not self._tolerance.weights and not (has_gained and end is End.FULL):
-            self._weights, self._level, self._loop = (
-                self._tolerance.weights,
-                self._tolerance.rtol,
-                None,
-            )
+            self._weigh(self._tolerance.weights)
         elif form.method == "cg" and (
             (end is End.BREAKDOWN and self._loop and self._loop.is_unsuited)
             or (end is End.STAGNATION and (self._prefers_gmres or not self._suits_cg()))
         ):
-            self._form, self._loop = self._form_of("gmres"), None
+            self._turn_to("gmres")
         elif has_gained and (is_double or end is not End.STAGNATION):
             pass
         elif not is_double:
@@ -217,7 +233,7 @@ class Pursuit:
         elif at.roundings <= _NEARLY_ROUNDING:
             self._settle(at)
         elif form.method != "gmres":
-            self._form, self._loop = self._form_of("gmres"), None
+            self._turn_to("gmres")
         elif not form.is_careful:
             self._form, self._loop = form._replace(is_careful=True), None
         else:

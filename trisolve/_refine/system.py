@@ -118,7 +118,7 @@ class System:
         """Apply M, to a vector whose largest entry is near 1: M may have little range."""
         peak = self._backend.peaks(residual, self._to_one)
         solved = M(self._converted(residual, shifts=self._up, peaks=peak))
-        return self._converted(as_result(self._backend, solved, self.dtype), peaks=peak, undo=True)
+        return self._converted(as_result(self._backend, solved, residual), peaks=peak, undo=True)
 
     def representable(self, b: Column, x: Array) -> Array:
         """x as the caller would get it, which may be subnormal or Inf there."""

@@ -44,6 +44,7 @@ class Equations:
         if survey.over_smallest_row * sys.float_info.min >= 1:  # An empty row has no scale.
             is_empty = self.sizes == sys.float_info.min
             self.sizes = array_module(self.sizes).where(is_empty, survey.largest_row, self.sizes)
+            backend.synchronize()  # Another stream may be the next to read them.
 
     def matrix(self, dtype: DType) -> WholeMatrix:
         if dtype not in self._matrices:
@@ -62,7 +63,8 @@ class Judged(NamedTuple):
     x: Array
     residual: Array
     plain: float  # The residual's 2-norm.
-    norm: float  # The same with the weights of the iteration.
+    scaled: float  # The same with each row over its size.
+    norm: float  # The same with weights that bound both.
     shortfall: float  # How many times too large the residual is, for the norms or in some row.
     roundings: float = math.inf  # The same over what rounding to double precision may leave.
     growth: float = 1.0  # The terms of A x.
@@ -76,27 +78,30 @@ def _length(vector: Array) -> float:
 class Tolerance:
     """That of one right-hand side, which is finite and in double precision. x has ``dtype``.
 
-    ``peak`` is b's largest size. ``weights`` make a norm that bounds both of the residual's.
+    ``peak`` is b's largest size. If the rows are uneven, ``by_rows`` are the weights of the scaled
+    norm, and ``weights`` those of one that bounds both.
     """
 
     def __init__(self, A: Equations, b: Array, peak: float, rtol: float, dtype: DType) -> None:
         self.A, self.b, self.peak, self.rtol, self.dtype = A, b, peak, rtol, dtype
-        self.weights, xp, scaled_peak = None, array_module(b), peak / A.largest_row
+        self.weights = self.by_rows = None
+        xp, scaled_peak = array_module(b), peak / A.largest_row
         if A.spread > _EVEN:
             scaled_peak = largest(scaled := b / A.sizes)
         self._units = 1 / max(peak, sys.float_info.min), 1 / max(scaled_peak, sys.float_info.min)
         if A.spread > _EVEN:
             ratio = _length(b * self._units[0]) / (_length(scaled * self._units[1]) or 1)
             sizes = A.sizes * self._units[0] / self._units[1]
-            self.weights = xp.hypot(1.0, xp.minimum(ratio / sizes, _HEAVIEST))
+            self.by_rows = xp.minimum(ratio / sizes, _HEAVIEST)
+            self.weights = xp.hypot(1.0, self.by_rows)
         norm = 1 if self.weights is None else math.sqrt(2)
-        self.zero = Judged(xp.zeros_like(b), b, 1.0, norm, math.inf)
+        self.zero = Judged(xp.zeros_like(b), b, 1.0, 1.0, norm, math.inf)
 
     def judged(self, x: Array) -> Judged:
         A, rtol = self.A, self.rtol
         residual, norms = A.matrix(self.dtype).measure(A.sizes, x, self.b, self._units)
         if not (sum(norms) < math.inf and norms.scaled_b):
-            return Judged(x, residual, math.inf, math.inf, math.inf)
+            return Judged(x, residual, math.inf, math.inf, math.inf, math.inf)
         plain, scaled = math.sqrt(norms.r / norms.b), math.sqrt(norms.scaled_r / norms.scaled_b)
         row = norms.largest_scaled_r / norms.largest_x if norms.largest_x else math.inf
         growths = math.sqrt(norms.terms / norms.b), math.sqrt(norms.scaled_terms / norms.scaled_b)
@@ -107,7 +112,7 @@ class Tolerance:
         is_clear = norms.largest_share <= SLACK * rtol and _EPS * max(growths) <= rtol / 4
         norm = plain if self.weights is None else math.hypot(plain, scaled)
         shortfall = excess(max(plain, scaled, row), rtol)
-        figures = plain, norm, shortfall, roundings, max(growths)
+        figures = plain, scaled, norm, shortfall, roundings, max(growths)
         return Judged(x, residual, *figures, is_clear and A.is_plain)
 
     def doubt(self, at: Judged) -> float:
@@ -142,7 +147,7 @@ class Tolerance:
         It is then out of range, or leaves much of b. Or it is little but a vector that A would take
         to zero if its entries were rounded otherwise; for a Hermitian A, x^H A x shows that.
         """
-        if not max(rounded.plain, rounded.norm / 2) < max(0.25, 2 * self.rtol):
+        if not rounded.scaled < max(0.25, 2 * self.rtol):
             return True
         if rounded.shortfall <= 1 or not self.A.is_hermitian:
             return False
