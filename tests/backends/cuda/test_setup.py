@@ -141,16 +141,22 @@ def test_applying_an_ordering_moves_only_that(emulated, build):
     assert moved < 4 * len(ORDER) + 0.06 * cases.csr_bytes(WHOLE)  # It leaves short runs.
 
 
+def moved_by_refine(emulated, copies, method):
+    """The bytes, and the result, for so many copies of one system."""
+    given = emulated.matrix(sp.block_diag([LOWER.T] * copies, "csc"))
+    M, found = trisolve.TriangularSolver(given, precision="float32"), []
+    rhs = emulated.array(np.tile(b, copies))
+    moved = moved_by(emulated, lambda: found.append(trisolve.refine(given, rhs, M, method=method)))
+    return moved, found[0]
+
+
 @pytest.mark.parametrize("method", ["ir", "fgmres"])
 def test_refine_keeps_a_cupy_matrix_on_the_gpu(emulated, method):
-    given, rhs, found = emulated.matrix(LOWER.T), emulated.array(b), []
-    M = trisolve.TriangularSolver(given, precision="float32")
-    assert (
-        moved_by(emulated, lambda: found.append(trisolve.refine(given, rhs, M, method=method)))
-        < 2000
-    )
-    assert found[0].converged
-    assert abs(LOWER.T @ found[0].x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
+    """A Krylov method's instructions and scalars travel too, but do not grow with the matrix."""
+    (moved, result), (for_two, _) = (moved_by_refine(emulated, k, method) for k in (1, 2))
+    assert for_two == moved < (2000 if method == "ir" else 2**16)
+    assert result.converged
+    assert abs(LOWER.T @ result.x.get() - b).max() < 1e-14 * 9 * abs(b).max()  # rtol |A| |x|
 
 
 # Launches, waits, allocations outside the pool, traffic and peak memory; the last two over A's.
