@@ -267,6 +267,7 @@ class _Flipped(Operator):
         super().__init__(base.dtype, base.shape)
         self._base, self._mode = base, mode
 
+    # It follows the solver's updates, so the value that SciPy's constructor sets is dropped.
     dtype = property(lambda self: self._base.dtype, lambda *_: None)
 
     def _of_base(self, trans: str) -> Mode:

@@ -66,8 +66,9 @@ class Solve:
                 self._residual, self._reason = math.nan, "not finite"
                 return not_finite(min(checks, key=checks.__getitem__))
             if x0 is not None and b.ndim > 1:  # Columns show their guess until their turn.
-                shown = copy_of(backend.convert(x0, self._dtype))
-                self.x = self.x if backend.has_nonfinite(shown) else shown
+                backend.convert(x0, self._dtype, out=self.x)
+                if backend.has_nonfinite(self.x):  # It has overflowed single precision.
+                    self.x = array_module(b).zeros(b.shape, self._dtype)
 
             def watch(column: Array) -> None:
                 backend.convert(column, self._dtype, out=self.x[place])

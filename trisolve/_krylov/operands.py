@@ -56,9 +56,8 @@ def as_result(backend: Backend, solved: Any, b: Array) -> Array:
         )
     if solved.dtype.kind == "c" != b.dtype.kind:
         raise TypeError("M returned complex numbers, and A and b are real; pass b + 0j")
-    return backend.to_device(solved if on_device(solved) else np.asarray(solved, b.dtype)).reshape(
-        -1
-    )
+    solved = solved if on_device(solved) else np.asarray(solved, b.dtype)
+    return backend.to_device(solved).reshape(-1)
 
 
 def _product(A: WholeMatrix, backend: Backend) -> Application:
@@ -103,13 +102,13 @@ class Given:
             diagonal = backend.fetched(as_array(matrix.data[0], "M"))
             self._diagonal = copy_of(backend.packed(diagonal, working_dtype(self.dtype)))
             return
-        source = read_matrix(matrix, backend).fetched_by(backend).copied()
+        source = read_matrix(matrix, backend).fetched_by(backend)
         places = array_module(source.data).arange(n + 1)
         has_one_a_row = len(source.indices) == n and (source.indptr == places).all()
         if has_one_a_row and (source.indices == places[:-1]).all():
-            self._diagonal = source.data
+            self._diagonal = copy_of(source.data)
         else:
-            self._matrix = source
+            self._matrix = source.copied()
 
     def vector_dtype(self, dtype: DType) -> DType:
         """That of a loop's vectors, for an x of this dtype: M may compute in a wider one."""

@@ -54,9 +54,10 @@ def in_loops(
             factor = math.ldexp(1, -math.frexp(size)[1]) if 1e-300 < size < math.inf else 1.0
         out[:] = factor * z
 
-    form = Form(method, length=min(restart, CYCLE), is_careful=True)
     if is_cg:
         form = first_form(method, True, len(at.x), at.x.itemsize)._replace(is_row_scaled=True)
+    else:
+        form = Form(method, length=min(restart, CYCLE), is_careful=True)
     loop = Loop(system.operands(Application(apply)), form, weights)
     residual = system.unsolved(b, at, *aim)
     while 0 < (length := system.length(weights * residual)) < math.inf:

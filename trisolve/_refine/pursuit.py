@@ -23,13 +23,12 @@ from .iterations import Aim
 from .judge import largest
 from .runs import ROUNDING, Settings
 from .system import Column, Iterate, System
-from .tolerance import Judged, Tolerance
+from .tolerance import MOST_ROUNDING, Judged, Tolerance
 
 _GAIN, _CYCLE_GAIN = 0.5, 0.95  # The most of the residual that a loop may leave; and gmres's cycle.
 _USELESS = 1e8  # A first guess with a residual of so many times b is dropped.
 _NEARLY_ROUNDING = 100  # So many times what rounding may leave can still be its work.
 _SPILL = 10  # How many times more one norm must grow than another, to count as misleading.
-_MOST_ROUNDING = 0.25  # A is singular in double precision if that of x leaves more of b.
 _WIDEST_IN_SINGLE = 1e15  # The spread of the rows' sizes.
 _ROUGHLY, _MOST_ROUGH_LOOPS = 1e-3, 200  # The goal of each loop inside ``settle``, and how many.
 
@@ -210,16 +209,17 @@ class Pursuit:
         """Keep the better x, and decide how to go on."""
         form, is_double = self._form, component(self._dtype) == FLOAT64
         has_gained = self._norm(at) < (_CYCLE_GAIN if end is End.FULL else _GAIN) * self._norm(base)
-        is_huge = is_double and at.roundings <= 1 and at.scaled > max(base.scaled, _MOST_ROUNDING)
+        is_under_way = has_gained and end is End.FULL
+        is_huge = is_double and at.roundings <= 1 and at.scaled > max(base.scaled, MOST_ROUNDING)
         if self._norm(at) < self._norm(base):
             self.best = at
         if len(self.history) >= self._allowed:
             self.reason = "maxiter"
-        elif is_huge or (not (has_gained and end is End.FULL) and self._tolerance.is_unbalanced):
+        elif is_huge or (not is_under_way and self._tolerance.is_unbalanced):
             self.reason = "singular"
         elif at.roundings <= 1 < at.shortfall and at.scaled < 1:
             self._settle(at)
-        elif self._weights is not self._tolerance.weights and not (has_gained and end is End.FULL):
+        elif self._weights is not self._tolerance.weights and not is_under_way:
             self._weigh(self._tolerance.weights)
         elif form.method == "cg" and (
             (end is End.BREAKDOWN and self._loop and self._loop.is_unsuited)

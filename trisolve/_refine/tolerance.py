@@ -23,6 +23,7 @@ from .judge import EXPLAINED, MODEST, SLACK, excess, largest
 from .system import System
 
 _EPS = sys.float_info.epsilon
+MOST_ROUNDING = 0.25  # The share of b that the rounding of x may leave, in the scaled norm.
 _EVEN = 100  # Rows whose sizes differ by less need no weights while they are iterated on.
 _HEAVIEST = 1e140  # Of those weights, so that their squares stay in range.
 
@@ -147,7 +148,7 @@ class Tolerance:
         It is then out of range, or leaves much of b. Or it is little but a vector that A would take
         to zero if its entries were rounded otherwise; for a Hermitian A, x^H A x shows that.
         """
-        if not rounded.scaled < max(0.25, 2 * self.rtol):
+        if not rounded.scaled < max(MOST_ROUNDING, 2 * self.rtol):
             return True
         if rounded.shortfall <= 1 or not self.A.is_hermitian:
             return False
