@@ -6,7 +6,7 @@ import cases
 import numpy as np
 import scipy.sparse as sp
 import skfem as fem
-from skfem.helpers import dot, grad
+from skfem.helpers import curl, dd, ddot, dot, grad
 from skfem.models.elasticity import lame_parameters, linear_elasticity
 from skfem.models.general import divergence
 from skfem.models.poisson import vector_laplace
@@ -59,6 +59,21 @@ def elasticity(cells):
     return _condensed(matrix, basis.get_dofs(lambda x: x[0] == 0))
 
 
+def curl_curl(cells):
+    """Eddy currents in a cube with conducting walls, by Nedelec's edge elements."""
+    mesh = fem.MeshTet.init_tensor(*[np.linspace(0, 1, cells + 1)] * 3)
+    basis = fem.Basis(mesh, fem.ElementTetN0())
+    form = fem.BilinearForm(lambda u, v, _: dot(curl(u), curl(v)) + dot(u, v))
+    return _condensed(form.assemble(basis), basis.get_dofs())
+
+
+def plate(refinements):
+    """A clamped square, by Morley's elements."""
+    basis = fem.Basis(fem.MeshTri().refined(refinements), fem.ElementTriMorley())
+    form = fem.BilinearForm(lambda u, v, _: ddot(dd(u), dd(v)))
+    return _condensed(form.assemble(basis), basis.get_dofs())
+
+
 def problems(toy=False):
     """Name -> builder."""
     return {
@@ -66,4 +81,6 @@ def problems(toy=False):
         "Stokes": partial(stokes, 2 if toy else 5),
         "contrast 1e6": partial(high_contrast, 3 if toy else 8),
         "P2 elasticity": partial(elasticity, 1 if toy else 10),
+        "curl-curl": partial(curl_curl, 3 if toy else 18),
+        "plate": partial(plate, 3 if toy else 7),
     }

@@ -1,4 +1,4 @@
-"""Matrices on grids for which factors with a level of fill fail or crawl."""
+"""Matrices for which factors with a level of fill fail, crawl or are not worth their set-up."""
 
 from functools import partial
 
@@ -49,6 +49,21 @@ def saddle_point(side, dimensions=3):
     )
 
 
+def scale_free(n, edges_a_vertex=4):
+    """A graph's Laplacian plus 0.001 I. The share of vertices of degree d falls as d^-3."""
+    ends = (n * np.random.default_rng(0).random((2, edges_a_vertex * n)) ** 2).astype(np.int32)
+    edges = sp.coo_array((np.ones(ends.shape[1]), ends), shape=(n, n))
+    edges = edges + edges.T
+    return cases.tidy(sp.diags_array(edges.sum(axis=1) + 1e-3) - edges)
+
+
+def queues(side):
+    """The generator of a Markov chain of two queues in tandem, without one state."""
+    up, same = sp.eye_array(side, k=1), sp.eye_array(side)
+    rates = sp.kron(up, same) + sp.kron(up.T, up) + 1.02 * sp.kron(same, up.T)
+    return cases.tidy(sp.csr_array(sp.diags_array(rates.sum(axis=1)) - rates).T[1:, 1:])
+
+
 def problems(toy=False):
     """Name -> builder."""
     return {
@@ -56,4 +71,6 @@ def problems(toy=False):
         "Helmholtz": partial(helmholtz, 8 if toy else 90),
         "optimal control": partial(optimal_control, 5 if toy else 110),
         "3-D saddle point": partial(saddle_point, 3 if toy else 24),
+        "scale-free graph": partial(scale_free, 200 if toy else 200_000),
+        "Markov chain": partial(queues, 8 if toy else 300),
     }

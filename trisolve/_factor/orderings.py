@@ -1,5 +1,7 @@
 """The orders in which a matrix can be factorised. This finds them on the host."""
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -31,7 +33,21 @@ def _reverse_cuthill_mckee(graph: sp.csr_array, budget: Budget) -> HostArray:
     return csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int32)
 
 
-def _minimum_degree(graph: sp.csr_array, budget: Budget) -> HostArray:
+class Elimination(NamedTuple):
+    """An order, and the size of the exact Cholesky factor that it gives. Hubs count as full."""
+
+    order: HostArray
+    entries: float
+    products: float
+
+    @classmethod
+    def of(cls, order: HostArray, counts: HostArray, below: HostArray) -> "Elimination":
+        """For groups of so many columns, each with so many entries below its own block."""
+        low, high = below.astype(float), (below + counts).astype(float)
+        return cls(order, ((high**2 - low**2 + counts) / 2).sum(), ((high**3 - low**3) / 6).sum())
+
+
+def by_minimum_degree(graph: sp.csr_array, budget: Budget) -> Elimination:
     """A hub would be in nearly every clique, so it is left out, and comes last.
 
     A graph with no small separators ends in a core that fills in whatever its order, and that would
@@ -57,10 +73,15 @@ def _minimum_degree(graph: sp.csr_array, budget: Budget) -> HostArray:
     order = np.empty(n, np.int32)
     count = minimum_degree.number(table, pivots + len(core), np.zeros(n + 1, np.int32), order)
     order[count:] = np.flatnonzero(is_hub)
-    return order
+    fields = minimum_degree.COUNT, minimum_degree.DEGREE
+    counts, below = (table[field, table[minimum_degree.PIVOTS, :pivots]] for field in fields)
+    return Elimination.of(order, np.r_[counts, n - counts.sum()], np.r_[below + n - count, 0])
 
 
-_FOR_LESS_FILL = {"rcm": _reverse_cuthill_mckee, "amd": _minimum_degree}
+_FOR_LESS_FILL = {
+    "rcm": _reverse_cuthill_mckee,
+    "amd": lambda graph, budget: by_minimum_degree(graph, budget).order,
+}
 ORDERINGS = *_FOR_LESS_FILL, *COLOURINGS
 
 

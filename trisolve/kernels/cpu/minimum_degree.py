@@ -250,6 +250,7 @@ def eliminate(
                 _link(table, vertex)
                 pool[at_(top)], top, least = vertex, top + 1, min(least, degree)
         places[at_(pivot)], table[MEMBERS, at_(pivot)] = first, top - first
+        table[DEGREE, at_(pivot)] = table[SIZE, at_(pivot)]  # It is exact, and stays.
         table[COUNT, at_(pivot)], table[PIVOTS, at_(pivots)], pivots = count, pivot, pivots + 1
     return (pivots, left, top, least), PAUSED if left else DONE, work
 
