@@ -30,7 +30,7 @@ def tidy(matrix):
 
 
 def with_stored_diagonal(matrix):
-    """PETSc refuses to factorise without one, and ilupp crashes."""
+    """PETSc refuses to factorise without one."""
     matrix, rows = matrix.tocoo(), np.arange(matrix.shape[0])
     positions = np.r_[matrix.row, rows], np.r_[matrix.col, rows]
     return tidy(sp.coo_array((np.r_[matrix.data, 0.0 * rows], positions), matrix.shape))

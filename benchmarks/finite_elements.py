@@ -6,7 +6,8 @@ import cases
 import numpy as np
 import scipy.sparse as sp
 import skfem as fem
-from skfem.helpers import curl, dd, ddot, dot, grad
+from scipy.sparse.linalg import spsolve
+from skfem.helpers import curl, dd, ddot, dot, grad, mul
 from skfem.models.elasticity import lame_parameters, linear_elasticity
 from skfem.models.general import divergence
 from skfem.models.poisson import vector_laplace
@@ -72,6 +73,30 @@ def plate(refinements):
     basis = fem.Basis(fem.MeshTri().refined(refinements), fem.ElementTriMorley())
     form = fem.BilinearForm(lambda u, v, _: ddot(dd(u), dd(v)))
     return _condensed(form.assemble(basis), basis.get_dofs())
+
+
+def cavity(cells, reynolds=200, steps=7):
+    """The (A, b) of Newton's steps for a lid-driven flow, by Taylor-Hood elements.
+
+    It starts at rest, so the first matrix is Stokes's, and lacks entries that the others have.
+    """
+    mesh = fem.MeshTri.init_tensor(*[np.linspace(0, 1, cells + 1)] * 2)
+    velocity = fem.Basis(mesh, fem.ElementVector(fem.ElementTriP2()), intorder=4)
+    B = divergence.assemble(velocity, velocity.with_element(fem.ElementTriP1()))
+    viscous = vector_laplace.assemble(velocity) / reynolds
+    form = fem.BilinearForm(lambda u, v, w: dot(mul(grad(u), w.old) + mul(grad(w.old), u), v))
+    fixed = np.r_[velocity.get_dofs().flatten(), velocity.N]
+    state, convection, found = np.zeros(velocity.N + B.shape[0]), 0 * viscous, []
+    state[velocity.get_dofs(lambda x: x[1] == 1).all("u^1")] = 1
+    for _ in range(steps):
+        jacobian, own = (
+            sp.block_array([[viscous + share * convection, -B.T], [-B, None]]) for share in (1, 0.5)
+        )
+        free = np.delete(np.arange(len(state)), fixed)
+        found.append((A := _condensed(jacobian, fixed, symmetric=False), b := -(own @ state)[free]))
+        state[free] += spsolve(A, b)
+        convection = form.assemble(velocity, old=velocity.interpolate(state[: velocity.N]))
+    return found
 
 
 def problems(toy=False):

@@ -1,177 +1,192 @@
-"""Time to a solution on the CPU: ``preconditioner(A)`` and the best settings, against peers."""
+"""Time to a solution on the CPU: ``linsolve`` with no options, against the best that peers do."""
 
 import os
 import warnings
 from contextlib import suppress
 from functools import partial
-from itertools import product
+from pathlib import Path
 
 import cases
 import numpy as np
 import report
-import settings
+import sequences
+import system_peers
 import systems
 from isolation import isolated
-from scipy.sparse.csgraph import structural_rank
 
 import trisolve
 
-TURNS, LONG_RUN = 3, 2  # One run will do for another library that takes more seconds than this.
-GRACE = 0.1  # A search waits for some times the best time so far, plus these seconds.
-CHOSEN, BEST, ONE, ILUPP = "preconditioner(A)", "best setting", "ilupp, one setting", "ilupp's best"
-# Each side's settings, and how many times the best time a search among them waits.
-SIDES = {
-    CHOSEN: (settings.chosen, 1),
-    BEST: (settings.own, 1.3),
-    ILUPP: (settings.of_ilupp, 3),
-    "spilu": (settings.of_spilu, 1),
-    "PyAMG": (settings.of_pyamg, 1.3),
-    "splu": (settings.of_splu, 1.3),
-    "none": (settings.of_none, 1),
-}
+OWN, LARGE = "linsolve", 20_000
+MOST_RUNS, ENOUGH = 15, 0.5  # A contestant runs again until it has taken so many seconds.
+PATIENCE, GRACE = 3, 0.1  # A peer gets so many times the best peer's seconds, and then these.
+SLOW, FAILS = "slower", "fails"
 
 
-def solve(emit, system, set_up, runs, seconds):
-    """Emit the seconds and steps of a few runs that reach the tolerance."""
-    spent = 0
-    for stream in 1, 2:  # Some peers print from C.
+def repeated(emit, call, is_right):
+    """Emit the seconds of each run that gives a right result. Some peers print from C."""
+    for stream in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    for _ in range(runs):
-        setting_up, arguments = report.timed(set_up)
-        solving, steps = report.timed(partial(system.steps, *arguments))
-        if steps is None:
+    spent = 0
+    for run in range(MOST_RUNS):
+        seconds, result = report.timed(call)
+        if not is_right(result):
             return
-        emit({"set-up": setting_up, "total": setting_up + solving, "steps": steps})
-        if (spent := spent + setting_up + solving) > seconds:
+        emit(seconds)
+        if (spent := spent + seconds) > ENOUGH * (1 if run else 4):
             return
 
 
-def runs_of(system, set_up, limit, runs, seconds=0.3):
-    """An error or a crash gives none."""
-    found = isolated("fork", limit, solve, system, set_up, runs, seconds)
-    return [run for run in found if "total" in run]
+def seconds_of(call, is_right, limit):
+    """The median; or SLOW past the limit; or FAILS. A process's first run is cold, so it goes."""
+    found = list(isolated("fork", limit, repeated, call, is_right))
+    runs = [each for each in found if isinstance(each, float)]
+    if runs:
+        return float(np.median(runs[1:] or runs))
+    return SLOW if found and "timed_out" in found[-1] else FAILS
 
 
-def search(system, choices, patience, waits):
-    """The least time of each setting that finishes in time. A later wait is for when none has."""
+def is_time(value):
+    return isinstance(value, float)
+
+
+def race(peers, is_right, limit, in_full=()):
+    """Peer -> its best variant's seconds and name. Only those ``in_full`` may fall far behind."""
     found = {}
-    for longest in waits:
-        for name, set_up in choices.items():
-            wait = min(longest, patience * min(found.values(), default=longest) + GRACE)
-            if runs := runs_of(system, set_up, wait, 5, seconds=0.1):
-                found[name] = min(run["total"] for run in runs)
-        if found:
-            break
+    for peer, variants in peers.items():
+        own = {}
+        for name, call in variants.items():
+            rivals = [*own.values(), *([] if peer in in_full else (t for t, _ in found.values()))]
+            best = min(filter(is_time, rivals), default=limit)
+            own[name] = seconds_of(call, is_right, min(limit, PATIENCE * best + GRACE))
+            if own[name] == SLOW and peer in in_full:
+                break
+        timed = [(seconds, name) for name, seconds in own.items() if is_time(seconds)]
+        found[peer] = min(timed, default=(SLOW if SLOW in own.values() else FAILS, ""))
     return found
 
 
-def one_setting(searches):
-    """The one that finishes the most cases, and then the fastest. It cannot know a shift."""
-    names = sorted({name for found in searches for name in found if "shifted" not in name})
-
-    def cost(name):
-        ratios = [found[name] / min(found.values()) for found in searches if name in found]
-        return -len(ratios), report.geometric_mean(ratios)
-
-    return min(names, key=cost, default=None)
+def cell(seconds, variant=""):
+    if not is_time(seconds):
+        return seconds
+    return ", ".join(filter(None, [report.cell(1e3 * seconds), variant]))
 
 
-def measured(system, entries, limit):
-    """Side -> its median run, or None.
-
-    The winners are measured afresh, so that none keeps the luck that it won by, and in turns.
-    """
-    runs = {side: [] for side in entries}
-    for turn, (side, set_up) in product(range(TURNS), entries.items()):
-        is_close = side in (CHOSEN, BEST, ONE, ILUPP)
-        if set_up and (
-            turn == 0 or (runs[side] and (is_close or runs[side][0]["total"] < LONG_RUN))
-        ):
-            runs[side] += runs_of(system, set_up, limit, 15)
-    ranked = {side: sorted(own, key=lambda run: run["total"]) for side, own in runs.items()}
-    return {side: own[len(own) // 2] if own else None for side, own in ranked.items()}
+def ratio(first, second):
+    return first / second if is_time(first) and is_time(second) else None
 
 
-def cell(run, setting):
-    if run is None:
-        return "fails"
-    text = f"{report.cell(1e3 * run['total'])} ({report.cell(1e3 * run['set-up'])})"
-    return ", ".join(filter(None, [text, f"{run['steps']} steps", setting]))
+def best_of(found):
+    return min(filter(is_time, (seconds for seconds, _ in found.values())), default=None)
 
 
-def ratios_of(runs):
-    pairs = {"time over the best setting's": (CHOSEN, BEST)}
-    pairs |= {f"speed over {peer}": (peer, CHOSEN) for peer in (ONE, *list(SIDES)[3:])}
-    pairs[f"the best setting's speed over {ILUPP}"] = ILUPP, BEST
-    return {
-        column: runs[a]["total"] / runs[b]["total"] if runs[a] and runs[b] else None
-        for column, (a, b) in pairs.items()
+def set_up_share(A, limit):
+    """The time of ``preconditioner(A)`` over that of its own recipe."""
+
+    def both(emit):
+        recipe = trisolve.preconditioner(A).info["recipe"]
+        calls = partial(trisolve.preconditioner, A), partial(eval, recipe, globals(), {"A": A})
+        rounds = [[report.timed(call)[0] for call in calls] for _ in range(3 if A.nnz < 4e6 else 1)]
+        emit(float(np.divide(*np.median(rounds, axis=0))))
+
+    def quietly(emit):
+        with suppress(np.linalg.LinAlgError):
+            both(emit)
+
+    return next(filter(is_time, isolated("fork", 3 * limit, quietly)), None)
+
+
+def one_system(system, package, limit):
+    """A row of times, and one of ratios."""
+    A, b, is_right = system.A, system.b, system.is_solved_by
+    own = seconds_of(partial(trisolve.linsolve, A, b), is_right, 4 * limit)
+    peers = race(system_peers.contestants(system, package), is_right, limit, in_full=["splu"])
+    cholmod = None
+    if system.cholesky:
+        cholmod = seconds_of(partial(system_peers.by_cholmod, system), is_right, limit)
+    times = {"rows": len(b), OWN: cell(own), **{peer: cell(*peers[peer]) for peer in peers}}
+    splu = limit if peers["splu"][0] == SLOW else peers["splu"][0]
+    ratios = {
+        "time over the best peer's": ratio(own, best_of(peers)),
+        f"speed over splu, from {LARGE:,} rows": ratio(splu, own) if len(b) >= LARGE else None,
+        "speed over CHOLMOD": ratio(cholmod, own),
+        "preconditioner(A) over its recipe": set_up_share(A, limit),
     }
+    return times | {"CHOLMOD": cell(cholmod)}, ratios
 
 
-def load_kernels():
+def one_sequence(listed, limit):
+    def is_right(xs):
+        found = (systems.residual(A, x, b) for (A, b), x in zip(listed, xs, strict=True))
+        return all(each <= systems.MOST_RESIDUAL for each in found)
+
+    def whole(way):
+        return lambda: list(way(listed))
+
+    rules = {r: {v: whole(way) for v, way in own.items()} for r, own in sequences.RULES.items()}
+    own, found = (
+        seconds_of(whole(sequences.by_ladder), is_right, limit),
+        race(rules, is_right, limit),
+    )
+    row = {"rows": len(listed[0][1]), "solves": len(listed), "LinearSolver": cell(own)}
+    row |= {rule: cell(*each) for rule, each in found.items()}
+    return row | {"time over the best rule's": ratio(own, best_of(found))}
+
+
+def load_kernels(package):
     """Children then find them loaded."""
-    for toy in systems.builders(None, toy=True).values():
-        system = systems.System(toy())
-        for set_up in (settings.own(system) | settings.chosen(system)).values():
+    matrices = [build() for build in systems.builders(None, toy=True).values()]
+    plane = cases.poisson(60, 2)
+    matrices += [plane, plane * (1 + 0j), plane * (1 + 1j), cases.convection(20)]
+    for A in [*matrices, cases.poisson(60, 3), cases.convection(50)]:
+        b = cases.right_hand_side(A)
+        for build in trisolve.preconditioner, package.preconditioner, package.ic0, package.ilu0:
             with suppress(np.linalg.LinAlgError):
-                (M,) = set_up()
-                M @ system.b
-    trisolve.ic0(cases.poisson(80, 3)) @ np.ones(80**3)  # Those of large plans.
+                (M := build(A)) @ b
+                if build is trisolve.preconditioner:
+                    trisolve.linsolve(A, b, M.with_values(A))
+        trisolve.linsolve(A, b)
 
 
 def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
-    parser.add_argument("--limit", type=float, default=30, help="seconds for each contestant")
-    args, found, singular = parser.parse_args(arguments), {}, []
+    parser.add_argument("--limit", type=float, default=8, help="seconds for each contestant")
+    parser.add_argument("--other", type=Path, help=f"a checkout in place of {system_peers.RELEASE}")
+    args, times, ratios, loops = parser.parse_args(arguments), [], [], []
     warnings.simplefilter("ignore")
-    load_kernels()
+    load_kernels(package := system_peers.released(args.other))
     for name, build in systems.builders(args.matrices, args.toy).items():
-        if args.only not in name or (A := build()) is None:
-            continue
-        if structural_rank(A != 0) < A.shape[0]:
-            singular.append(name)
-            continue
-        system, searches = systems.System(A), {}
-        usual = search(system, settings.chosen(system), 1, [args.limit]).get("", args.limit)
-        for side, (choices, patience) in SIDES.items():
-            own, soon = choices(system), min((2 if side == BEST else 8) * usual + GRACE, args.limit)
-            times = search(system, own, patience, [soon, args.limit]) if len(own) > 1 else {"": 0}
-            searches[side] = own, times
-        found[name] = system, searches
-        print("searched", name, flush=True)
-
-    ones = {
-        kind: one_setting(
-            [own[ILUPP][1] for system, own in found.values() if system.cholesky == kind]
+        if args.only in name:
+            rows = one_system(systems.System(build()), package, args.limit)
+            for table, row in zip((times, ratios), rows, strict=True):
+                table.append({"case": name, **row})
+                print(report.table(table[-1:]).splitlines()[-1], flush=True)
+    for name, build in sequences.builders(args.toy).items():
+        if args.only in name:
+            loops.append({"case": name, **one_sequence(build(), 2 * args.limit)})
+    text = f"`python benchmarks/preconditioners.py{report.option(args)}` on {report.machine()}.\n"
+    if times:
+        columns, sides = list(ratios[0])[1:], list(times[0])[2:]
+        worst = {c: max((row[c] or 0 for row in ratios), default=None) for c in columns[::3]}
+        failures = {side: sum(row[side] == FAILS for row in times) for side in sides}
+        text += (
+            "\nRatios of the times to a solution. CHOLMOD is not among the peers. A `splu` that is "
+            f"stopped counts as {args.limit:g} s, so the speed over it is a lower bound.\n\n"
+            f"{report.table([*report.with_means(ratios, columns), {'case': '**worst**', **worst}])}"
+            f"\nMilliseconds to a relative residual of {systems.RTOL:g}, set-up included, and the "
+            "peer's fastest variant. The first three peers are SciPy's solvers, with the "
+            f"`preconditioner(A)` and the `ic0` or `ilu0` of {system_peers.RELEASE}, and with the "
+            "diagonal. One that is *slower* was stopped at three times the best peer's time, or at "
+            f"{args.limit:g} s, as `splu` and CHOLMOD were. To fail is to raise or to miss ten "
+            f"times that residual.\n\n"
+            f"{report.table([*times, {'case': '**failures**', **failures}])}"
         )
-        for kind in (True, False)
-    }
-    times, ratios = [], []
-    for name, (system, searches) in found.items():
-        best = {side: min(own, key=own.get, default=None) for side, (_, own) in searches.items()}
-        entries = {side: searches[side][0].get(setting) for side, setting in best.items()}
-        best[ONE] = ones[system.cholesky]
-        entries[ONE] = searches[ILUPP][0].get(best[ONE])
-        runs = measured(system, entries, args.limit)
-        best[CHOSEN] = runs[CHOSEN] and trisolve.preconditioner(system.A).info["recipe"][9:]
-        times.append({"case": name, **{side: cell(runs[side], best[side]) for side in runs}})
-        ratios.append({"case": name, **ratios_of(runs)})
-        print(report.table(times[-1:]).splitlines()[-1], flush=True)
-    failures = {side: sum(row[side] == "fails" for row in times) for side in list(times[0])[1:]}
-    text = (
-        f"`python benchmarks/preconditioners.py{report.option(args)}` on {report.machine()}.\n\n"
-        "Ratios of the times to a solution, where both sides finish. All but the last are those of "
-        f"`preconditioner(A)`.\n\n{report.table(report.with_means(ratios, list(ratios[0])[1:]))}\n"
-        f"Milliseconds to a relative residual of {systems.RTOL:g}, with the set-up among them in "
-        "brackets; the steps; and the setting. To fail is to raise, to miss that residual or to "
-        f"take {args.limit:g} s or {systems.MOST_STEPS:,} steps. `mod` is `modified=0.99`, `match` "
-        'is `matching=True`, and `colour` is `ordering="multicolor"`. ilupp has one setting for '
-        "`cg` and one for `gmres`.\n\n"
-        f"{report.table([*times, {'case': '**failures**', **failures}])}"
-    )
-    text += f"\nLeft out as structurally singular: {', '.join(singular)}.\n" * bool(singular)
+    if loops:
+        text += (
+            "\nMilliseconds for a whole sequence. Beside `splu`, the rules give `linsolve` the "
+            "`preconditioner(A)` of each matrix, the first one's `with_values`, or the first one."
+            f"\n\n{report.table(loops)}"
+        )
     report.save(args.out, "preconditioners.md", text)
     print(f"\n{text}")
 

@@ -6,7 +6,7 @@ import cases
 import hard_problems
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import SuperLU, cg, gmres
+from scipy.sparse.linalg import cg, gmres
 
 import trisolve
 
@@ -17,11 +17,6 @@ MOST_RESIDUAL = 10 * RTOL  # The residual that cg updates drifts from the true o
 def residual(A, x, b):
     """The true one, relative to b."""
     return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
-
-
-def _real(path):
-    A = cases.read(path)
-    return None if A.dtype.kind == "c" else cases.tidy(A.astype(np.float64))
 
 
 def builders(folder, toy, hard=True):
@@ -36,7 +31,7 @@ def builders(folder, toy, hard=True):
     found["Poisson 100^3"] = partial(cases.poisson, 6 if toy else 100, 3)
     found |= hard_problems.problems(toy) if hard else {}
     for name, path in cases.matrix_files(folder).items():
-        found[name] = partial(_real if hard else cases.real_matrix, path)
+        found[name] = partial(cases.read if hard else cases.real_matrix, path)
     return found
 
 
@@ -45,8 +40,9 @@ class System:
 
     def __init__(self, A):
         self.A, self.b = A, cases.right_hand_side(A)
-        seems_definite = (A.diagonal() > 0).all() and A.sum() > -RTOL * A.trace()
-        self.cholesky = bool((A != A.T).nnz == 0 and seems_definite)
+        seems_definite = (A.diagonal().real > 0).all() and A.sum().real > -RTOL * A.trace().real
+        self.is_hermitian = (A != A.conj().T).nnz == 0
+        self.cholesky = bool(self.is_hermitian and seems_definite)
         self.builder = trisolve.ic if self.cholesky else trisolve.ilu
 
     def reordered(self, order):
@@ -58,17 +54,15 @@ class System:
     def shifted(self, shift):
         return cases.tidy(self.A + shift * sp.diags_array(self.A.diagonal())) if shift else self.A
 
-    def steps(self, M, permuted=None, symmetric=True, most=MOST_STEPS):
-        """Those that reach the tolerance, or None. ``permuted`` is an order and A in that order."""
-        if isinstance(M, SuperLU):
-            return 1 if residual(self.A, M.solve(self.b), self.b) <= MOST_RESIDUAL else None
-        order, A = permuted or (slice(None), self.A)
-        b, steps = self.b[order], []
-        solve = partial(cg, maxiter=most)
-        if not (self.cholesky and symmetric):
-            solve = partial(
-                gmres, restart=RESTART, maxiter=most // RESTART, callback_type="pr_norm"
-            )
+    def is_solved_by(self, x):
+        return residual(self.A, x, self.b) <= MOST_RESIDUAL
+
+    def steps(self, M):
+        """Those in which SciPy's solver reaches the tolerance, or None."""
+        solve, steps = partial(cg, maxiter=MOST_STEPS), []
+        if not self.cholesky:
+            cycles = MOST_STEPS // RESTART
+            solve = partial(gmres, restart=RESTART, maxiter=cycles, callback_type="pr_norm")
         with np.errstate(all="ignore"):
-            x, _ = solve(A, b, M=M, rtol=RTOL, callback=lambda _: steps.append(None))
-            return len(steps) if residual(A, x, b) <= MOST_RESIDUAL else None
+            x, _ = solve(self.A, self.b, M=M, rtol=RTOL, callback=lambda _: steps.append(None))
+            return len(steps) if self.is_solved_by(x) else None

@@ -209,11 +209,12 @@ def test_the_method_is_cg_only_if_both_a_and_m_are_hermitian(device):
         assert S.report.method == method
 
 
-def test_with_no_m_it_builds_that_of_preconditioner_once_and_with_the_options(device):
+def test_with_options_it_builds_an_m_that_has_them_once(device):
     S = solver(device, GENERAL, storage="float16")
     solved(device, S, b)
-    expected = device.build(trisolve.preconditioner, GENERAL, storage="float16")
-    assert S.report.recipes == [S.M.info["recipe"]]
+    assert S.report.recipes[-1] == S.M.info["recipe"]
+    expected = eval(S.M.info["recipe"], {"trisolve": trisolve, "A": GENERAL})
+    assert expected.info["L"]["storage"] == "float16"
     assert_array_equal(device.apply(S.M, b), device.apply(expected, b))
     solved(device, S, b, "T")
     assert S.report.recipes == []

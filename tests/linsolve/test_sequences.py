@@ -4,16 +4,17 @@ import copy
 import pickle
 from pathlib import Path
 
+import hard_problems as hard
 import numpy as np
 import patterns
 import pytest
 import scipy.sparse as sp
 from general import assert_solves, convection, diagonal, floating, laplacian, solved, solver
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import trisolve
 
-STORED = Path(__file__).parents[1] / "pickles" / "version_8_linear_solver.pickle"
+STORED = Path(__file__).parents[1] / "pickles"
 SIDES = pytest.mark.parametrize("side", [5, pytest.param(30, marks=pytest.mark.large)])
 
 
@@ -36,6 +37,62 @@ def test_a_pattern_may_grow(device, side, M):
     assert_solves(A, solved(device, S, b), b)
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_coupling_that_starts_at_zero_may_grow(is_stored):
+    G, eye, b = laplacian(60), sp.eye_array(3600), patterns.numbers(7200)
+    pattern, S = sp.block_array([[G, eye], [eye, G]], format="csr"), None
+    coupling = sp.block_array([[None, eye], [-eye, None]], format="csr")
+    for strength in 0, 1e-4, 1e-2, 1, 100:
+        A = sp.csr_array(sp.block_diag([G, G]) + strength * coupling)
+        if is_stored:
+            A = sp.csr_array((A[pattern.nonzero()], pattern.indices, pattern.indptr))
+        S = S or trisolve.LinearSolver(A)
+        S.update(A)
+        assert_solves(A, S.solve(b), b)
+        assert S.report.steps < 300
+
+
+def life(matrices, side):
+    """The steps and the recipes of each solve."""
+    S, rng, found = trisolve.LinearSolver(matrices[0]), np.random.default_rng(0), []
+    for before, A in zip([matrices[0], *matrices], matrices, strict=False):
+        if A is not before:
+            S.update(A)
+        assert_solves(A, S.solve(b := rng.standard_normal(side**2)), b)
+        found.append((S.report.steps, S.report.recipes))
+    return found
+
+
+def test_a_solver_that_is_used_often_gets_a_better_m():
+    steps, recipes = zip(*life([laplacian(70)] * 120, 70), strict=True)
+    assert steps[0] > 40
+    assert steps[-1] == 1
+    assert 3 <= sum(map(len, recipes)) <= 6
+    assert "from_superlu" in [own for own in recipes if own][-1][-1]
+
+
+def test_the_columns_of_a_block_count_from_the_start():
+    S, B = trisolve.LinearSolver(A := laplacian(70)), patterns.numbers((4900, 100))
+    assert_solves(A, S.solve(B), B)
+    assert S.report.steps < 130
+
+
+def test_where_neither_keeping_nor_refactorising_pays_they_are_seldom_tried():
+    gradient, rng = sp.vstack(hard.differences(150, 2)), np.random.default_rng(0)
+    coefficients = 10 ** rng.uniform(0, 2, (12, gradient.shape[0]))
+    later = life([gradient.T @ sp.diags_array(own) @ gradient for own in coefficients], 150)[4:]
+    fresh = min(steps for steps, _ in later)
+    assert all(len(recipes) == 1 for _, recipes in later)
+    assert sum(steps for steps, _ in later) < 1.3 * fresh * len(later)
+
+
+def test_it_comes_down_again_when_the_matrices_become_easy():
+    waves = hard.helmholtz(80)
+    found = life([waves + shift * sp.eye_array(6400) for shift in (0, 0.01, 50, 500)], 80)
+    assert "splu" in found[0][1][-1]
+    assert not any("splu" in recipe for _, recipes in found[2:] for recipe in recipes)
+
+
 def test_m_is_kept_for_a_small_change_and_refactorised_for_a_large_one(device):
     A, b = laplacian(6), patterns.numbers(36)
     M = device.build(trisolve.ic0, A)
@@ -52,7 +109,7 @@ def test_m_is_kept_for_a_small_change_and_refactorised_for_a_large_one(device):
 
 
 def test_a_slow_drift_costs_little_more_than_the_better_fixed_rule():
-    """A refactorisation counts as eight steps."""
+    """A refactorisation of so small a matrix takes as long as 40 steps."""
     G, b = laplacian(30), patterns.numbers(900)
     drift = sp.diags_array(np.random.default_rng(0).random(900) ** 8)
     S, costs = trisolve.LinearSolver(G, first := trisolve.ic0(G)), np.zeros(3)
@@ -60,7 +117,7 @@ def test_a_slow_drift_costs_little_more_than_the_better_fixed_rule():
         S.update(A)
         kept, fresh = (trisolve.LinearSolver(A, M) for M in (first, trisolve.ic0(A)))
         steps = [(own.solve(b), own.report.steps)[1] for own in (S, kept, fresh)]
-        costs += np.add(steps, [8 * len(S.report.recipes), 0, 8])
+        costs += np.add(steps, [40 * len(S.report.recipes), 0, 40])
     assert costs[0] <= 1.1 * min(costs[1:])
 
 
@@ -110,7 +167,7 @@ def test_a_matrix_that_is_refused_leaves_the_solver_as_it_was(device):
 
 
 def in_use(name="cpu"):
-    """The fixture is this dictionary, as format 8 wrote it. Never rewrite it."""
+    """The fixtures are this dictionary, as formats 8 and 9 wrote it. Never rewrite one."""
     G, b, found = laplacian(3), np.arange(9.0), {}
     found["new"] = trisolve.LinearSolver(G.astype(np.int8), storage="float16", device=name)
     found["own"] = trisolve.LinearSolver(G, rtol=1e-3, method="bicgstab", device=name)
@@ -122,9 +179,31 @@ def in_use(name="cpu"):
     return found | {"adjoint": found["diagonal"].H}
 
 
+def on_each_rung(name="cpu"):
+    """Format 9's fixture has these too. Each is named for the last M that it has built."""
+    G, waves = laplacian(12), hard.helmholtz(12, 5)
+    lives = {
+        "diags_array": [G + 9 * sp.eye_array(144)],
+        "-trisolve.ic(-A": [-laplacian(4)],
+        "splu(A)": [waves],
+        "from_superlu": [waves] * 60,
+    }
+    found = {}
+    for key, matrices in lives.items():
+        storage = "float32" if "ic" in key else None  # It rules out the diagonal.
+        found[key] = S = trisolve.LinearSolver(A := matrices[0], device=name, storage=storage)
+        recipes = []
+        for _ in matrices:
+            S.solve(patterns.numbers(A.shape[0]))
+            recipes += S.report.recipes
+        assert name != "cpu" or key in recipes[-1]
+        S.update(A + 1e-3 * sp.eye_array(A.shape[0]))
+    return found
+
+
 def behaviour(S):
-    before = getattr(S, "report", None)
-    return S.dtype, before, (S @ np.arange(9.0)).tolist(), getattr(S, "report", None)
+    before, b = getattr(S, "report", None), np.arange(float(S.shape[0]))
+    return S.dtype, before, (S @ b).tolist(), getattr(S, "report", None)
 
 
 @pytest.mark.parametrize("clone", [lambda S: pickle.loads(pickle.dumps(S)), copy.deepcopy])
@@ -133,14 +212,30 @@ def test_a_copy_goes_on_as_the_original_does(device, clone):
         assert behaviour(clone(S)) == behaviour(S)
 
 
-def test_stored_solvers_and_errors_open_whole():
-    stored, error = pickle.loads(STORED.read_bytes())
+@pytest.mark.large
+def test_it_does_so_on_each_rung_and_to_look_at_m_changes_nothing(device):
+    for S in on_each_rung(device.name).values():
+        twin, b = pickle.loads(pickle.dumps(S)), patterns.numbers(S.shape[0])
+        assert 0.01 < abs(b @ (S.M @ b)) / abs(b @ (copy.deepcopy(S) @ b)) < 100
+        for _ in range(3):
+            assert behaviour(twin) == behaviour(S)
+
+
+@pytest.mark.parametrize("version", [8, 9])
+def test_stored_solvers_and_errors_open_whole(version):
+    stored, error = pickle.loads((STORED / f"version_{version}_linear_solver.pickle").read_bytes())
     assert (stored["own"].report.method, stored["new"].report) == ("bicgstab", None)
-    for name, S in in_use().items():
+    assert stored["own"].M.info["method"] == {8: "ic", 9: "ilu0"}[version]
+    for name, S in (in_use() | (on_each_rung() if version > 8 else {})).items():
         found, expected = behaviour(stored[name]), behaviour(S)
-        assert (found[0], found[2:]) == (expected[0], expected[2:])
+        assert found[0] == expected[0]
+        if name == "own" and version == 8:  # It goes on with the M that was chosen then.
+            assert_solves(convection(3, 0.25), np.array(found[2]), np.arange(9.0), rtol=1e-3)
+        else:
+            assert found[3] is expected[3] is None or found[3].steps == expected[3].steps
+            assert_allclose(found[2], expected[2], rtol=1e-8)  # SuperLU's bits vary with its BLAS.
     assert isinstance(error, np.linalg.LinAlgError)
-    assert (error.x.tolist(), error.report.reason) == ([0, 0], "not finite")
+    assert (error.x.tolist(), error.report.reason, error.report.notes) == ([0, 0], "not finite", ())
     assert str(pickle.loads(pickle.dumps(error))).startswith("b has a NaN")
 
 

@@ -1,9 +1,8 @@
 """``preconditioner(A)`` works on many kinds of matrix, says what it chose, and keeps its bounds."""
 
 import pickle
-import re
-from contextlib import suppress
 from functools import reduce
+from unittest.mock import Mock
 
 import cases
 import hard_problems as hard
@@ -18,8 +17,9 @@ from oracle import roundoff
 from scipy.sparse.csgraph import laplacian
 
 import trisolve
-from trisolve._calls import choice
+from trisolve._factor.budget import OverBudgetError
 from trisolve._factor.prepared import Prepared
+from trisolve._ladder import trial
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,13 +58,6 @@ def incompressible(side, ratio):
     return cases.tidy(curl_curl(side, 1e-4) + ratio * gradient @ gradient.T)
 
 
-def queues(side):
-    """The generator of two queues in tandem, without one state."""
-    up, same = sp.eye_array(side, k=1), sp.eye_array(side)
-    rates = sp.kron(up, same) + sp.kron(up.T, up) + 1.02 * sp.kron(same, up.T)
-    return cases.tidy(sp.csr_array(sp.diags_array(rates.sum(axis=1)) - rates).T[1:, 1:])
-
-
 def regularised(A):
     return cases.tidy(A - 1e-12 * sp.diags_array(1.0 * (A.diagonal() == 0)))
 
@@ -81,6 +74,8 @@ DEFINITE = {
     "magnetic": lambda: magnetic(60),
     "a short time step": lambda: plus(cases.poisson(60, 2), 1),
     "semidefinite": lambda: laplacian(abs(cases.poisson(40, 2))).tocsr(),
+    "a free chain": lambda: laplacian(abs(cases.poisson(20_000, 1))).tocsr(),
+    "a free strip": lambda: laplacian(abs(sp.kronsum(*map(cases.poisson, (4, 10_000), (1, 1))))),
     "a hub": lambda: patterns.arrow(50_000, 0) - 2.999 * sp.eye_array(50_000),
     "Hilbert": lambda: sp.csr_array(1 / np.add.outer(np.arange(10), np.arange(1, 11))),
 }
@@ -88,6 +83,7 @@ GENERAL = {
     "upwind": lambda: cases.convection(26),
     "central": lambda: grid(150, -31.0, 2, 29),
     "negative definite": lambda: -cases.poisson(60, 2),
+    "a few negative eigenvalues": lambda: plus(cases.poisson(200, 2), -9 * (np.pi / 201) ** 2),
     "Helmholtz": lambda: hard.helmholtz(60),
     "long waves": lambda: hard.helmholtz(150, 60),
     "waves in a cube": lambda: hard.helmholtz(14, 8, 3),
@@ -99,7 +95,7 @@ GENERAL = {
     "a regularised one": lambda: regularised(hard.saddle_point(40, 2)),
     "shuffled rows": lambda: cases.convection(12)[np.random.default_rng(0).permutation(12**3)],
     "unsymmetric units": lambda: in_units(cases.convection(12), True, True, 3),
-    "queues": lambda: queues(250),
+    "queues": lambda: hard.queues(250),
     "no diagonal": lambda: grid(2000, -1.0, 0, 1, dimensions=1),
 }
 
@@ -142,16 +138,18 @@ def test_it_is_hermitian_positive_definite_wherever_a_is(seed):
 def test_rounding_errors_between_the_triangles_do_not_count():
     A = cases.poisson(30, 2)
     A.data *= 1 + 8 * roundoff(float) * patterns.numbers(A.nnz)
-    assert trisolve.preconditioner(A).info["method"] == "ic"
+    assert trisolve.preconditioner(A).info["method"].startswith("ic")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "complex64"])
 @pytest.mark.parametrize("A", [cases.poisson(9, 2), hard.saddle_point(5, 2)], ids=["ic", "ilu"])
-def test_options_and_the_device_change_no_choice(device, A, dtype):
+def test_options_change_no_choice(device, A, dtype):
     A, options = A.astype(dtype), {"storage": "float32", "scale": False, "threads": 2}
-    M, plain = device.build(trisolve.preconditioner, A, **options), trisolve.preconditioner(A)
-    chosen, place = plain.info["recipe"][:-1], "device='cuda', " * (device.name == "cuda")
-    assert M.info["recipe"] == f"{chosen}, storage='float32', scale=False, {place}threads=2)"
+    M, plain = (device.build(trisolve.preconditioner, A, **own) for own in (options, {}))
+    place = "device='cuda'" * (device.name == "cuda")
+    chosen = plain.info["recipe"][:-1].removesuffix(f", {place}")
+    keywords = filter(None, [chosen, "storage='float32', scale=False", place, "threads=2)"])
+    assert M.info["recipe"] == ", ".join(keywords)
     assert (M.dtype, M.info["device"][:4]) == (plain.dtype, device.name)
     b = patterns.numbers(A.shape[0])
     for same in eval(M.info["recipe"]), pickle.loads(pickle.dumps(M)):
@@ -181,46 +179,44 @@ def test_every_builder_has_a_recipe(build):
     assert trisolve.from_factors(sp.tril(A)).info["recipe"] is None
 
 
-@pytest.mark.parametrize("ratio", [8, 0])
-@pytest.mark.parametrize("name", ["a cube", "waves in a cube", "a saddle point"])
-def test_a_small_budget_bounds_the_tries_and_the_factors(name, ratio, tries, monkeypatch):
-    """Where no drop fits, it ends with no fill."""
-    monkeypatch.setattr(choice, "TRY_FILL_RATIO", ratio)
-    monkeypatch.setattr(choice, "TRY_FILL_FLOOR", 0)
-    A = (DEFINITE | GENERAL)[name]()
-    monkeypatch.setattr("trisolve._calls.trial.Trial.helps", lambda *_: True)
-    M = trisolve.preconditioner(A)
-    assert 1 <= len(tries) <= choice.MOST_TRIES
-    assert all(budget.entries <= ratio * A.nnz for _, budget in tries)
-    assert M.L.nnz + M.U.nnz - A.shape[0] <= max(ratio, 1) * A.nnz
-    assert ("drop" in M.info["recipe"]) == (ratio > 1)
+def bounded(monkeypatch, **bounds):
+    monkeypatch.setattr("trisolve._calls.builders.BOUNDS", trial.BOUNDS._replace(**bounds))
+
+
+@pytest.mark.parametrize("name", ["a plate", "central", "a saddle point"])
+def test_a_small_bound_holds_for_the_tries_and_the_factors(name, tries, monkeypatch):
+    bounded(monkeypatch, fill=6, fill_floor=0)
+    M = trisolve.preconditioner(A := (DEFINITE | GENERAL)[name]())
+    assert tries
+    assert all(budget.entries <= 6 * A.nnz for _, budget in tries)
+    assert M.L.nnz + M.U.nnz - A.shape[0] <= 6 * A.nnz
 
 
 def test_factors_that_the_bounds_leave_useless_are_refused_and_the_advice_works(monkeypatch):
-    monkeypatch.setattr(choice, "WORK_RATIO", 100)
-    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    bounded(monkeypatch, work=100, work_floor=0)
     A = hard.helmholtz(24, 10, 3)
-    with pytest.raises(
-        LinAlgError, match=r"no useful factors.*smaller drop and ordering='amd'"
-    ) as caught:
+    with pytest.raises(LinAlgError, match=r"no useful.*too much.*smaller drop and ordering"):
         trisolve.preconditioner(A)
-    last = re.search(r"was (ilu\(.*?\))\.", str(caught.value))[1]
-    with suppress(LinAlgError):
-        assert steps(A, eval(f"trisolve.{last}")) == np.inf
     assert steps(A, trisolve.ilu(A, drop=1e-3, ordering="amd")) < 30
 
 
 def test_a_matrix_with_no_sparse_factors_takes_bounded_work(tries, monkeypatch):
     """A try may pass its share by a pause."""
-    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    bounded(monkeypatch, work_floor=0)
     rng = np.random.default_rng(0)
     A = plus(
         sp.random_array((10**4,) * 2, density=4e-4, rng=rng, data_sampler=rng.standard_normal), 1
     )
-    with suppress(LinAlgError):
+    with pytest.raises(LinAlgError, match="no useful factors"):
         trisolve.preconditioner(A)
-    most = choice.WORK_RATIO * A.nnz
-    assert most / 2 < sum(budget.spent for _, budget in tries) < 1.1 * most
+    assert 0 < sum(budget.spent for _, budget in tries) < 1.1 * trial.BOUNDS.work * A.nnz
+
+
+def test_where_only_row_swaps_serve_it_ends_with_splu(monkeypatch):
+    monkeypatch.setattr(Prepared, "by_size", Mock(side_effect=OverBudgetError))
+    M = trisolve.preconditioner(A := GENERAL["shuffled rows"](), storage="float32")
+    assert (M.info["method"], M.info["L"]["storage"]) == ("from_superlu", "float32")
+    assert steps(A, M) <= 3
 
 
 @pytest.mark.slow

@@ -24,7 +24,8 @@ HEIGHTS = {
     "_preconditioner": 5,
     "_krylov": 6,
     "_refine": 7,
-    "_calls": 8,
+    "_ladder": 8,
+    "_calls": 9,
 }
 
 

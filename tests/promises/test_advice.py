@@ -41,6 +41,7 @@ from trisolve import TriangularSolver as Solver
 from trisolve import spsolve_triangular as solve
 from trisolve._backends.cuda import runtime
 from trisolve._factor.faults import Cause
+from trisolve._ladder.subject import Bounds, Subject
 
 L, F, b = np.array([[2.0, 0], [1, 4]]), np.array([[2.0, 1], [1, 4]]), np.array([2.0, 5])
 STRICT, SWAP = np.array([[0.0, 0], [1.5, 0]]), np.array([[0.0, 2], [5, 0]])
@@ -134,7 +135,10 @@ def with_two_rows_at_most(call):
 
 
 def without_room(call):
-    with patch.multiple("trisolve._calls.choice", TRY_FILL_RATIO=1, TRY_FILL_FLOOR=0):
+    with (
+        patch("trisolve._calls.builders.BOUNDS", Bounds(1, 0, 1, 0)),
+        patch.object(Subject, "is_small", False),
+    ):
         return call()
 
 

@@ -55,10 +55,12 @@ def find_strides(
     sparsity: Sparsity, measure: Callable[[Sparsity, HostArray], HostArray] = distances_of
 ) -> list[int]:
     """Up to two distances from the diagonal that separate the directions of a grid."""
-    if not sparsity.nnz:
-        return []
-    distances = np.sort(measure(sparsity, sample_of(sparsity.nnz)))
-    distances = distances[distances > 0]
+    return strides_in(measure(sparsity, sample_of(sparsity.nnz))) if sparsity.nnz else []
+
+
+def strides_in(distances: HostArray) -> list[int]:
+    """The same, from a sample of the entries' distances."""
+    distances = np.sort(distances[distances > 0])
     # A gap may hold a few outliers, such as the entries of a periodic or ragged boundary.
     outliers = len(distances) // 50 + 1
     gaps: list[int] = []

@@ -1,22 +1,24 @@
 """The preconditioners that are built from a matrix."""
 
+from dataclasses import replace
 from functools import partial
 
 from numpy.typing import DTypeLike
 
-from .._backends.choose import backend_at, backend_for, set_up
+from .._backends.choose import backend_for, set_up
 from .._data.options import Options
 from .._data.validation import as_matrix
-from .._factor.faults import Cause, FactorError
+from .._factor.faults import FactorError
 from .._factor.orderings import as_ordering
 from .._factor.recipe import Recipe
 from .._factor.validation import source_of
-from .._preconditioner.advice import explained
-from .._preconditioner.build import from_matrix, from_structure
+from .._ladder.subject import Subject
+from .._ladder.trial import BOUNDS, Trial
+from .._preconditioner.advice import explained, refuse_plain_faults
+from .._preconditioner.build import from_matrix
 from .._preconditioner.operator import Preconditioner
+from .._refine.tolerance import Equations
 from .._types import ArrayLike
-from .choice import Chooser
-from .trial import Trial
 
 
 def _built(
@@ -74,14 +76,17 @@ def preconditioner(
     trisolve.ilu(A, drop=0.003, matching=True, ordering='rcm')
     """
     options, A = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
-    backend, source = backend_for(options, A), source_of(A, Recipe("ilu"), backend_at(None))
+    backend, plain = backend_for(options, A), replace(options, precision=None, storage=None)
+    options.storage_for(A.dtype)  # It refuses a format at once.
+    if not A.shape[0]:
+        return _built(A, Recipe("ic", "auto"), None, options)
     try:
-        outcome, is_in_doubt = Chooser(source).choose()
-        if is_in_doubt and not Trial(source, outcome).helps():
-            fault = "no useful factors of A were found within the bounds on fill and work; the last"
-            raise FactorError(f"{fault} try was {outcome[0].recipe.call()}", Cause.NO_CHOICE)
-        build = partial(from_structure, *outcome, source, options, given=A)
-        return set_up(backend, build, Preconditioner)
+        with backend.active():
+            equations = Equations(backend, source_of(A, Recipe("ilu"), backend).fetched_by(backend))
+            if not equations.is_finite or equations.is_empty is not None:
+                refuse_plain_faults(A, Recipe("ilu"))
+            subject = Subject(equations, plain, BOUNDS, is_private=False)
+            return Trial(subject).choose(options)
     except FactorError as error:
         raise explained(error, A, None, options) from None
 

@@ -6,26 +6,26 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from numpy.typing import DTypeLike
 
 from .._backends.choose import backend_for
-from .._data.arrays import like, to_host
-from .._data.formats import FLOAT32, as_dtype, promote
+from .._data.arrays import like
+from .._data.formats import FLOAT32, promote
 from .._data.options import Options, as_count, as_tolerance, check_callback, chosen
 from .._data.validation import as_matrix
 from .._data.vectors import as_columns, as_mode, as_out
 from .._krylov.methods import METHODS
+from .._krylov.operands import Given
+from .._ladder.upkeep import Upkeep
 from .._refine.backward_error import check_same_shape
 from .._refine.tolerance import Equations
 from .._solve import pickling
 from .._solve.algebra import Operator
 from .._solve.operator import Inverse, copy_into, public_name, scipy_fields
-from .._solve.reading import read_matrix
+from .._solve.reading import Source, read_matrix
 from .._types import Array, ArrayLike, DType, Matrix, Mode, Out
 from .report import ConvergenceError, Report
 from .solving import Callback, Settings, Solve
-from .upkeep import Account, Upkeep
 
 _AS_IS = False, False
 
@@ -102,8 +102,8 @@ class LinearSolver(Operator):
         self._options, self._turn = options, (os.getpid(), threading.RLock())
         self.report: Report | None = None
         with self._backend.active():
-            keywords = vars(options) | {"device": self._backend.name}
-            self._upkeep = Upkeep(M, matrix.shape, self._backend, keywords)
+            given = None if M is None else Given(M, matrix.shape, self._backend)
+            self._upkeep = Upkeep(given, replace(options, device=self._backend.name))
             self._take(matrix)
 
     def _in_turn(self) -> Any:
@@ -115,9 +115,11 @@ class LinearSolver(Operator):
     def _take(self, matrix: Matrix) -> None:
         backend = self._backend
         source = read_matrix(matrix, backend).fetched_by(backend)
-        source = source.copied() if self._copies else source
+        self._take_source(source.copied() if self._copies else source)
+
+    def _take_source(self, source: Source) -> None:
         # Now, since a GPU's wait for this also puts the copies before any other stream's work.
-        equations = {_AS_IS: Equations(backend, source)} if self._n else {}
+        equations = {_AS_IS: Equations(self._backend, source)} if self._n else {}
         self._source, self._equations = source, equations
         self.__dict__.update(scipy_fields(promote(source.dtype, FLOAT32), self._n))
 
@@ -141,12 +143,16 @@ class LinearSolver(Operator):
         with self._in_turn(), self._backend.active():
             old = self._source
             self._take(matrix)
-            self._upkeep.note_change(old, self._source)
+            if self._n:
+                self._upkeep.note_change(old, self._equations[_AS_IS])
 
     @property
     def M(self) -> Any:
         with self._in_turn(), self._backend.active():
-            return self._upkeep.current(self._source, []).M
+            given = self._upkeep.given
+            if given or not self._n:
+                return given and given.M
+            return self._upkeep.operator(self._equations[_AS_IS])
 
     def solve(
         self,
@@ -196,7 +202,7 @@ class LinearSolver(Operator):
                 self.report = Report("none", 0, 0.0, [], [], "converged")
                 return like(b, np.empty(b.shape, dtype)) if out is None else out
             A = self._equations_for(mode)
-            solve = Solve(A, self._source, self._upkeep, self._settings, dtype)
+            solve = Solve(A, self._equations[_AS_IS], self._upkeep, self._settings, dtype)
             message, self.report = solve.run(b, x0, callback), solve.report
             if message:
                 raise ConvergenceError(message, like(b, solve.x), self.report)
@@ -232,13 +238,10 @@ class LinearSolver(Operator):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._in_turn(), self._backend.active():
-            upkeep, (data, indices, indptr, dtype, *_) = self._upkeep, self._source.moved(to_host)
-            return {
+            return self._upkeep.dump() | {
                 "version": pickling.VERSION,
-                "A": {"data": data, "indices": indices, "indptr": indptr, "dtype": dtype.name},
-                "M": upkeep.given and upkeep.given.M,
-                "is_own": upkeep.is_own,
-                "account": upkeep.account._asdict(),
+                "A": pickling.dump_matrix(self._source),
+                "is_own": self._upkeep.is_own,
                 "settings": self._settings._asdict(),
                 "options": pickling.plain_options(self._options),
                 "report": self.report and asdict(self.report),
@@ -246,17 +249,14 @@ class LinearSolver(Operator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.checked_state(state)
-        stored, is_own, M = state["A"], state["is_own"], state["M"]
         with pickling.validating():
-            arrays = stored["data"], stored["indices"], stored["indptr"]
-            A = sp.csr_array(arrays, shape=(len(stored["indptr"]) - 1,) * 2)
-            LinearSolver.__init__(
-                self, A, None if is_own else M, **state["settings"], **state["options"]
-            )
-        with self._backend.active():
-            self._source = self._source._replace(dtype=as_dtype(stored["dtype"]))
-            self.dtype = promote(self._source.dtype, FLOAT32)
-            self._upkeep.resume(M, Account(**state["account"]))
+            source, M = pickling.load_matrix(state["A"]), None if state["is_own"] else state["M"]
+            keywords = state["settings"] | state["options"]
+            LinearSolver.__init__(self, source.to_scipy(), M, **keywords)
+            with self._backend.active():
+                self._take_source(self._source._replace(dtype=source.dtype))
+                if self._n:
+                    self._upkeep.load(state, self._equations[_AS_IS])
         self.report = state["report"] and Report(**state["report"])
 
 

@@ -7,6 +7,7 @@ from numpy.linalg import LinAlgError
 
 from .._types import Array
 
+_MOST_NOTES = 10
 _OTHER_M = "pass a stronger M, such as trisolve.from_superlu(splu(A))"
 _SINGULAR = (
     "If A is singular, b must lie in its range: for a Laplacian with free ends, take off its mean"
@@ -18,6 +19,8 @@ _REMEDIES = {
     + _SINGULAR,
     "not finite": "Inf or NaN came from M, or x overflowed; use a wider precision in M, or scale A "
     "and b toward 1",
+    "no preconditioner": "No M could be built within the bounds on fill and work; pass one, such "
+    "as trisolve.from_superlu(splu(A))",
     "single precision": "x is out of the range of single precision, or A is singular there; pass A "
     f"or b in double precision. {_SINGULAR}",
 }
@@ -41,8 +44,10 @@ class Report:
     recipes : list of str
         The call for each M that was built or refactorised during the solve.
     reason : str
-        "converged"; or after an error, "maxiter", "stagnation", "singular", "not finite" or
-        "single precision".
+        "converged"; or after an error, "maxiter", "stagnation", "singular", "not finite",
+        "single precision" or "no preconditioner".
+    notes : tuple of str
+        In words, why each M was left or could not be built, and which one finished.
     """
 
     __module__ = "trisolve._calls"  # The name that pickles hold.
@@ -52,6 +57,7 @@ class Report:
     history: list[float]
     recipes: list[str]
     reason: str
+    notes: tuple[str, ...] = ()
 
 
 class ConvergenceError(LinAlgError):
@@ -92,8 +98,8 @@ def failure(report: Report, methods: list[str], rtol: float, column: int | None)
     """What was tried, how far it got, and what to do."""
     where = "" if column is None else f" in column {column}"
     tried = " and then ".join(methods) or report.method
-    built = f", with {' and then '.join(report.recipes)}," if report.recipes else ""
+    notes = f" On the way, {'; '.join(report.notes[-_MOST_NOTES:])}." if report.notes else ""
     return (
-        f"no solution was found{where}: {tried}{built} took {report.steps} steps, and left "
-        f"{report.residual:.1e} of b for rtol={rtol:g}. {_REMEDIES[report.reason]}"
+        f"no solution was found{where}: {tried} took {report.steps} steps, and left "
+        f"{report.residual:.1e} of b for rtol={rtol:g}.{notes} {_REMEDIES[report.reason]}"
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 from .._backends.choose import copy_of
 from .._data.arrays import array_module, like
 from .._data.formats import FLOAT64, component, promote
+from .._ladder.choice import Record
+from .._ladder.upkeep import Upkeep
 from .._refine.judge import largest
 from .._refine.pursuit import Pursuit
 from .._refine.tolerance import Equations, Tolerance
-from .._solve.reading import Source
 from .._types import Array, DType
 from .report import Report, failure, not_finite
-from .upkeep import Upkeep
 
 Callback = Callable[[Array], object]
 FEWEST_STEPS, MOST_STEPS = 1000, 100_000  # The limits of the default ``maxiter``, which is 10 n.
@@ -32,24 +33,26 @@ class Settings(NamedTuple):
 class Solve:
     """Use it inside ``backend.active()``. ``x`` lies there, and has each column as far as it got.
 
-    ``source`` is the matrix that M is of, and A may be its transpose.
+    ``whole`` is the matrix that M is of, and A may be its transpose.
     """
 
     def __init__(
-        self, A: Equations, source: Source, upkeep: Upkeep, settings: Settings, dtype: DType
+        self, A: Equations, whole: Equations, upkeep: Upkeep, settings: Settings, dtype: DType
     ) -> None:
-        self._A, self._source, self._upkeep, self._dtype = A, source, upkeep, dtype
+        self._A, self._whole, self._upkeep, self._dtype = A, whole, upkeep, dtype
         rtol, maxiter, self._method = settings
         self._rtol = (1e-8 if component(dtype) == FLOAT64 else 1e-5) if rtol is None else rtol
         self._maxiter = maxiter or min(max(10 * len(A.sizes), FEWEST_STEPS), MOST_STEPS)
-        self._history, self._methods, self._recipes = list[float](), list[str](), list[str]()
+        self._history, self._methods, self._record = list[float](), list[str](), Record([], [])
         self._residual, self._reason = 0.0, "converged"
 
     @property
     def report(self) -> Report:
         method = self._methods[-1] if self._methods else "none"
         figures = len(self._history), self._residual, self._history
-        return Report(method, *figures, self._recipes, self._reason)
+        return Report(
+            method, *figures, self._record.recipes, self._reason, tuple(self._record.notes)
+        )
 
     def run(self, b: Array, x0: Array | None, callback: Callback | None) -> str | None:
         """Solve for the user's arrays. If that fails, returns the error's message."""
@@ -79,7 +82,7 @@ class Solve:
             for j, (place, peak) in enumerate(zip(places, peaks, strict=True)):
                 column = backend.convert(b[place], wide)
                 guess = None if x0 is None else backend.convert(x0[place], wide)
-                found = self._column(column, peak, guess, callback and watch)
+                found = self._column(column, peak, guess, callback and watch, len(places) - j - 1)
                 backend.convert(found, self._dtype, out=self.x[place])
                 if self._reason != "converged":
                     return failure(
@@ -87,16 +90,19 @@ class Solve:
                     )
         return None
 
-    def _column(self, b: Array, peak: float, x0: Array | None, watch: Callback | None) -> Array:
+    def _column(
+        self, b: Array, peak: float, x0: Array | None, watch: Callback | None, future: int
+    ) -> Array:
         if not peak:
             return array_module(b).zeros_like(b)
         tolerance = Tolerance(self._A, b, peak, self._rtol, self._dtype)
         pursuit = Pursuit(tolerance, x0, self._method, watch)
+        pursue = partial(self._upkeep.pursue, pursuit, self._whole, self._maxiter, self._record)
         if not pursuit.is_over:
-            self._upkeep.pursue(pursuit, self._source, self._maxiter, self._recipes)
+            pursue(future)
         if x0 is not None and pursuit.reason in ("singular", "single precision"):
             pursuit.best = tolerance.zero  # No step can take a huge null vector out of a guess.
-            self._upkeep.pursue(pursuit, self._source, self._maxiter, self._recipes)
+            pursue(future)
         best = pursuit.best if pursuit.is_over else tolerance.rounded(pursuit.best)
         best = best if best.plain < math.inf else tolerance.zero
         self._history += pursuit.history[:-1] + [best.plain] * bool(pursuit.history)

@@ -21,8 +21,9 @@ _LONG_LIST, _LONG_RATIO = 64, 8  # A list is long above so many entries, and so 
 AMD_WORK_RATIO, AMD_WORK_FLOOR = 300, 10**8
 
 
-def _reverse_cuthill_mckee(graph: sp.csr_array, budget: Budget) -> HostArray:
+def _reverse_cuthill_mckee(graph: sp.csr_array) -> HostArray:
     """SciPy's order. It sorts neighbours by insertion, so those of a hub are sorted beforehand."""
+    announce(graph.nnz, "finding the rcm ordering")
     lengths = np.diff(graph.indptr)
     if (hubs := np.flatnonzero(lengths > _LONG_ROW)).size:
         graph, degrees = graph.copy(), lengths + graph.diagonal()  # As SciPy counts them.
@@ -53,6 +54,7 @@ def by_minimum_degree(graph: sp.csr_array, budget: Budget) -> Elimination:
     A graph with no small separators ends in a core that fills in whatever its order, and that would
     take quadratic work. So past a bound on the work, the vertices that are left go by their degree.
     """
+    announce(graph.nnz, "finding the amd ordering")
     n, half = graph.shape[0], sp.tril(graph, -1, "csr")
     graph = half + half.T
     starts, lengths = graph.indptr.astype(np.int64), np.diff(graph.indptr)
@@ -80,7 +82,7 @@ def by_minimum_degree(graph: sp.csr_array, budget: Budget) -> Elimination:
 
 _FOR_LESS_FILL = {
     "rcm": _reverse_cuthill_mckee,
-    "amd": lambda graph, budget: by_minimum_degree(graph, budget).order,
+    "amd": lambda graph: by_minimum_degree(graph, Budget()).order,
 }
 ORDERINGS = *_FOR_LESS_FILL, *COLOURINGS
 
@@ -101,18 +103,15 @@ def pattern_of(matrix: Source | sp.csr_array) -> sp.csr_array:
 
 
 def order_of(
-    ordering: str | HostArray | None,
-    pattern: sp.csr_array,
-    symmetric: bool,
-    budget: Budget | None = None,
+    ordering: str | HostArray | None, pattern: sp.csr_array, symmetric: bool
 ) -> HostArray | None:
     """The order that ``as_ordering`` names, for canonical CSR whose values are all True."""
     if not isinstance(ordering, str):
         return ordering
     if not pattern.shape[0]:
         return np.empty(0, np.int32)
-    announce(pattern.nnz, "finding the %s ordering", ordering)
     if ordering in COLOURINGS:
+        announce(pattern.nnz, "finding the %s ordering", ordering)
         return coloured_on_host(pattern, symmetric, by_blocks=ordering == "blocks")
     graph = pattern if symmetric else pattern + pattern.T
-    return _FOR_LESS_FILL[ordering](graph, budget or Budget())
+    return _FOR_LESS_FILL[ordering](graph)

@@ -19,7 +19,7 @@ from .equilibration import equilibrate, norms
 from .factors import Factors, for_dtype
 from .frame import Frame, Sides
 from .matching import match
-from .orderings import order_of, pattern_of
+from .orderings import Elimination, by_minimum_degree, order_of, pattern_of
 from .recipe import Recipe
 from .symbolic import Structure, fill_limit, symbolic, too_much_fill
 from .validation import check_finite, hermitian_from, refuse_empty, refuse_incurable, refuse_unread
@@ -40,11 +40,13 @@ class Prepared:
         self, source: Source, recipe: Recipe, budget: Budget, rows: HostArray | None = None
     ) -> None:
         """``rows`` is a matching that was found before; a new one is at the budget's expense."""
-        self._source, self._is_hermitian = source, recipe.is_hermitian
+        self.source, self._is_hermitian = source, recipe.is_hermitian
         self.matrix = source._replace(data=source.in_double()).to_scipy()
         self.scales: Sides | None = None
         self._transposed: sp.csr_array | None = None
         self._rows, self._orders = rows, dict[str, HostArray | None]()
+        self._graph: sp.csr_array | None = None
+        self._elimination: Elimination | None = None
         if self._is_hermitian:
             self.diagonal = refuse_incurable(source, recipe)
             if recipe.reads_lower is not None:
@@ -74,19 +76,29 @@ class Prepared:
             self._transposed = self.matrix.T.tocsr()
         return self._transposed
 
-    def has_symmetric_pattern(self) -> bool:
-        return self._is_hermitian or np.array_equal(self.matrix.indices, self._transpose.indices)
+    @property
+    def graph(self) -> sp.csr_array:
+        """The pattern of the matrix and its transpose."""
+        if self._graph is None:
+            self._graph, indices = pattern_of(self.matrix), self.matrix.indices
+            if not (self._is_hermitian or np.array_equal(indices, self._transpose.indices)):
+                self._graph = self._graph + pattern_of(self._transpose)
+        return self._graph
+
+    def elimination(self, budget: Budget | None = None) -> Elimination:
+        if self._elimination is None:
+            self._elimination = by_minimum_degree(self.graph, budget or Budget())
+        return self._elimination
 
     def order(
         self, ordering: str | HostArray | None, budget: Budget | None = None
     ) -> HostArray | None:
         if not isinstance(ordering, str):
             return ordering
+        if ordering == "amd":
+            return self.elimination(budget).order
         if ordering not in self._orders:
-            pattern = pattern_of(self.matrix)
-            if not self.has_symmetric_pattern():
-                pattern = pattern + pattern_of(self._transpose)
-            self._orders[ordering] = order_of(ordering, pattern, symmetric=True, budget=budget)
+            self._orders[ordering] = order_of(ordering, self.graph, symmetric=True)
         return self._orders[ordering]
 
     def _frame(self, order: HostArray | None) -> Frame:
@@ -97,13 +109,13 @@ class Prepared:
         return Frame.of((self._rows[order], order), self.scales)
 
     def by_level(self, recipe: Recipe, ordering: str | HostArray | None) -> Structure:
-        structure = symbolic(_source_of(self.matrix, self._source), recipe, ordering)
+        structure = symbolic(_source_of(self.matrix, self.source), recipe, ordering)
         orders = structure.frame.orders
         return structure._replace(frame=self._frame(orders[0].order if orders else None))
 
     def by_size(self, recipe: Recipe, ordering: str | HostArray | None, budget: Budget) -> Outcome:
         """Raises ``OverBudgetError`` past the budget."""
-        source, frame = self._source, self._frame(self.order(ordering, budget))
+        source, frame = self.source, self._frame(self.order(ordering, budget))
         announce(len(source.indices), "computing %s", recipe.title)
         if self._is_hermitian:
             found = dropping.cholesky(read := self.matrix, self.diagonal, frame, recipe, budget)

@@ -25,6 +25,7 @@ class Operands(NamedTuple):
     A: WholeMatrix
     M: Application | Array  # The array is a diagonal.
     is_linear: bool = False  # Whether M is known to be, to the rounding of those vectors.
+    is_negated: bool = False  # Whether M is for -A. Only cg can tell.
 
     def applied(self, vector: Array) -> Array:
         """M times a vector in double precision, outside any loop."""
@@ -33,7 +34,7 @@ class Operands(NamedTuple):
         if not isinstance(self.M, Application):
             return vector * convert(self.M, wide)
         self.M.apply(convert(vector, dtype), solved := array_module(vector).empty(self.A.n, dtype))
-        return convert(solved, wide)
+        return -convert(solved, wide) if self.is_negated else convert(solved, wide)
 
 
 class Loop:
@@ -47,7 +48,8 @@ class Loop:
         self._operands, self._backend, self._weights = operands, operands.backend, weights
         is_diagonal = not isinstance(operands.M, Application)
         is_flexible = not operands.is_linear and form.method != "bicgstab"
-        self._equip(Form(form.method, is_flexible, is_diagonal, weights is not None, *form[4:]))
+        facts = is_flexible, is_diagonal, weights is not None, *form[4:-1], operands.is_negated
+        self._equip(Form(form.method, *facts))
         self.steps, self.size, self.is_broken = 0, math.inf, False
 
     def _equip(self, form: Form) -> None:
@@ -61,11 +63,6 @@ class Loop:
 
     def vector(self, name: Vectors) -> Array:
         return self._machine.vector(name.first)
-
-    @property
-    def direction(self) -> Array:
-        """cg's latest p."""
-        return self.vector(self._script.direction)
 
     @property
     def is_full(self) -> bool:

@@ -23,6 +23,7 @@ class Form(NamedTuple):
     is_row_scaled: bool = False  # For cg: whether A is Hermitian only under the weights' squares.
     length: int = 0  # The steps of gmres's cycle, or the first directions that flexible cg keeps.
     is_careful: bool = False  # For gmres: whether it orthogonalises twice.
+    is_negated: bool = False  # For cg: whether M is for -A, so that its steps go backward.
 
 
 class Script(Program):
@@ -31,7 +32,6 @@ class Script(Program):
     The steps follow one another with nothing between. The last of cg and bicgstab can be repeated.
     """
 
-    direction: Vectors  # cg's p.
     small: tuple[Scalars, Scalars]  # gmres's H and y.
 
     def __init__(self, form: Form) -> None:
@@ -82,7 +82,6 @@ def cg(s: Script) -> None:
     curvatures, shares, alpha, last_rho = map(s.scalars, (m + 1, m + 1, 1, 1))
     # Which of P holds p before the first step, and in each.
     places = [0, *range(1, m + 1), 0, 0] if m else [0, 0]
-    s.direction = P[0]
     with s.starting():
         for each in alpha, last_rho, curvatures[0], x, P[0], Q[0]:
             each.set(None)
@@ -102,7 +101,8 @@ def cg(s: Script) -> None:
             s.dot(p, q, metric, curvatures[own])
             slope = s.dot(p, r, metric) if is_flexible else last_rho
             alpha.set(None)
-            s.require_positive(length := slope / curvatures[own])
+            length = slope / curvatures[own]
+            s.require_positive(-length if s.form.is_negated else length)
             alpha.set(length)
             r.set(r - q * alpha)
             s.report(s.inner(r, r).root() / s.unit)

@@ -75,14 +75,28 @@ def _product(A: WholeMatrix, backend: Backend) -> Application:
 
 
 class Given:
-    """An M of any kind, for loops on one back end. Use it inside ``backend.active()``."""
+    """An M of any kind, for loops on one back end. Use it inside ``backend.active()``.
 
-    def __init__(self, M: Any, shape: tuple[int, ...], backend: Backend) -> None:
-        self.M, self._backend, self._n = M, backend, shape[0]
+    The ladder also passes a diagonal as a vector, and says what it knows of M.
+    """
+
+    def __init__(
+        self,
+        M: Any,
+        shape: tuple[int, ...],
+        backend: Backend,
+        is_diagonal: bool = False,
+        is_negated: bool = False,
+        is_hermitian: bool | None = None,
+        is_exact: bool = False,
+    ) -> None:
+        self.M, self._backend, self._n, self.is_negated = M, backend, shape[0], is_negated
         self._diagonal: Array | None = None
         self._matrix: Source | None = None
-        self._is_hermitian: bool | None = None
-        if hasattr(M, "matvec") or not (is_sparse(M) or np.ndim(M)):
+        self._is_hermitian, self.is_exact = is_hermitian, is_exact
+        if is_diagonal:
+            self._diagonal, self.dtype = M, M.dtype
+        elif hasattr(M, "matvec") or not (is_sparse(M) or np.ndim(M)):
             check_operator(M, shape)
             self.dtype = np.dtype(getattr(M, "dtype", None))
         else:
@@ -117,8 +131,9 @@ class Given:
     def operands(self, A: WholeMatrix, mode: Mode) -> Operands:
         backend, M, dtype = self._backend, self.M, A.dtype
         if self._is_ours:
-            is_linear = self._bytes >= component(dtype).itemsize
-            return Operands(backend, A, M._application(mode, dtype), is_linear)
+            # The flexible form saves gmres an application, which counts where there is one step.
+            is_linear = self._bytes >= component(dtype).itemsize and not self.is_exact
+            return Operands(backend, A, M._application(mode, dtype), is_linear, self.is_negated)
         if self._diagonal is not None:
             return Operands(
                 backend, A, backend.convert(self._diagonal, dtype, conjugate=mode[1]), True

@@ -13,6 +13,7 @@ from .methods import Form
 CYCLE = 32  # The steps after which gmres starts afresh, if they have gained enough.
 ENOUGH = 0.25  # Otherwise its cycle is doubled,
 LONGEST_CYCLE, MOST_BASIS_BYTES = 512, 2**30  # within these limits.
+SHORTEST = 4  # With exact factors it has room for so many steps at first, as memory takes time.
 KEPT_BYTES = 2**24  # For the directions that cg keeps against a noisy M. A cache holds them.
 FIRST_REVIEW = 256  # From so many steps on, twice in each doubling, a method must have gained.
 
@@ -26,13 +27,13 @@ class End(Enum):
     MAXITER = "maxiter"
 
 
-def first_form(method: str, is_noisy: bool, n: int, itemsize: int) -> Form:
+def first_form(method: str, is_noisy: bool, n: int, itemsize: int, is_exact: bool = False) -> Form:
     """For vectors of n such items. bicgstab has no form that bears noise, so gmres stands in."""
     if method == "cg":
         kept = min(KEPT_BYTES // (2 * n * itemsize), LONGEST_CYCLE, n) * is_noisy
         return Form(method, length=1 << kept.bit_length() >> 1)
     if method == "gmres" or is_noisy:
-        return Form("gmres", length=min(CYCLE, n))
+        return Form("gmres", length=min(SHORTEST if is_exact else CYCLE, n))
     return Form(method)
 
 
@@ -82,7 +83,7 @@ def search(
         if loop.is_broken:
             return End.BREAKDOWN
         if loop.is_full:
-            if loop.size <= ENOUGH or loop.steps >= longest:
+            if (loop.size <= ENOUGH and loop.steps >= CYCLE) or loop.steps >= longest:
                 return End.FULL
             loop.lengthen(min(2 * loop.steps, longest))
         elif loop.steps == review and _has_stalled(loop, sizes) and not is_sure():

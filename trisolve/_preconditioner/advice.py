@@ -50,7 +50,7 @@ def _suspects(cause: Cause, recipe: Recipe, options: Options) -> str:
 
 
 @np.errstate(all="ignore")
-def _refuse_plain_faults(A: Matrix, recipe: Recipe) -> None:
+def refuse_plain_faults(A: Matrix, recipe: Recipe) -> None:
     """Raise for a non-finite entry or an empty row, which a kernel reports as a breakdown."""
     matrix = source_of(A, recipe, backend_at(None)).to_scipy()
     check_finite(matrix, recipe.reads_lower)
@@ -69,7 +69,7 @@ def explained(
             "does and 'rcm' tends to"
         )
     if cause not in _UNSTABLE:
-        _refuse_plain_faults(A, recipe or Recipe("ilu"))
+        refuse_plain_faults(A, recipe or Recipe("ilu"))
     if recipe:
         suspects = _suspects(cause, recipe, options)
         hints = [suspects and f"Leave out {suspects}", _hint(cause, recipe, options)]

@@ -9,6 +9,7 @@ gmres, then gmres that orthogonalises twice. A residual that is all rounding goe
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from .._data.formats import FLOAT64, component
 from .._krylov.loop import Loop, Operands
 from .._krylov.methods import Form
 from .._krylov.operands import Given
-from .._krylov.search import End, first_form, longest_cycle, search
+from .._krylov.search import CYCLE, End, first_form, longest_cycle, search
 from .._types import Array
 from .doubt import settle
 from .iterations import Aim
@@ -31,6 +32,27 @@ _NEARLY_ROUNDING = 100  # So many times what rounding may leave can still be its
 _SPILL = 10  # How many times more one norm must grow than another, to count as misleading.
 _WIDEST_IN_SINGLE = 1e15  # The spread of the rows' sizes.
 _ROUGHLY, _MOST_ROUGH_LOOPS = 1e-3, 200  # The goal of each loop inside ``settle``, and how many.
+HORIZON = 8  # No forecast is for more than so many times the steps that it rests on.
+
+
+class Pace(NamedTuple):
+    """How a pursuit fares with its present M."""
+
+    taken: int
+    left: float  # The forecast, by the rate of the later half of those steps.
+    basis: int  # The vectors that a step of gmres works on; 0 for the other methods.
+
+    @property
+    def has_end_in_sight(self) -> bool:
+        return self.left < HORIZON * self.taken
+
+    @property
+    def outlook(self) -> str:
+        return f"about {self.left:.0f} steps to go" if self.has_end_in_sight else "no end in sight"
+
+
+# It is asked before the first step, and returns the steps until it is asked again; 0 ends the run.
+Review = Callable[[Pace], int]
 
 
 class Pursuit:
@@ -50,9 +72,11 @@ class Pursuit:
         self.history, self.methods, self.reason = list[float](), list[str](), ""
         self.best = tolerance.zero
         self._loop: Loop | None = None
+        self.is_indefinite = False  # Whether cg has broken down.
         if x0 is not None and (at := tolerance.judged(x0)).scaled < _USELESS:
             self.best = at
             self._shortfall(at)
+        self._first = self.best
 
     def _shortfall(self, at: Judged) -> float:
         """How many times too large the residual is. If it is not, this is the end."""
@@ -75,13 +99,39 @@ class Pursuit:
         """Whether no other M could change the outcome."""
         return self.reason in ("converged", "single precision")
 
-    def run(self, M: Given, allowed: int) -> None:
-        """Go on from the best x with this M, until there have been so many steps in all."""
-        A, self._M, self._allowed = self._A, M, allowed
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the system is seen to have no solution, and so ends here."""
+        if found := self._tolerance.is_unbalanced:
+            self.reason = "singular"
+        return found
+
+    @property
+    def applications(self) -> int:
+        """Of M, in a step of the present method."""
+        return 2 if self.methods[-1:] == ["bicgstab"] else 1
+
+    @property
+    def share_left(self) -> float:
+        """That of the digits which were to be gained, but no less than a third."""
+        goal = max(self._tolerance.rtol, ROUNDING)
+        whole, left = (math.log(max(at.norm / goal, 2)) for at in (self._first, self.best))
+        return min(max(left / whole, 1 / 3), 1)
+
+    def run(self, M: Given, allowed: int, review: Review, usual: str = "gmres") -> None:
+        """Go on from the best x with this M, until there have been so many steps in all.
+
+        ``usual`` is the method, unless one is wanted or cg suits.
+        """
+        A, self._M, self._allowed, self._ask = self._A, M, allowed, review
+        self._begun, self._loop, self.reason = len(self.history), None, ""
+        if not (gap := review(Pace(0, 0, 0 if A.is_hermitian else CYCLE // 4))):
+            return
+        self._due = self._begun + gap
         dtype = self._tolerance.b.dtype if A.spread > _WIDEST_IN_SINGLE else self._tolerance.dtype
         self._dtype = M.vector_dtype(dtype)
-        self.reason, self._prefers_gmres = "", False
-        self._turn_to(self._wanted or ("cg" if self._suits_cg() else "gmres"))
+        self._prefers_gmres = False
+        self._turn_to(self._wanted or ("cg" if self._suits_cg() else usual))
         while not self.reason:
             base = self.best
             end, at = self._run_loop(base)
@@ -119,7 +169,8 @@ class Pursuit:
         return self._M.operands(self._A.matrix(self._dtype), self._A.mode)
 
     def _form_of(self, method: str) -> Form:
-        return first_form(method, self._M.is_noisy, len(self._A.sizes), self._dtype.itemsize)
+        M, n = self._M, len(self._A.sizes)
+        return first_form(method, M.is_noisy, n, self._dtype.itemsize, M.is_exact)
 
     def _suits_cg(self) -> bool:
         return self._A.is_hermitian and self._M.is_hermitian(
@@ -140,22 +191,45 @@ class Pursuit:
         loop: Loop,
         goal: float,
         sizes: list[float],
+        first: float | None,
         shown: Callable[[], Array],
         can_go_on: Callable[[], bool],
     ) -> End:
-        """cg is sure to converge where it suits, however long it rests, if it ``can_go_on``."""
+        """cg is sure to converge where it suits, however long it rests, if it ``can_go_on``.
+
+        ``first`` is the norm that the sizes are shares of. None stands for an x that rests.
+        """
         watch = self._watch
-        end = search(
-            loop,
-            max(goal, self._eps),
-            self._allowed - len(self.history),
-            sizes,
-            longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize),
-            lambda: loop.form.method == "cg" and self._suits_cg() and can_go_on(),
-            None if watch is None else lambda: watch(shown()),
-        )
-        self._form = loop.form
-        return end
+        while True:
+            taken = len(sizes)
+            end = search(
+                loop,
+                max(goal, self._eps),
+                min(self._allowed, self._due) - len(self.history),
+                sizes,
+                longest_cycle(loop, len(self._A.sizes), self._dtype.itemsize),
+                lambda: loop.form.method == "cg" and self._suits_cg() and can_go_on(),
+                None if watch is None else lambda: watch(shown()),
+            )
+            self._form = loop.form
+            self.history += [first * size if first else self.best.norm for size in sizes[taken:]]
+            if end is not End.MAXITER or len(self.history) >= self._allowed:
+                return end
+            gap = self._ask(self._pace(is_resting=first is None))
+            self._due = len(self.history) + gap
+            self._allowed = self._allowed if gap else self._due
+
+    def _pace(self, is_resting: bool) -> Pace:
+        """While x rests, its residual shows no rate, and as many steps again are expected."""
+        own, form = self.history[self._begun :], self._form
+        half, quarter = len(own) // 2, len(own) // 4
+        before, now = min(own[quarter : len(own) - half]), min(own[-quarter - 1 :])
+        goal, left = max(self._level, self._eps), float(HORIZON * len(own))
+        if is_resting or now <= goal:
+            left = len(own) * is_resting
+        elif now < before < math.inf:
+            left = min(left, half * math.log(goal / now) / math.log(now / before))
+        return Pace(len(own), left, form.length // 2 if form.method == "gmres" else 0)
 
     @property
     def _eps(self) -> float:
@@ -189,9 +263,7 @@ class Pursuit:
             return not self._prefers_gmres
 
         while True:
-            taken = loop.steps
-            end = self._search(loop, goal, sizes, found, can_go_on)
-            self.history += [first * size for size in sizes[taken:]]
+            end = self._search(loop, goal, sizes, first, found, can_go_on)
             at = tolerance.judged(found()) if loop.steps else base
             shortfall = self._shortfall(at)
             if self.is_over or end is not End.GOAL:
@@ -225,6 +297,7 @@ class Pursuit:
             (end is End.BREAKDOWN and self._loop and self._loop.is_unsuited)
             or (end is End.STAGNATION and (self._prefers_gmres or not self._suits_cg()))
         ):
+            self.is_indefinite |= end is End.BREAKDOWN and is_double
             self._turn_to("gmres")
         elif has_gained and (is_double or end is not End.STAGNATION):
             pass
@@ -274,8 +347,7 @@ class Pursuit:
                 """Until the rounding of A x comes near r, as it does if there is no solution."""
                 return self._eps * largest(loop.solution()) < largest(r / self._A.sizes)
 
-            end = self._search(loop, _ROUGHLY, sizes, lambda: resting.x, can_go_on)
-            self.history += [resting.norm] * len(sizes)
+            end = self._search(loop, _ROUGHLY, sizes, None, lambda: resting.x, can_go_on)
             if loop.is_unsuited or end is End.STAGNATION:
                 self._form = self._form_of("gmres")._replace(is_careful=True)
             return loop.solution() if loop.steps else 0 * r

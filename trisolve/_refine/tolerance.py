@@ -42,9 +42,10 @@ class Equations:
         self.is_plain = survey.largest_row * survey.over_smallest_diagonal <= MODEST
         noise = hermitian_tolerance(source.dtype) / math.sqrt(len(source.data) + 1)
         self.is_hermitian = abs(survey.skew) <= noise * survey.couplings
+        self.is_empty: Array | None = None  # For each row, unless none is.
         if survey.over_smallest_row * sys.float_info.min >= 1:  # An empty row has no scale.
-            is_empty = self.sizes == sys.float_info.min
-            self.sizes = array_module(self.sizes).where(is_empty, survey.largest_row, self.sizes)
+            self.is_empty, xp = self.sizes == sys.float_info.min, array_module(self.sizes)
+            self.sizes = xp.where(self.is_empty, survey.largest_row, self.sizes)
             backend.synchronize()  # Another stream may be the next to read them.
 
     def matrix(self, dtype: DType) -> WholeMatrix:

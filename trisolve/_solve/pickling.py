@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from .._data.arrays import to_host
 from .._data.formats import as_dtype
 from .._data.options import Options
 from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import Triangle, triangle_of
-from .._data.validation import as_permutation, working_dtype
+from .._data.validation import as_permutation, canonical, working_dtype
 from .._types import HostArray
+from .reading import Source
 from .values import Values
 
-VERSION = 8
+VERSION = 9
 # What each format added, with the value that an older state stands for.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {"reads_lower": None},
@@ -33,6 +35,7 @@ _ADDED: dict[int, dict[str, Any]] = {
     7: {"equilibration": None},  # A pattern also has bytes in place of its arrays.
     8: {"drop": None, "matching": False, "ordering": None, "pattern": None}
     | {"replaced_pivots": 0, "instability": None},
+    9: {"ladder": {}},  # A LinearSolver's account has more keys too, each with a default.
 }
 
 
@@ -75,6 +78,18 @@ def dump_options(values: Values) -> dict[str, Any]:
 
 def dump_triangle(triangle: Triangle) -> dict[str, Any]:
     return dump_positions(triangle.sparsity) | {"data": triangle.data, "dtype": triangle.dtype.name}
+
+
+def dump_matrix(source: Source) -> dict[str, Any]:
+    data, indices, indptr, dtype, *_ = source.moved(to_host)
+    return {"data": data, "indices": indices, "indptr": indptr, "dtype": dtype.name}
+
+
+def load_matrix(state: dict[str, Any], n: int | None = None) -> Source:
+    """Call it inside ``validating()``."""
+    n = len(state["indptr"]) - 1 if n is None else n
+    matrix = canonical(sp.csr_array((state["data"], state["indices"], state["indptr"]), (n, n)))
+    return Source(matrix.data, matrix.indices, matrix.indptr, as_dtype(state["dtype"]))
 
 
 def dump_positions(sparsity: Sparsity) -> dict[str, Any]:

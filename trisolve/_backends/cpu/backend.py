@@ -28,10 +28,7 @@ _NO_CONTEXT = nullcontext()
 
 
 class CpuBackend(HostOps):
-    """The ``Backend`` of the host, which uses up to so many threads; for None, as many as pay.
-
-    One that never ``packs`` is for operators that solve too few times to repay a plan.
-    """
+    """The ``Backend`` of the host, which uses up to so many threads; for None, as many as pay."""
 
     name = "cpu"
     folds_order = False
@@ -41,8 +38,8 @@ class CpuBackend(HostOps):
     schedule = staticmethod(schedule)
     factorise = staticmethod(factorise)
 
-    def __init__(self, threads: int | None, packs: bool = True) -> None:
-        self._threads, self._packs = threads, packs
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
 
     def on_host(self) -> "CpuBackend":
         return self
@@ -64,7 +61,7 @@ class CpuBackend(HostOps):
 
     def tile(self, sparsity: Sparsity, columns: int) -> Tiling | None:
         """None stands for the matrix's own order."""
-        is_packed = self._packs and columns == 1 and sparsity.nnz >= FEWEST_PACKED
+        is_packed = columns == 1 and sparsity.nnz >= FEWEST_PACKED
         return choose(sparsity) if is_packed else None
 
     def plan(self, sparsity: Sparsity, tiling: Tiling | None) -> Plan:

@@ -23,16 +23,16 @@ from ..program import Code
 from .pacing import Pacers
 from .threads import in_ranges, threads_that_pay
 
-SLICES_PAY = 12  # Filling the slices costs what so many products with them save.
+SLICES_PAY = 24  # Filling the slices, in new memory, costs what so many products with them save.
 RUN_ENTRIES = 10**8  # The most that one run multiplies, so that Ctrl-C is answered.
 VECTORS_PER_ENTRY = 4  # Streaming so many numbers of a vector takes about as long as one entry.
 _CACHE_LINE = 64
 _NO_TABLE, _NO_CODE = np.empty((0, 2), np.int64), np.empty(0, np.int32)
 
 
-def _aligned(size: int, dtype: DType) -> HostArray:
-    """An empty array that begins on a cache line."""
-    room = np.empty(size * dtype.itemsize + _CACHE_LINE, np.uint8)
+def _aligned(size: int, dtype: DType, make: Callable[..., HostArray] = np.empty) -> HostArray:
+    """An array that begins on a cache line."""
+    room = make(size * dtype.itemsize + _CACHE_LINE, np.uint8)
     start = -room.ctypes.data % _CACHE_LINE
     return room[start : start + size * dtype.itemsize].view(dtype)
 
@@ -109,8 +109,9 @@ class CpuMachine:
         self._matrix, self._code, self._M, n = matrix, code, M, matrix.n
         # The odd lines keep the vectors from falling on the same sets of the caches.
         stride = -(-n // BLOCK) * BLOCK + 3 * BLOCK // 2
-        self._vectors = _aligned((code.vectors + 1) * stride, matrix.dtype).reshape(-1, stride)
-        self._vectors[:, n:] = 0
+        # The padding must be zero. This way, the pages of a vector that is not used stay untouched.
+        self._vectors = _aligned((code.vectors + 1) * stride, matrix.dtype, np.zeros)
+        self._vectors = self._vectors.reshape(-1, stride)
         self._scalars = np.zeros(code.scalars, promote(matrix.dtype, FLOAT64))
         self._chunks = 0, -(-n // CHUNK)
         partials = np.empty((self._chunks[1], code.most_dots), self._scalars.dtype)
