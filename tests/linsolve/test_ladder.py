@@ -155,15 +155,16 @@ def test_a_system_with_no_m_within_the_bounds_says_what_to_pass(monkeypatch):
 
 @pytest.mark.parametrize("name", ["waves", "optimal control", "shuffled rows"])
 def test_the_fill_of_splu_is_as_forecast(name, monkeypatch):
-    forecasts, size = [], choice.size_of
+    forecasts, size = {}, choice.size_of
     monkeypatch.setattr(
-        choice, "size_of", lambda *own: forecasts.append(size(*own)) or forecasts[-1]
+        choice, "size_of", lambda A, rung: forecasts.setdefault(rung, size(A, rung))
     )
     monkeypatch.setattr(choice, "factors", Mock(side_effect=OverflowError))
     S = trisolve.LinearSolver(A := CASES[name][0]())
     S.solve(patterns.numbers(A.shape[0]))
     assert S.M.info["method"] == "from_superlu"
-    assert forecasts[-1].entries / 4 < S.M.L.nnz + S.M.U.nnz < 1.1 * forecasts[-1].entries
+    entries = forecasts[max(forecasts)].entries
+    assert entries / 4 < S.M.L.nnz + S.M.U.nnz < 1.1 * entries
 
 
 def test_a_b_that_is_out_of_balance_is_refused_before_anything_is_built():

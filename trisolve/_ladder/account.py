@@ -63,6 +63,7 @@ class Account:
     need: float = (
         0  # The steps that the diagonal would take, judging by the latest rung below splu.
     )
+    guess: float = 0  # The same, by the diameter of the graph.
     failed: list[int] = field(default_factory=list)  # The rungs that did not serve.
     sizes: dict[int, tuple[float, float]] = field(default_factory=dict)  # By the rung.
     order: HostArray | None = None  # Of minimum degree, once splu has used it.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from numpy.linalg import LinAlgError
@@ -13,7 +13,17 @@ from .account import Account, Held
 from .direct import factorisation, planned, size_of
 from .incomplete import factors, inverse_diagonal, refactorised
 from .offers import PLAN, REFACTORISE, Forecasts, Offer
-from .rungs import ALL_BUT_EXACT, DIAGONAL, FINE, LEAST_SQUARES, NO_FILL, RUNGS, SPLU, SWAPPING
+from .rungs import (
+    ALL_BUT_EXACT,
+    DIAGONAL,
+    FINE,
+    LEAST_SQUARES,
+    NEARLY_EXACT,
+    NO_FILL,
+    RUNGS,
+    SPLU,
+    SWAPPING,
+)
 from .subject import Subject
 from .traits import is_local
 
@@ -77,7 +87,7 @@ class Chooser:
         found += [forecasts.with_plan(own) for own in found if own.rung in (SPLU, SWAPPING)]
         return [offer for offer in found if offer.rung not in barred]
 
-    def best(self, held: Held | None, outlook: Outlook) -> Offer | None:
+    def best(self, held: Held | None, outlook: Callable[[], Outlook]) -> Offer | None:
         """The cheapest offer, if that beats the outlook's cost.
 
         What a forecast rests on is found out only once a hopeful guess says that the rung pays.
@@ -86,10 +96,10 @@ class Chooser:
         def total(offer: Offer) -> float:
             rung = offer.rung if not held or held.rung is None or offer.rung < 0 else held.rung
             margin = 1 if offer.rung == rung else _MARGINS[offer.rung < rung]
-            return margin * self.forecasts.total(offer, outlook.solves, outlook.basis)
+            return margin * self.forecasts.total(offer, now.solves, now.basis)
 
-        while offers := self.offers(held, outlook.steps):
-            if not total(offer := min(offers, key=total)) < outlook.cost:
+        while (now := outlook()).cost and (offers := self.offers(held, now.steps)):
+            if not total(offer := min(offers, key=total)) < now.cost:
                 break
             if not self._learns_about(offer, held):
                 return offer
@@ -97,7 +107,7 @@ class Chooser:
 
     def replacement(self, held: Held | None, outlook: Outlook) -> Held | None:
         """The cheapest M that can be built. Last come the rungs that failed earlier matrices."""
-        while offer := self.best(held, outlook):
+        while offer := self.best(held, lambda: outlook):
             if made := self.made(offer, held):
                 return made
         if self.tried.issuperset(self.account.failed):
@@ -107,25 +117,19 @@ class Chooser:
 
     def learn_traits(self) -> None:
         account, traits, self.knows_traits = self.account, self.subject.traits, True
-        account.is_diffusion, account.need = (
-            traits.is_diffusion,
-            min(account.need, traits.most_steps),
-        )
-        account.dimensions = traits.dimensions
+        account.need = min(account.need, traits.most_steps)
+        account.is_diffusion, account.dimensions = traits.is_diffusion, traits.dimensions
         account.is_in_doubt |= traits.has_zero or (self.subject.A.is_hermitian and not traits.sign)
 
-    def learn_diameter(self, is_measured: bool = False) -> None:
+    def learn_diameter(self) -> None:
         """A step with the diagonal reaches one entry further. Early forecasts miss that."""
         subject, account = self.subject, self.account
         if not subject.on_gpu and account.is_solid is None:
-            diameter = subject.diameter()
+            diameter, traits = subject.diameter(), subject.traits
             account.is_solid = 16 * diameter**2 < subject.n
             account.is_local = is_local(subject.A.source)
-            is_smooth = bool(account.is_diffusion) or subject.traits.has_zero
-            least = min(
-                _STEPS_A_HOP[is_smooth] * diameter, subject.traits.most_steps, _MOST_GUESSED
-            )
-            account.need = max(account.need, 0 if is_measured else least)
+            steps = _STEPS_A_HOP[traits.is_diffusion or traits.has_zero] * diameter
+            account.guess = min(steps, traits.most_steps, _MOST_GUESSED)
 
     def _learns_about(self, offer: Offer, held: Held | None) -> bool:
         """Find out what this offer rests on, and say whether there was anything left to."""
@@ -134,9 +138,10 @@ class Chooser:
         if not (self.knows_traits or is_routine):
             self.learn_traits()
             if held and held.rung is not None and held.rung < FINE and not subject.is_small:
-                self.learn_diameter(is_measured=held.usual is not None)
+                self.learn_diameter()
             return True
-        if rung < ALL_BUT_EXACT or rung in self.account.sizes or subject.is_small:
+        lowest = NEARLY_EXACT if self.account.is_in_doubt else ALL_BUT_EXACT
+        if rung < lowest or rung in self.account.sizes or subject.is_small:
             return False
         try:
             size = size_of(subject, rung)
@@ -145,7 +150,9 @@ class Chooser:
             return True
         self.account.sizes[rung] = size.entries, size.products
         work = size.by_dropping if rung == ALL_BUT_EXACT else size.by_superlu
-        if size.entries > subject.most_entries or work > subject.work_left:
+        if rung > NEARLY_EXACT and (
+            size.entries > subject.most_entries or work > subject.work_left
+        ):
             self.note(f"{RUNGS[rung].name} would pass the bounds, with {size.entries:.1e} entries")
             for dearer in range(rung, len(RUNGS) if rung >= SPLU else SPLU):
                 self.fail(dearer)
@@ -153,7 +160,7 @@ class Chooser:
 
     def fail(self, rung: int) -> None:
         self.tried.add(rung)
-        self.account.failed.append(rung)
+        self.account.failed = sorted({rung, *self.account.failed})
 
     def _refuse(self, rung: int, error: BaseException) -> None:
         reason = str(error).partition(". ")[0].partition("; ")[0] or "it took too much fill or work"

@@ -5,6 +5,7 @@ its set-up, that M is built, and the iteration goes on from the same x.
 """
 
 import math
+from functools import partial
 
 from .._refine.pursuit import HORIZON, Pace, Pursuit
 from .account import Held
@@ -13,10 +14,8 @@ from .offers import REFACTORISE
 from .rungs import DIAGONAL, FINE, LEAST_SQUARES, NO_FILL, SPLU
 
 _FEWEST_STEPS = 4  # That a forecast rests on.
-_SLOWING = 3  # The diagonal starts fast, and then takes about so many times its forecast.
-_PLATEAU = (
-    5  # Sound factors may rest at first, but seldom need more than so many times those steps.
-)
+_SLOWING = 1.3, 3  # The steps over their forecast: with factors, and with the diagonal.
+_PLATEAU = 5  # Sound factors may rest at first, but seldom need over so many times those steps.
 _PATIENCE = 256  # The steps after which a last M with no end in sight gives way to an earlier one.
 _DRIFT = 0.05  # The share of its steps that a stale M is expected to add.
 _WORN = 1.5  # The steps with a pattern that an earlier matrix gave, over those with a new one.
@@ -36,6 +35,7 @@ class Climb:
         self._next: Held | None = None  # What a review has built.
         self._fallback: Held | None = None  # The first M that was left for being slow.
         self._is_last = False  # Whether it has gone back to that one.
+        self._least_price = 0.0  # Of the offers, as of the last look at them.
 
     def open(self) -> Held | None:
         """The first M: the lowest rung that can serve, unless splu costs less than its set-up."""
@@ -93,6 +93,7 @@ class Climb:
     def _gone_back(self) -> Held | None:
         if self._fallback:
             self._chooser.note(f"nothing is left to build, so {self._fallback.name} goes on")
+            self._chooser.fail(REFACTORISE)
             self._is_last = True
         return self._fallback
 
@@ -112,29 +113,36 @@ class Climb:
             self._chooser.fail(REFACTORISE)
         return held._replace(usual=steps, excess=0)
 
-    def _outlook(self, held: Held, pace: Pace, step: float) -> Outlook:
-        """Before the first step, a stale M is charged with all the steps that it has added.
+    def _left(self, held: Held, pace: Pace) -> float:
+        """The steps to expect, for the pursuit's own forecast.
 
-        It is thus renewed once those would have paid for that, which costs at most twice as much as
-        the better choice.
+        Before the first, a stale M is charged with all the steps that it has added. It is thus
+        renewed once those would have paid for that, which costs at most twice the better choice.
         """
-        taken, left, usual = pace.taken, pace.left, held.usual
-        if held.rung == DIAGONAL:
-            left = min(_SLOWING * left, HORIZON * taken)
-        elif not self._account.is_in_doubt:
-            left = min(left, _PLATEAU * taken)
-        steps = (taken + left) / self._share
-        if usual is not None and not (taken and held.is_fresh):
-            steps = usual
-        if held.rung is not None and held.is_fresh and taken:
-            self._forecasts.learn(held.rung, steps)
+        taken, chooser = pace.taken, self._chooser
         if not taken:
-            left = (usual or 0) * (1 + _DRIFT * held.is_stale) + held.excess
-        cost = step * (left + self._to_come * steps + (usual is None and held.is_stale))
-        is_late = taken and left > self._allowed - len(self._pursuit.history)
+            return (held.usual or 0) * (1 + _DRIFT * held.is_stale) + held.excess
+        is_sound = held.rung != DIAGONAL and not self._account.is_in_doubt
+        most = taken * (_PLATEAU if is_sound else HORIZON)
+        left = min(max(_SLOWING[held.rung == DIAGONAL] * pace.left, taken / 4), most)
+        if held.rung == DIAGONAL and held.usual is None and chooser.knows_traits:
+            left = max(left, self._share * self._account.guess - taken)
+            return min(left, max(chooser.subject.traits.most_steps - taken, taken / 4))
+        return left
+
+    def _outlook(self, held: Held, pace: Pace, step: float) -> Outlook:
+        taken, left, usual = pace.taken, self._left(held, pace), held.usual
+        steps = (taken + left) / self._share
+        if taken and held.is_fresh and held.rung is not None:
+            self._forecasts.learn(held.rung, steps)
+        elif usual is not None:
+            steps = usual
+        cost, misses = step * (left + self._to_come * steps), self._account.misses
+        if taken and pace.left > self._allowed - len(self._pursuit.history):
+            cost *= _LATE
         # Where keeping M has not paid of late, it is tried after 1, 3, 7, ... renewals.
-        is_spent = usual is None or self._account.misses & (self._account.misses + 1)
-        cost *= math.inf if held.is_stale and is_spent and not taken else _LATE if is_late else 1
+        if held.is_stale and not taken and (usual is None or misses & (misses + 1)):
+            cost = math.inf
         # A method that starts anew takes a while to regain its pace.
         share = self._share * (left + taken / 4) / (left + taken) if taken else 1
         return Outlook(cost, share + self._to_come, steps, pace.basis)
@@ -148,10 +156,8 @@ class Climb:
         held, pursuit, chooser = self.held, self._pursuit, self._chooser
         assert held
         step = self._forecasts.step(held.application(self._forecasts.prices), pace.basis)
-        chooser.work, self._reviewed = (
-            chooser.work + step * (pace.taken - self._reviewed),
-            pace.taken,
-        )
+        chooser.work += step * (pace.taken - self._reviewed)
+        self._reviewed = pace.taken
         if pace.taken:
             figures = len(pursuit.history), held.name, pursuit.history[-1], self._outlook_in_words
             chooser.log("step %d, with %s: the residual is %.1e, with %s", *figures)
@@ -159,17 +165,20 @@ class Climb:
             return max(int(_SILENCE / step), 1)
         self._account.is_indefinite |= pursuit.is_indefinite
         self._account.is_in_doubt |= pursuit.is_indefinite
-        outlook = self._outlook(held, pace, step)
-        while outlook.cost and not self._next and (offer := chooser.best(held, outlook)):
-            if chooser.knows_traits and chooser.subject.traits.is_floating and pursuit.is_hopeless:
-                return 0
-            self._next = chooser.made(offer, held)
-        prices = [] if self._next else [own.price for own in chooser.offers(held, outlook.steps)]
-        is_stuck = pace.taken >= _PATIENCE and not (self._next or prices or pace.has_end_in_sight)
-        if is_stuck and held.rung != LEAST_SQUARES:
+        outlook = partial(self._outlook, held, pace, step)
+        if not pace.taken or outlook().cost > self._least_price:
+            while not self._next and (offer := chooser.best(held, outlook)):
+                is_floating = chooser.knows_traits and chooser.subject.traits.is_floating
+                if is_floating and pursuit.is_hopeless:
+                    return 0
+                self._next = chooser.made(offer, held)
+            prices = () if self._next else (own.price for own in chooser.offers(held, 1))
+            self._least_price = min(prices, default=math.inf)
+        is_stuck = pace.taken >= _PATIENCE and not (self._next or pace.has_end_in_sight)
+        if is_stuck and self._least_price == math.inf and held.rung != LEAST_SQUARES:
             self._next = self._gone_back()
         if not self._next:
-            return self._gap(held, pace, step, min(prices, default=math.inf))
+            return self._gap(held, pace, step, self._least_price)
         when = f"at step {len(pursuit.history)}, with {self._outlook_in_words}"
         when = when if pace.taken else f"after {held.served} right-hand sides"
         chooser.note(f"{held.name} was left for a cheaper way {when}")

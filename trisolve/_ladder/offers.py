@@ -95,7 +95,9 @@ class Forecasts:
                 is_bound = rung >= SWAPPING and not ordering  # Half of it is typical.
                 price = prices.build / 4 + ordering + size.by_superlu / (1 + is_bound)
                 return Offer(rung, price, prices.of_superlu_solve(self._n, size.entries), steps)
-            price, entries = min(price, ordering + size.by_dropping), min(entries, size.entries)
+            exact, entries = ordering + size.by_dropping, min(entries, size.entries)
+            # Where factors are in doubt, little of their fill is small enough to drop.
+            price = min(math.sqrt(price * exact) if self._account.is_in_doubt else price, exact)
         application = self._planned(entries)
         if rung == NO_FILL:
             price = prices.no_fill * self._nnz

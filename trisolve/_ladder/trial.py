@@ -70,6 +70,7 @@ class Trial(Climb):
             account.need = subject.traits.most_steps
         else:
             chooser.learn_diameter()
+            account.need = account.guess
         return self._replacement()
 
     def _skip_for_indefinite(self) -> None:
@@ -112,7 +113,7 @@ class Trial(Climb):
         is_unstable = (held.given.M._factors.report.instability or 0) > _STABLE
         if not is_cholesky and (is_unstable or self._account.is_in_doubt):  # It must finish.
             is_slow = pace.taken > _CYCLE and pace.taken + pace.left > 4 * _CYCLE
-            if is_slow and (offer := chooser.best(held, Outlook(solves=_SOLVES))):
+            if is_slow and (offer := chooser.best(held, lambda: Outlook(solves=_SOLVES))):
                 self._next = chooser.made(offer, held)
                 chooser.note(f"{held.name} was left at step {pace.taken}, as gmres may stall")
             return 0 if self._next else gap
