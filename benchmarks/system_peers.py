@@ -32,7 +32,7 @@ def released(checkout):
     return package
 
 
-def _in_scipy(name, build, system):
+def _in_scipy(build, system):
     """One contestant for each of SciPy's solvers that suits."""
     long = partial(gmres, restart=RESTART, maxiter=MOST_STEPS // RESTART)
     solvers = {"bicgstab": partial(bicgstab, maxiter=MOST_STEPS), "gmres": long}
@@ -42,7 +42,7 @@ def _in_scipy(name, build, system):
     def solve(solver):
         return solver(system.A, system.b, M=build(system.A), rtol=RTOL)[0]
 
-    return {f"{name}{method}": partial(solve, solver) for method, solver in solvers.items()}
+    return {method: partial(solve, solver) for method, solver in solvers.items()}
 
 
 def contestants(system, package):
@@ -56,13 +56,13 @@ def contestants(system, package):
     kinds |= {} if system.cholesky else {"AIR": pyamg.air_solver}
     multigrid = {}
     for name, kind in kinds.items():
-        own = _in_scipy(f"{name}, ", lambda A, kind=kind: kind(A.copy()).aspreconditioner(), system)
-        multigrid |= dict([next(iter(own.items()))])
+        own = _in_scipy(lambda A, kind=kind: kind(A.copy()).aspreconditioner(), system)
+        multigrid[name] = next(iter(own.values()))
     orders = list(SPLU)[:: 1 if A.diagonal().all() else -1]
     return {
-        "released": _in_scipy("", package.preconditioner, system),
-        "no fill": _in_scipy("", package.ic0 if system.cholesky else package.ilu0, system),
-        "diagonal": _in_scipy("", lambda A: sp.diags_array(1 / A.diagonal()), system),
+        "released": _in_scipy(package.preconditioner, system),
+        "no fill": _in_scipy(package.ic0 if system.cholesky else package.ilu0, system),
+        "diagonal": _in_scipy(lambda A: sp.diags_array(1 / A.diagonal()), system),
         "PyAMG": multigrid,
         "splu": {name: lambda name=name: SPLU[name](A).solve(b) for name in orders},
     }

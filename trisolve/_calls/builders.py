@@ -44,8 +44,9 @@ def preconditioner(
 ) -> Preconditioner:
     """An incomplete factorisation of A, with a method and settings that are chosen for it.
 
-    The choice depends on A alone, by the rules in the manual's page on preconditioners, and may
-    improve from release to release. ``M.info["recipe"]`` is the call that builds the same M.
+    The choice depends on A and the device, by the forecasts that the manual describes, and may
+    improve from release to release. ``M.info["recipe"]`` is the call that builds the same M. Where
+    only ``splu`` serves, M has its factors, and no recipe or ``with_values``.
 
     Parameters
     ----------
@@ -73,7 +74,7 @@ def preconditioner(
     >>> M @ np.array([2.0, 5.0])
     array([1., 1.])
     >>> print(M.info["recipe"])
-    trisolve.ilu(A, drop=0.003, matching=True, ordering='rcm')
+    trisolve.ilu(A, drop=1e-10, matching=True, ordering='amd')
     """
     options, A = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
     backend, plain = backend_for(options, A), replace(options, precision=None, storage=None)

@@ -49,10 +49,10 @@ class LinearSolver(Operator):
     Attributes
     ----------
     M
-        The preconditioner in use. If none was given, it is built when it is first needed.
+        The preconditioner in use. If none was given, it changes as the solver is used.
     report : Report or None
         The record of the last solve, whether it returned or raised `ConvergenceError`. It has
-        ``method``, ``steps``, ``residual``, ``history``, ``recipes`` and ``reason``.
+        ``method``, ``steps``, ``residual``, ``history``, ``recipes``, ``reason`` and ``notes``.
 
     Examples
     --------
@@ -126,9 +126,8 @@ class LinearSolver(Operator):
     def update(self, A: ArrayLike) -> None:
         """Take the next matrix of a Newton or time loop: any of the same shape, on any pattern.
 
-        Solves keep M for as long as that is cheaper than to refactorise it. If it cannot be
-        refactorised, or then fails, one that the solver built is built anew. A given M is only
-        ever kept or refactorised, and the object that was given is never changed.
+        The next solve keeps M, refactorises it or builds anew, whichever is forecast to cost least.
+        A given M is only ever kept or refactorised, and the object that was given is never changed.
 
         Raises
         ------
@@ -312,8 +311,9 @@ def linsolve(
     b : array_like, shape (n,) or (n, k)
         The columns are solved one after another.
     M : LinearOperator or matrix, optional
-        An approximate inverse of A; by default ``preconditioner(A)``. trisolve's own, and a
-        diagonal matrix, are the fastest. It need not be linear.
+        An approximate inverse of A; it need not be linear. trisolve's own, and a diagonal matrix,
+        are the fastest. By default it starts from A's diagonal, and builds incomplete or exact
+        factors where a forecast says that they pay.
     x0 : array_like, optional
         The first guess, of b's shape. It is not changed, and a zero column of b ignores it.
     rtol : float, optional
@@ -321,10 +321,11 @@ def linsolve(
         share of b in the 2-norm, and also with each row at its own scale. Where rounding puts that
         out of reach, x is as good as its format allows.
     maxiter : int, optional
-        The most steps for a column with one M. By default 10 n, but from 1,000 to 100,000.
+        The most steps for a column. By default 10 n, but from 1,000 to 100,000.
     method : {"cg", "gmres", "bicgstab"}, optional
-        By default "cg" if A and M are Hermitian, and else "gmres". A method that breaks down or
-        ceases to gain, as "cg" does on an indefinite A, hands over to "gmres".
+        By default "cg" if A and M are Hermitian, and else "gmres", or "bicgstab" with a weak M of
+        its own. A method that breaks down or ceases to gain, as "cg" does on an indefinite A, hands
+        over to "gmres".
     callback : callable, optional
         Called as ``callback(x)`` after each step, with a new array of b's kind and shape. It
         changes no result, but a GPU then waits at every step.
@@ -341,8 +342,6 @@ def linsolve(
     ------
     ConvergenceError
         If it finds no right x, or A, b or `x0` has a NaN or an Inf.
-    numpy.linalg.LinAlgError
-        Also if no M is given and `preconditioner` finds none.
 
     Examples
     --------

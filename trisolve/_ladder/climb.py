@@ -67,9 +67,10 @@ class Climb:
             self.held, self._next = self._next, None
 
     def _method(self, held: Held) -> str:
-        """Where M is weak and sound, bicgstab's cheap steps beat those of gmres."""
-        is_weak = held.rung is not None and held.rung <= FINE
-        is_sound = not (self._account.is_in_doubt or self._chooser.subject.A.is_hermitian)
+        """Where A is large and M weak but sound, bicgstab's cheap steps beat those of gmres."""
+        subject = self._chooser.subject
+        is_weak = held.rung is not None and held.rung <= FINE and not subject.is_small
+        is_sound = not (self._account.is_in_doubt or subject.A.is_hermitian)
         return "bicgstab" if is_weak and is_sound else "gmres"
 
     def _moves_on(self, held: Held) -> bool:

@@ -103,7 +103,7 @@ def _for_lu(subject: Subject, rung: int) -> Iterator[Recipe]:
     elif rung < NEARLY_EXACT:
         yield MATCHED
     else:
-        is_saddle = subject.traits.has_zero and not subject.is_lopsided()
+        is_saddle = subject.traits.has_zero and not (subject.is_small or subject.is_lopsided())
         yield from (ILU, MATCHED) if is_saddle else (MATCHED, ILU)
 
 

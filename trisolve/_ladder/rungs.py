@@ -20,7 +20,7 @@ class Rung(NamedTuple):
 
 RUNGS = (
     Rung("the diagonal", 1, 0),
-    Rung("no fill", 3, 4, 1.1, 22),
+    Rung("fill=0", 3, 4, 1.1, 22),
     Rung("drop=0.02", 7, 4, 2, 50, 0.02),
     Rung("drop=0.003", 17, 4, 3.5, 110, 0.003),
     Rung("drop=0.0001", 80, 2, 8, 500, 1e-4),
