@@ -1,8 +1,10 @@
 """With no M, ``linsolve`` solves any system that has a solution, and builds only what pays."""
 
+import gc
 import logging
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import cases
@@ -61,6 +63,12 @@ CASES = {
     "a saddle point": (lambda: hard.saddle_point(14), "ilu(A)", 100),
     "optimal control": (lambda: hard.optimal_control(50), "", 200),
     "shuffled rows": (lambda: laplacian(70)[np.random.default_rng(0).permutation(4900)], "", 200),
+    "unstable pivots": (lambda: sp.csr_array((laplacian(52) @ laplacian(52) != 0) * 1.0), "", 400),
+    "a random graph": (
+        lambda: plus(sp.random_array((3000,) * 2, density=1e-3, rng=0), 0.1),
+        "",
+        400,
+    ),
     "mixed units": (lambda: in_units(convection(70, 0.5), True, True, 4), "", 400),
 }
 
@@ -109,6 +117,22 @@ def test_the_negated_laplacian_of_a_path_gives_no_warning(device, seed):
     assert_solves(A, solved(device, solver(device, A), b := np.arange(5) - 2.0), b)
 
 
+@pytest.mark.parametrize("name", ["a plane grid", "a fast flow", "shuffled rows", "waves"])
+def test_a_climb_leaves_no_cycle_to_hold_its_arrays(name):
+    b = cases.right_hand_side(A := CASES[name][0]())
+    for call in partial(trisolve.linsolve, A, b), partial(trisolve.preconditioner, A):
+        call()
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            call()
+            gc.collect()
+            assert not [own for own in gc.garbage if type(own).__module__.startswith("trisolve")]
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+
+
 def test_progress_carries_over_from_rung_to_rung():
     report = report_of(laplacian(200))
     left_at = int(report.notes[0].split("at step ")[1].split(",")[0])
@@ -118,7 +142,7 @@ def test_progress_carries_over_from_rung_to_rung():
 def test_the_report_and_the_log_say_what_was_tried_and_why(caplog):
     with caplog.at_level(logging.DEBUG, "trisolve.solve"):
         report = report_of(hard.helmholtz(90))
-    assert report.notes[0].startswith("the diagonal was left for a cheaper way at step")
+    assert report.notes[0].startswith("the diagonal was left at step")
     assert report.notes[-1] == f"splu finished at step {report.steps}"
     assert set(report.notes) < set(caplog.messages)
     assert {record.levelno for record in caplog.records} == {logging.DEBUG}

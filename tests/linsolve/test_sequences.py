@@ -52,6 +52,29 @@ def test_a_coupling_that_starts_at_zero_may_grow(is_stored):
         assert S.report.steps < 300
 
 
+@pytest.mark.parametrize("side", [10, 22])
+def test_the_null_vector_that_a_stale_m_adds_is_not_blamed_on_the_next_matrix(side, seed):
+    rng, A = np.random.default_rng(seed), laplacian(side)
+    A.data = rng.random(A.nnz)
+    S = trisolve.LinearSolver(A := A - sp.diags_array(A.sum(axis=1)))
+    S.solve(A @ rng.normal(size=side**2))
+    S.update(A := floating(side))
+    assert_solves(A, S.solve(b := A @ rng.normal(size=side**2)), b)
+
+
+def test_a_given_m_follows_the_matrix_to_complex_and_back():
+    A, b = laplacian(12), patterns.numbers(144)
+    S = trisolve.LinearSolver(A, trisolve.ilu0(A))
+    for own in A + 9j * sp.diags_array(b), A:
+        S.update(own)
+        assert_solves(own, S.solve(b), b)
+        assert S.M.dtype == own.dtype
+
+
+def test_there_is_no_m_for_a_matrix_that_is_not_finite():
+    assert trisolve.LinearSolver(np.nan * laplacian(3)).M is None
+
+
 def life(matrices, side):
     """The steps and the recipes of each solve."""
     S, rng, found = trisolve.LinearSolver(matrices[0]), np.random.default_rng(0), []
@@ -185,7 +208,7 @@ def on_each_rung(name="cpu"):
     lives = {
         "diags_array": [G + 9 * sp.eye_array(144)],
         "-trisolve.ic(-A": [-laplacian(4)],
-        "splu(A)": [waves],
+        "splu(A": [waves],
         "from_superlu": [waves] * 60,
     }
     found = {}

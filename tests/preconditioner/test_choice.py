@@ -231,6 +231,9 @@ def test_the_faults_of_a_are_named():
     for A in [[1, np.nan], [np.nan, 1]], [[0, np.inf], [1, 0]], [[np.inf, 0], [0, 1]]:
         with pytest.raises(ValueError, match="needs finite entries"):
             trisolve.preconditioner(A)
+    for n in 3, 9001:
+        with pytest.raises(LinAlgError, match="structurally singular"):
+            trisolve.preconditioner(grid(n, 1.0, 0, 1, dimensions=1))
     for A in [[1, 1], [0, 0]], sp.coo_array(([1.0], ([0], [0])), shape=(10**8,) * 2):
         with pytest.raises(LinAlgError, match="row 1 of A is empty"):
             trisolve.preconditioner(A)

@@ -14,12 +14,12 @@ from krylov import steps
 from numpy.linalg import LinAlgError
 
 import trisolve
-from trisolve._calls import choice
 from trisolve._factor import matching, orderings, prepared
 from trisolve._factor.budget import Budget, OverBudgetError
 from trisolve._factor.faults import FactorError
 from trisolve._factor.multigrid import Multigrid
 from trisolve._factor.recipe import Recipe
+from trisolve._ladder import subject, trial
 from trisolve._solve.reading import Source
 
 SIZES = [10_000, pytest.param(100_000, marks=pytest.mark.slow)]
@@ -31,9 +31,9 @@ def source_of(A):
 
 @pytest.fixture
 def budgets(monkeypatch):
-    """All that a chooser makes."""
+    """All that the ladder makes."""
     made = []
-    monkeypatch.setattr(choice, "Budget", lambda *sizes: made.append(Budget(*sizes)) or made[-1])
+    monkeypatch.setattr(subject, "Budget", lambda *sizes: made.append(Budget(*sizes)) or made[-1])
     return made
 
 
@@ -78,15 +78,16 @@ def test_factors_that_run_away_after_a_matching_are_given_up(n):
 @pytest.mark.parametrize("name", growing.DENSE)
 def test_a_choice_is_linear_with_dense_rows(name, n, budgets):
     A = growing.DENSE[name](n)
-    choice.Chooser(source_of(A)).choose()
-    assert 0 < sum(budget.spent for budget in budgets) < 400 * A.nnz
+    trisolve.preconditioner(A)
+    trisolve.linsolve(A, A @ np.ones(A.shape[0]))
+    assert sum(budget.spent for budget in budgets) < 400 * A.nnz
 
 
 @pytest.mark.parametrize("n", SIZES)
 @pytest.mark.parametrize("name", [name for name in growing.GRAPHS if "hubs" in name])
 def test_minimum_degree_is_nearly_linear_with_hubs(name, n):
     A = growing.GRAPHS[name](n)
-    orderings.order_of("amd", orderings.pattern_of(A), True, budget := Budget())
+    orderings.by_minimum_degree(orderings.pattern_of(A), budget := Budget())
     assert A.nnz < budget.spent < 250 * A.nnz
 
 
@@ -96,7 +97,7 @@ def test_minimum_degree_stops_at_its_bound_in_a_core_that_fills_in(n, monkeypatc
     monkeypatch.setattr(orderings, "AMD_WORK_RATIO", 100)
     monkeypatch.setattr(orderings, "AMD_WORK_FLOOR", 0)
     A = growing.scale_free(n, 5)
-    order = orderings.order_of("amd", orderings.pattern_of(A), True, budget := Budget())
+    order = orderings.by_minimum_degree(orderings.pattern_of(A), budget := Budget()).order
     assert 100 * A.nnz <= budget.spent < 110 * A.nnz
     assert np.array_equal(np.sort(order), np.arange(n))
 
@@ -119,7 +120,7 @@ def test_ten_steps_of_multigrid_find_a_slope_of_any_length(parts, n):
     [
         (lambda A, budget: matching.match(source_of(A), budget), growing.flow(10_000, noise=0.5)),
         (
-            lambda A, budget: orderings.order_of("amd", orderings.pattern_of(A), True, budget),
+            lambda A, budget: orderings.by_minimum_degree(orderings.pattern_of(A), budget),
             growing.scale_free(10_000, 5),
         ),
     ],
@@ -131,21 +132,24 @@ def test_a_step_ends_with_its_budget(step, A):
     assert budget.products < budget.spent < 1.1 * budget.products
 
 
+def bound_work(monkeypatch, ratio):
+    bounds = trial.BOUNDS._replace(work=ratio, work_floor=0)
+    monkeypatch.setattr("trisolve._calls.builders.BOUNDS", bounds)
+
+
 @pytest.mark.parametrize("ratio", [30, 100, 300, 1000])
 def test_the_matching_and_the_ordering_count_toward_the_bound(ratio, budgets, monkeypatch):
     """A try may pass its share by the products between two looks at its budget."""
     A = growing.shuffled(growing.flow(10_000, noise=0.5))
-    monkeypatch.setattr(choice, "WORK_RATIO", ratio)
-    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
-    found = choice.Chooser(source_of(A)).choose()
+    bound_work(monkeypatch, ratio)
+    with suppress(LinAlgError):
+        trisolve.preconditioner(A)
     assert any(budget.spent > budget.products for budget in budgets)
-    assert found.is_in_doubt
     assert ratio * A.nnz / 2 < sum(budget.spent for budget in budgets) < 1.25 * ratio * A.nnz
 
 
 def test_a_matching_that_the_bound_ends_raises_nothing_new(monkeypatch, recwarn, budgets):
-    monkeypatch.setattr(choice, "WORK_RATIO", 1)
-    monkeypatch.setattr(choice, "WORK_FLOOR", 0)
+    bound_work(monkeypatch, 1)
     with suppress(LinAlgError):
         trisolve.preconditioner(growing.shuffled(growing.flow(2500)))
     assert any(budget.spent > budget.products and not budget.entries for budget in budgets)

@@ -49,7 +49,8 @@ class LinearSolver(Operator):
     Attributes
     ----------
     M
-        The preconditioner in use. If none was given, it changes as the solver is used.
+        The preconditioner in use. If none was given, it changes as the solver is used, and is None
+        where none can be built. That for least squares is an operator of SciPy's, on the host.
     report : Report or None
         The record of the last solve, whether it returned or raised `ConvergenceError`. It has
         ``method``, ``steps``, ``residual``, ``history``, ``recipes``, ``reason`` and ``notes``.

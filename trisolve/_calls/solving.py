@@ -101,7 +101,7 @@ class Solve:
         if not pursuit.is_over:
             pursue(future)
         if x0 is not None and pursuit.reason in ("singular", "single precision"):
-            pursuit.best = tolerance.zero  # No step can take a huge null vector out of a guess.
+            pursuit.start_over()
             pursue(future)
         best = pursuit.best if pursuit.is_over else tolerance.rounded(pursuit.best)
         best = best if best.plain < math.inf else tolerance.zero

@@ -121,6 +121,8 @@ class Prepared:
             found = dropping.cholesky(read := self.matrix, self.diagonal, frame, recipe, budget)
         else:
             found, read = dropping.lu(self.matrix, self._transpose, frame, recipe, budget), source
+            if found[1].report.replaced and not recipe.matching and not self.diagonal.all():
+                match(source, budget)  # It raises if the cause is that A is structurally singular.
         structure = found[0]._replace(pattern=(read.indptr.copy(), read.indices.copy()))
         if not recipe.is_plain_elimination:
             return structure, None
@@ -143,9 +145,6 @@ def symbolic_by_values(source: Source, recipe: Recipe, ordering: str | HostArray
     if recipe.drop is None:
         return prepared.by_level(recipe, ordering), None
     try:
-        structure, factors = prepared.by_size(recipe, ordering, budget)
+        return prepared.by_size(recipe, ordering, budget)
     except OverBudgetError:
         raise too_much_fill(recipe, budget.entries) from None
-    if factors and factors.report.replaced and not recipe.matching and not prepared.diagonal.all():
-        match(source, budget)  # It raises if the cause is that A is structurally singular.
-    return structure, factors

@@ -93,7 +93,7 @@ class Given:
         self.M, self._backend, self._n, self.is_negated = M, backend, shape[0], is_negated
         self._diagonal: Array | None = None
         self._matrix: Source | None = None
-        self._is_hermitian, self.is_exact = is_hermitian, is_exact
+        self.known_hermitian, self.is_exact = is_hermitian, is_exact
         if is_diagonal:
             self._diagonal, self.dtype = M, M.dtype
         elif hasattr(M, "matvec") or not (is_sparse(M) or np.ndim(M)):
@@ -167,11 +167,11 @@ class Given:
 
     def is_hermitian(self, A: WholeMatrix, sizes: Array) -> bool:
         """By its construction, or else by two applications, in the units of A's rows' sizes."""
-        if self._is_hermitian is None:
+        if self.known_hermitian is None:
             is_known = isinstance(self.M, Preconditioner) and self.M._is_hermitian
             is_known |= self._diagonal is not None and self.dtype.kind != "c"
-            self._is_hermitian = is_known or self._seems_hermitian(A, sizes)
-        return self._is_hermitian
+            self.known_hermitian = is_known or self._seems_hermitian(A, sizes)
+        return self.known_hermitian
 
     def _seems_hermitian(self, A: WholeMatrix, sizes: Array) -> bool:
         xp, M = array_module(sizes), self.operands(A, (False, False)).applied

@@ -31,8 +31,13 @@ from .traits import is_local
 _STEPS_A_HOP = {True: 2.5, False: 10}
 _MOST_GUESSED = 1500  # So that only steps that were counted lead past the fine rung.
 _MARGINS = 1.15, 2  # Forecasts are rough, so a higher rung must gain this much; and a lower one.
+_INEXACT = 12  # The steps from which exact factors have not served.
 _LONG = 5e8  # The work from which the log's level is INFO: about half a second's.
-_EXACT = {SPLU: "splu(A)", SWAPPING: "splu(A)", LEAST_SQUARES: "splu([[s I, A], [A.H, -s I]])"}
+_EXACT = {
+    SPLU: "splu(A, diag_pivot_thresh=0)",
+    SWAPPING: "splu(A)",
+    LEAST_SQUARES: "splu([[s I, A], [A.H, -s I]])",
+}
 _RENEWALS = {REFACTORISE: "with_values", PLAN: "from_superlu"}
 _log = logging.getLogger("trisolve.solve")
 
@@ -78,7 +83,11 @@ class Chooser:
     def offers(self, held: Held | None, steps: float) -> list[Offer]:
         """The higher rungs; or any, in the place of an M that is not wholly of this matrix."""
         barred, forecasts = self.tried.union(self.account.failed), self.forecasts
-        barred.update(r for r in (SWAPPING, LEAST_SQUARES) if r - 1 not in self.account.failed)
+        futile = [*self.account.failed]
+        if held and held.rung and held.is_fresh and steps > _INEXACT:
+            futile.append(held.rung)
+            barred |= {PLAN} if held.usual is None else set()
+        barred.update(rung for rung in (SWAPPING, LEAST_SQUARES) if rung - 1 not in futile)
         if not self.account.is_local:  # Dropping then costs little more, as A must be reordered.
             barred.add(NO_FILL)
         found = [*forecasts.of_renewal(held, steps)] if held else []
@@ -194,7 +203,8 @@ class Chooser:
             recipe = (given := factors(subject, rung)).M._call
             recipe = f"-{recipe.replace('(A', '(-A')}" if given.is_negated else recipe
         else:
-            given, recipe = factorisation(subject, rung, account.order), _EXACT[rung]
+            given = factorisation(subject, rung, account.order)
+            recipe = _EXACT[SWAPPING if rung == SPLU and given.M.swaps else rung]
             account.order = given.M.order if rung == SPLU else account.order
         self.record.recipes.append(recipe)
         held = Held(given, rung, subject.A.source if rung >= SPLU else None)
@@ -203,7 +213,7 @@ class Chooser:
     def _renewed(self, held: Held, how: int) -> Held | None:
         if how == PLAN:
             given = planned(self.subject, held.given.M)
-            self.record.recipes.append("trisolve.from_superlu(splu(A))")
+            self.record.recipes.append("trisolve.from_superlu(lu)")
             return held._replace(given=given, source=None)
         try:
             given = refactorised(self.subject, held.given, is_own=held.rung is not None)

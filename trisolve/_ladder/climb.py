@@ -13,7 +13,7 @@ from .choice import Chooser, Outlook
 from .offers import REFACTORISE
 from .rungs import DIAGONAL, FINE, LEAST_SQUARES, NO_FILL, SPLU
 
-_FEWEST_STEPS = 4  # That a forecast rests on.
+_FIRST_REVIEW = 4  # The fewest steps that a forecast rests on.
 _SLOWING = 1.3, 3  # The steps over their forecast: with factors, and with the diagonal.
 _PLATEAU = 5  # Sound factors may rest at first, but seldom need over so many times those steps.
 _PATIENCE = 256  # The steps after which a last M with no end in sight gives way to an earlier one.
@@ -29,12 +29,19 @@ class Climb:
     ``future`` is the number of right-hand sides that are known to follow with the same matrix.
     """
 
+    _pursuit: Pursuit
+    _allowed: int  # The steps in all.
+    _share: float  # Of a whole solve, that was left when the present M began.
+    _reviewed: int  # Its steps at the last review,
+    _outlook_in_words: str  # and their forecast.
+
     def __init__(self, chooser: Chooser, held: Held | None, future: int = 0) -> None:
         self._chooser, self._forecasts, self._account = chooser, chooser.forecasts, chooser.account
         self.held, self._future = held, future
         self._next: Held | None = None  # What a review has built.
         self._fallback: Held | None = None  # The first M that was left for being slow.
         self._is_last = False  # Whether it has gone back to that one.
+        self._is_handed_on = False  # Whether x has come from another M.
         self._least_price = 0.0  # Of the offers, as of the last look at them.
 
     def open(self) -> Held | None:
@@ -76,6 +83,11 @@ class Climb:
     def _moves_on(self, held: Held) -> bool:
         """After a run that has not finished. An M that was not left by choice has failed."""
         pursuit, chooser = self._pursuit, self._chooser
+        if pursuit.reason == "singular" and self._is_handed_on and not pursuit.is_hopeless:
+            pursuit.start_over()  # An earlier M may be to blame.
+            self._next, self._is_handed_on = held, False
+            return True
+        self._is_handed_on = True
         if held.rung == LEAST_SQUARES and held.is_fresh and pursuit.reason == "stagnation":
             pursuit.reason = "singular"
         elif not (self._next or self._is_last or pursuit.is_hopeless):
@@ -167,13 +179,15 @@ class Climb:
         self._account.is_indefinite |= pursuit.is_indefinite
         self._account.is_in_doubt |= pursuit.is_indefinite
         outlook = partial(self._outlook, held, pace, step)
-        if not pace.taken or outlook().cost > self._least_price:
+        if not pace.taken or (held.rung or 0) >= SPLU or outlook().cost > self._least_price:
             while not self._next and (offer := chooser.best(held, outlook)):
                 is_floating = chooser.knows_traits and chooser.subject.traits.is_floating
                 if is_floating and pursuit.is_hopeless:
                     return 0
                 self._next = chooser.made(offer, held)
-            prices = () if self._next else (own.price for own in chooser.offers(held, 1))
+            prices = (
+                () if self._next else (own.price for own in chooser.offers(held, outlook().steps))
+            )
             self._least_price = min(prices, default=math.inf)
         is_stuck = pace.taken >= _PATIENCE and not (self._next or pace.has_end_in_sight)
         if is_stuck and self._least_price == math.inf and held.rung != LEAST_SQUARES:
@@ -182,10 +196,14 @@ class Climb:
             return self._gap(held, pace, step, self._least_price)
         when = f"at step {len(pursuit.history)}, with {self._outlook_in_words}"
         when = when if pace.taken else f"after {held.served} right-hand sides"
-        chooser.note(f"{held.name} was left for a cheaper way {when}")
+        what = "was planned" if self._next.rung == held.rung and held.is_fresh else "was left"
+        if not self._is_last:
+            chooser.note(f"{held.name} {what} {when}")
         self._account.misses += held.is_stale and not held.was_kept
         if held.is_inherited and not (held.served or held.is_stale):
             chooser.fail(REFACTORISE)  # The pattern that one matrix gives does not suit the next.
+        if held.rung and held.is_fresh and SPLU <= held.rung < (self._next.rung or 0):
+            chooser.fail(held.rung)
         self._fallback = self._fallback or held
         return 0
 
@@ -195,8 +213,10 @@ class Climb:
         if held.usual is not None:
             soonest = max(soonest, held.usual * (0.5 if held.is_stale else 1.5))
         gap = min(max(soonest - pace.taken, pace.taken / 3), _SILENCE / step)
+        if (held.rung or 0) >= SPLU:  # A higher rung comes on offer if this one proves slow.
+            gap = min(gap, pace.taken / 3)
         if price < math.inf:
             gap = min(gap, self._allowed / HORIZON)
         elif self._fallback:
             gap = min(gap, _PATIENCE)
-        return int(max(gap, _FEWEST_STEPS - pace.taken, 2))
+        return int(max(gap, _FIRST_REVIEW - pace.taken, 2))

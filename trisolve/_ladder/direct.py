@@ -96,7 +96,7 @@ class Factorisation(LinearOperator):
     def __init__(self, matrix: sp.csr_array, order: HostArray | None, swaps: bool) -> None:
         super().__init__(matrix.dtype, matrix.shape)
         self.order, self._rank = order, None if order is None else inverted(order)
-        ordering = "COLAMD" if swaps else "MMD_AT_PLUS_A"
+        self.swaps, ordering = swaps, "COLAMD" if swaps else "MMD_AT_PLUS_A"
         if self._rank is not None:
             rows, ordering = matrix[order], "NATURAL"
             arrays = rows.data, taken(self._rank, rows.indices), rows.indptr

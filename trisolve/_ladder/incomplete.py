@@ -1,6 +1,7 @@
 """The ladder's rungs below ``splu``: which recipe each one has for a matrix, and building that."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import scipy.sparse as sp
 
 from .._backends.choose import set_up
 from .._data.arrays import to_host
+from .._factor.budget import OverBudgetError
 from .._factor.faults import Cause, FactorError
 from .._factor.recipe import Recipe
 from .._krylov.operands import Given
@@ -107,6 +109,13 @@ def _for_lu(subject: Subject, rung: int) -> Iterator[Recipe]:
         yield from (ILU, MATCHED) if is_saddle else (MATCHED, ILU)
 
 
+def _stable(subject: Subject, recipe: Recipe, rung: int) -> Given:
+    M = built(subject, _completed(subject, recipe, rung), rung)
+    if (instability := M._factors.report.instability or 0) > _WILD:
+        raise FactorError(f"its instability is {instability:.0e}", Cause.UNSTABLE)
+    return subject.given(M)
+
+
 def factors(subject: Subject, rung: int) -> Given:
     """Raises the error of the last recipe that it tried."""
     if subject.suits_cholesky:
@@ -114,12 +123,8 @@ def factors(subject: Subject, rung: int) -> Given:
             return subject.given(_cholesky(subject, rung), is_negated=subject.traits.sign < 0)
         except FactorError:
             subject.is_indefinite = True
-    for recipe in _for_lu(subject, rung):
-        try:
-            M = built(subject, _completed(subject, recipe, rung), rung)
-            if (instability := M._factors.report.instability or 0) <= _WILD:
-                return subject.given(M)
-            fault = FactorError(f"its instability is {instability:.0e}", Cause.UNSTABLE)
-        except FactorError as error:
-            fault = error.with_traceback(None)
-    raise fault
+    *first, last = _for_lu(subject, rung)
+    for recipe in first:
+        with suppress(FactorError, OverBudgetError):
+            return _stable(subject, recipe, rung)
+    return _stable(subject, last, rung)

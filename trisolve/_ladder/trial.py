@@ -23,7 +23,7 @@ from .subject import Bounds, Subject
 
 BOUNDS = Bounds(40, 10**7, 2 * 10**4, 10**10)
 _SOLVES = 3  # Those that M is built for.
-_TEST_SHARE, _FEWEST_STEPS = 0.25, 6  # A test takes this share of its set-up's price, or so many.
+_TEST_SHARE, _SHORTEST_TEST = 0.25, 6  # A test takes this share of its set-up's price, or so many.
 _CYCLE = (
     20  # SciPy's gmres starts afresh after so many steps. With factors in doubt, it then stalls.
 )
@@ -123,7 +123,7 @@ class Trial(Climb):
 
     def _gap(self, held: Held, pace: Pace, step: float, price: float) -> int:
         least = _TEST_SHARE * self._forecasts.of_rung(held.rung or 0).price / step
-        least = min(max(least, _FEWEST_STEPS), _CYCLE / 2)
+        least = min(max(least, _SHORTEST_TEST), _CYCLE / 2)
         return int(max(least - pace.taken, pace.taken / 3, 2))
 
     @np.errstate(all="ignore")

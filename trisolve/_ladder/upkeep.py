@@ -18,7 +18,7 @@ from .account import Account, Held
 from .choice import Chooser, Record
 from .climb import Climb
 from .direct import factorisation, planned
-from .incomplete import diagonal_operator, inverse_diagonal
+from .incomplete import diagonal_operator, inverse_diagonal, refactorised
 from .rungs import ALL_BUT_EXACT, DIAGONAL, FINE, NO_FILL, RUNGS
 from .subject import Bounds, Subject
 
@@ -63,6 +63,9 @@ class Upkeep:
                 self.held = held._replace(given=inverse_diagonal(self._subject(A)))
         elif held and (self.is_own or held.can_be_refactorised):
             self.held = held._replace(is_stale=True)
+            if old.data.dtype.kind == "c" != new.data.dtype.kind:  # A real b could not use that M.
+                with suppress(ValueError, OverflowError):
+                    self.held = Held(refactorised(self._subject(A), held.given, is_own=False))
 
     def pursue(
         self, pursuit: Pursuit, A: Equations, maxiter: int, record: Record, future: int
@@ -78,6 +81,8 @@ class Upkeep:
     @np.errstate(all="ignore")
     def operator(self, A: Equations) -> Any:
         """The M in use as an operator. To ask for it changes no later solve."""
+        if not (self.held or A.is_finite):
+            return None
         chooser = self._chooser(A, Record([], []))
         held, subject = self.held or Climb(chooser, None).open(), chooser.subject
         if not held:
@@ -96,7 +101,8 @@ class Upkeep:
         facts = {key: getattr(held, key) for key in Held._fields if key not in ("given", "source")}
         return {
             "M": pickling.dump_matrix(held.source) if held.source else M,
-            "account": facts | {"is_negated": held.given.is_negated},
+            "account": facts
+            | {key: getattr(held.given, key) for key in ("is_negated", "known_hermitian")},
             "ladder": ladder,
         }
 
@@ -105,12 +111,12 @@ class Upkeep:
         """Go on from a stored state. A given M is in place already."""
         M, facts, account = state["M"], dict(state["account"]), Account(**state["ladder"])
         is_negated, self._account, source = facts.pop("is_negated", False), account, None
+        known_hermitian = facts.pop("known_hermitian", None)
         if account.order is not None:
             account.order = as_permutation(account.order, len(A.sizes), "its order")
         if self.held:
-            self.held = self.held._replace(**facts)
-            return
-        if isinstance(M, dict):
+            given = self.held.given
+        elif isinstance(M, dict):
             source = pickling.load_matrix(M, len(A.sizes)).fetched_by(A.backend)
             subject = self._subject(Equations(A.backend, source))
             given = factorisation(subject, facts["rung"], account.order)
@@ -121,6 +127,7 @@ class Upkeep:
             given = inverse_diagonal(self._subject(A))
         else:
             return
+        given.known_hermitian = known_hermitian
         self.held = Held(given, source=source, **facts)
 
 

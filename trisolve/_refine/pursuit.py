@@ -123,11 +123,21 @@ class Pursuit:
 
         ``usual`` is the method, unless one is wanted or cg suits.
         """
-        A, self._M, self._allowed, self._ask = self._A, M, allowed, review
+        self._M, self._allowed, self._ask = M, allowed, review
         self._begun, self._loop, self.reason = len(self.history), None, ""
-        if not (gap := review(Pace(0, 0, 0 if A.is_hermitian else CYCLE // 4))):
-            return
-        self._due = self._begun + gap
+        try:
+            if gap := review(Pace(0, 0, 0 if self._A.is_hermitian else CYCLE // 4)):
+                self._due = self._begun + gap
+                self._iterate(usual)
+        finally:
+            del self._ask  # It refers to this pursuit, and a cycle would keep all the arrays.
+
+    def start_over(self) -> None:
+        """From zero. No step can take a huge null vector out of an x."""
+        self.best = self._tolerance.zero
+
+    def _iterate(self, usual: str) -> None:
+        A, M = self._A, self._M
         dtype = self._tolerance.b.dtype if A.spread > _WIDEST_IN_SINGLE else self._tolerance.dtype
         self._dtype = M.vector_dtype(dtype)
         self._prefers_gmres = False
