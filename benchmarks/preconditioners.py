@@ -150,7 +150,7 @@ def load_kernels(package):
 def main(arguments=None):
     parser = report.parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
-    parser.add_argument("--limit", type=float, default=8, help="seconds for each contestant")
+    parser.add_argument("--limit", type=float, default=8.0, help="seconds for each contestant")
     parser.add_argument("--other", type=Path, help=f"a checkout in place of {system_peers.RELEASE}")
     args, times, ratios, loops = parser.parse_args(arguments), [], [], []
     warnings.simplefilter("ignore")
