@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from numpy.linalg import LinAlgError
 
 from .._data.arrays import array_module, to_host
 from .._data.options import Options
-from .._factor.budget import Budget, OverBudgetError
-from .._factor.faults import FactorError
+from .._factor.budget import Budget
+from .._factor.faults import Cause, FactorError
 from .._factor.prepared import Prepared
 from .._factor.recipe import Recipe
 from .._krylov.operands import Given
@@ -53,7 +51,7 @@ class Subject:
         self._traits: Traits | None = None
         self._on_host: Source | None = None
         self._prepared = dict[tuple[str, bool], Prepared]()
-        self._unmatchable: Exception | None = None  # Why a matching has failed.
+        self._has_tried_matching = False
 
     def given(self, M: Any, **facts: Any) -> Given:
         return Given(M, (self.n, self.n), self.A.backend, **facts)
@@ -113,14 +111,11 @@ class Subject:
     def prepared(self, recipe: Recipe) -> Prepared:
         if (key := (recipe.method, recipe.matching)) not in self._prepared:
             source = self.source(True, recipe.is_hermitian and self.traits.sign < 0)
-            if recipe.matching and self._unmatchable:
-                raise copy(self._unmatchable)
-            try:
-                with self.budget() as budget:
-                    self._prepared[key] = Prepared(source, recipe, budget)
-            except (LinAlgError, OverBudgetError) as error:
-                self._unmatchable = copy(error)
-                raise
+            if recipe.matching and self._has_tried_matching:
+                raise FactorError("no matching was found", Cause.PIVOT)
+            self._has_tried_matching |= recipe.matching
+            with self.budget() as budget:
+                self._prepared[key] = Prepared(source, recipe, budget)
         return self._prepared[key]
 
     @property
