@@ -80,7 +80,7 @@ def test_a_choice_is_linear_with_dense_rows(name, n, budgets):
     A = growing.DENSE[name](n)
     trisolve.preconditioner(A)
     trisolve.linsolve(A, A @ np.ones(A.shape[0]))
-    assert sum(budget.spent for budget in budgets) < 400 * A.nnz
+    assert 0 < sum(budget.spent for budget in budgets) < 400 * A.nnz
 
 
 @pytest.mark.parametrize("n", SIZES)

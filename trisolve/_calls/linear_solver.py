@@ -254,7 +254,8 @@ class LinearSolver(Operator):
             keywords = state["settings"] | state["options"]
             LinearSolver.__init__(self, source.to_scipy(), M, **keywords)
             with self._backend.active():
-                self._take_source(self._source._replace(dtype=source.dtype))
+                if source.dtype != self._source.dtype:  # Its values were stored in a wider one.
+                    self._take_source(self._source._replace(dtype=source.dtype))
                 if self._n:
                     self._upkeep.load(state, self._equations[_AS_IS])
         self.report = state["report"] and Report(**state["report"])

@@ -52,17 +52,17 @@ class Held(NamedTuple):
         """The price of applying it."""
         if isinstance(M := self.given.M, Factorisation):
             return prices.of_superlu_solve(M.shape[0], M.entries)
-        plan = M._values.analysis.first[0].info if isinstance(M, Preconditioner) else {}
-        return prices.of_application(self.entries, plan.get("levels", 0) if prices.level else 0)
+        levels = 0
+        if prices.level and isinstance(M, Preconditioner):
+            levels = M._values.analysis.first[0].info.get("levels", 0)
+        return prices.of_application(self.entries, levels)
 
 
 @dataclass
 class Account:
     """What has been learnt of the matrices on one pattern."""
 
-    need: float = (
-        0  # The steps that the diagonal would take, judging by the latest rung below splu.
-    )
+    need: float = 0  # The diagonal's steps, judging by the latest rung below splu.
     guess: float = 0  # The same, by the diameter of the graph.
     failed: list[int] = field(default_factory=list)  # The rungs that did not serve.
     sizes: dict[int, tuple[float, float]] = field(default_factory=dict)  # By the rung.

@@ -61,17 +61,17 @@ class Outlook(NamedTuple):
 class Chooser:
     """For one matrix. It writes what it learns into the account. Use it inside ``active()``.
 
-    If it is ``strict``, an A that is structurally singular raises, and else a higher rung is tried.
+    An A that is structurally singular raises, unless M is private: a higher rung is then tried.
     """
 
     def __init__(
-        self, subject: Subject, account: Account, record: Record, rungs: Sequence[int], strict: bool
+        self, subject: Subject, account: Account, record: Record, rungs: Sequence[int]
     ) -> None:
         self.subject, self.account, self.record, self.rungs = subject, account, record, rungs
         self.forecasts, self.work = Forecasts(subject, account), 0.0
         self.tried, self.knows_traits = set[int](), False
         self._failures: tuple[type[Exception], ...] = OverBudgetError, FactorError, OverflowError
-        self._failures += (LinAlgError,) * (not strict)
+        self._failures += (LinAlgError,) * subject.is_private
 
     def log(self, text: str, *arguments: object) -> None:
         _log.log(logging.INFO if self.work >= _LONG else logging.DEBUG, text, *arguments)

@@ -64,8 +64,7 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, A: Equations, diagonal: Array) -> "Traits":
         xp, eps = array_module(diagonal), float(np.finfo(A.source.data.dtype).eps)
-        ones, whole = xp.ones_like(diagonal), A.matrix(A.source.data.dtype)
-        sums = -whole.measure(A.sizes, ones, xp.zeros_like(ones), (1.0, 1.0))[0]
+        sums = -A.negated_product(xp.ones_like(diagonal), A.source.data.dtype)
         shares, own = sums / A.sizes, diagonal / A.sizes
         sign = xp.copysign(1.0, own.real[:1])
         figures = (

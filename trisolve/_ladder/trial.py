@@ -24,9 +24,7 @@ from .subject import Bounds, Subject
 BOUNDS = Bounds(40, 10**7, 2 * 10**4, 10**10)
 _SOLVES = 3  # Those that M is built for.
 _TEST_SHARE, _SHORTEST_TEST = 0.25, 6  # A test takes this share of its set-up's price, or so many.
-_CYCLE = (
-    20  # SciPy's gmres starts afresh after so many steps. With factors in doubt, it then stalls.
-)
+_CYCLE = 20  # SciPy's gmres starts afresh after so many steps, and may then stall.
 _STABLE = 0.5  # Factors with a higher instability are in doubt.
 _MOST_STEPS = 300  # With one M.
 
@@ -42,7 +40,7 @@ def _test(A: Equations) -> Pursuit | None:
     """A system that has a solution; None if A's range leaves no room for one."""
     wide, xp = promote(A.source.data.dtype, FLOAT64), array_module(A.sizes)
     z = with_random_signs(1 / xp.sqrt(A.sizes)).astype(wide)
-    b = A.matrix(wide).measure(A.sizes, z, xp.zeros_like(z), (1.0, 1.0))[0]
+    b = A.negated_product(z, wide)
     if A.is_finite and 0 < (peak := largest(b)) < math.inf:
         return Pursuit(_Norms(A, b, peak, 1e-8, wide), None, None, None)
     return None
@@ -52,7 +50,7 @@ class Trial(Climb):
     """Its M has ``with_values`` and a recipe, unless only ``splu`` serves."""
 
     def __init__(self, subject: Subject) -> None:
-        chooser = Chooser(subject, Account(), Record([], []), range(NO_FILL, SPLU), strict=True)
+        chooser = Chooser(subject, Account(), Record([], []), range(NO_FILL, SPLU))
         super().__init__(chooser, None, _SOLVES - 1)
         self._is_content = False
 

@@ -49,7 +49,7 @@ class Upkeep:
         subject = self._subject(A)
         lowest = DIAGONAL if subject.takes_any else NO_FILL
         rungs = [r for r in range(lowest, len(RUNGS)) if r != ALL_BUT_EXACT and self.is_own]
-        return Chooser(subject, self._account.copied(), record, rungs, strict=False)
+        return Chooser(subject, self._account.copied(), record, rungs)
 
     def note_change(self, old: Source, A: Equations) -> None:
         held, new, self._updates = self.held, A.source, self._updates + 1

@@ -53,6 +53,11 @@ class Equations:
             self._matrices[dtype] = whole_matrix(self.backend, self.source, dtype)
         return self._matrices[dtype]
 
+    def negated_product(self, x: Array, dtype: DType) -> Array:
+        """-A x, for an x in double precision and the matrix in this dtype."""
+        zero = array_module(x).zeros_like(x)
+        return self.matrix(dtype).measure(self.sizes, x, zero, (1.0, 1.0))[0]
+
     def system(self, dtype: DType) -> System:
         if dtype not in self._systems:
             self._systems[dtype] = System(self.source, dtype, self.backend)
