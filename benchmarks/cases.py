@@ -143,6 +143,11 @@ def mesh(points, dimensions, ordered=True):
     return tidy(matrix[order][:, order])
 
 
+def coupled_mesh(nodes):
+    """A mesh in space with three unknowns at each node, which are all coupled, as in elasticity."""
+    return tidy(sp.kron(mesh(nodes, 3), np.eye(3) + 0.25, "csr"))
+
+
 def meshes(toy=False):
     """Name -> builder of a whole matrix."""
     plane, space = (300, 100) if toy else (500_000, 200_000)

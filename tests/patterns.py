@@ -57,10 +57,34 @@ PATTERNS = {
 }
 
 
+def _mesh_nodes(n, rng):
+    """Nodes of one to seven unknowns. A few rows lack an entry that their node's others have."""
+    node = np.repeat(np.arange(n), rng.integers(1, 8, n))[:n]
+    rows, columns = np.hstack(
+        [_scattered(rng, np.full(node[-1] + 1, 7)), _offsets(node[-1] + 1, 0)]
+    )
+    member = sp.csr_array((np.ones(n), (np.arange(n), node)))
+    found = (member @ sp.csr_array((np.ones(len(rows)), (rows, columns))) @ member.T).tocoo()
+    return np.array(found.coords)[:, rng.random(found.nnz) > 0.002]
+
+
+def _runs(n, rng):
+    """Rows of any length up to about a hundred, in stretches of consecutive columns."""
+    rows, firsts = _scattered(rng, rng.integers(0, 8, n))
+    lengths = rng.integers(1, 30, len(rows))
+    return np.repeat(rows, lengths), np.concatenate(
+        [*map(np.arange, firsts, firsts + lengths), []]
+    ).astype(int)
+
+
+# Only the CPU's plan treats these as no other.
+CPU_PATTERNS = PATTERNS | {"mesh nodes": _mesh_nodes, "runs": _runs}
+
+
 def triangle(pattern, n, lower=True, formats=(), is_complex=False, seed=0):
     """Diagonally dominant CSR by rows and by columns, in values that the formats hold."""
     rng = np.random.default_rng(seed)
-    rows, columns = PATTERNS[pattern](n, rng)
+    rows, columns = CPU_PATTERNS[pattern](n, rng)
     keep = (columns >= 0) & (columns < rows)
     A = sp.coo_array((np.ones(keep.sum()), (rows[keep], columns[keep])), shape=(n, n)).tocsr()
     A.data = numbers(A.nnz, rng, is_complex) / 2

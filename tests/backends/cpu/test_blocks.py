@@ -16,6 +16,8 @@ KINDS = {
     "2": (2, False, {}),
     "3": (3, False, {}),
     "4": (4, False, {}),
+    "5": (5, False, {}),
+    "8": (8, False, {}),
     "3, complex": (3, True, {}),
     "3, narrow": (3, False, {"storage": "bfloat16", "precision": "float16"}),
 }
@@ -33,7 +35,7 @@ def assert_as_alone(solver, B, trans="N"):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+@pytest.mark.parametrize("pattern", patterns.CPU_PATTERNS)
 def test_each_kind_of_slice_solves_each_column_as_if_alone(pattern, kind):
     k, is_complex, options = KINDS[kind]
     A = patterns.triangle(pattern, N, True, formats := options.values(), is_complex)
@@ -44,7 +46,7 @@ def test_each_kind_of_slice_solves_each_column_as_if_alone(pattern, kind):
     assert_array_equal(solver.solve(B, out=B), X)
 
 
-@pytest.mark.parametrize("pattern", patterns.PATTERNS)
+@pytest.mark.parametrize("pattern", patterns.CPU_PATTERNS)
 def test_a_nan_stays_in_its_column_and_is_never_the_sentinel(pattern):
     B = patterns.numbers((N, 3))
     B[::7, 1], B[::11, 2] = all_ones("float64"), np.inf
@@ -68,8 +70,8 @@ def test_threads_share_a_block_and_change_no_bit(monkeypatch):
     assert_array_equal(assert_as_alone(shared, B), trisolve.TriangularSolver(A, threads=1) @ B)
 
 
-def test_a_block_of_four_needs_no_further_copy_of_the_values():
+def test_a_block_of_eight_needs_no_further_copy_of_the_values():
     solver = trisolve.TriangularSolver(patterns.triangle("band", N))
     held = solver.info["host_bytes"]
-    solver @ patterns.numbers((N, 4))
+    solver @ patterns.numbers((N, 8))
     assert solver.info["host_bytes"] == held

@@ -91,7 +91,7 @@ def test_each_tiling_is_chosen_for_its_shape_and_is_sound(name, lower):
 
 def test_every_tiling_is_sound_on_any_pattern(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(6, 15.5))
+    pattern, n = rng.choice(list(patterns.CPU_PATTERNS)), int(2 ** rng.uniform(6, 15.5))
     A = patterns.triangle(pattern, n, lower := bool(rng.integers(2)), seed=seed)
     sparsity = Sparsity.of(A, lower, copy=True)
     found = [tilings.Tiling.cut("runs", sparsity, tilings.runs(sparsity, at_gaps=True))]
@@ -105,9 +105,39 @@ def test_every_tiling_is_sound_on_any_pattern(seed, monkeypatch):
         assert_sound(flipped := cases.tidy(A.T), trisolve.TriangularSolver(flipped, not lower))
 
 
+def test_a_mesh_is_not_cut_into_boxes():
+    """They would scatter its rows, and a solve would take more than twice as long."""
+    A = cases.tidy(sp.tril(cases.mesh(150_000, 2)))
+    sparsity = Sparsity.of(A, True, copy=True)
+    assert len(tilings.find_strides(sparsity)) == 2
+    assert tilings.boxes(sparsity, levels_of(*sparsity.csr, A.shape[0]), None) is None
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_the_unknowns_of_a_mesh_node_share_their_columns(lower):
+    A = mirrored(cases.tidy(sp.tril(cases.coupled_mesh(1000))), lower)
+    solver = trisolve.TriangularSolver(A)
+    assert len(plan_of(solver)[0].code) < A.nnz / 2
+    assert_sound(A, solver)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("pattern", ["mesh nodes", "runs"])
+def test_lanes_that_read_past_their_entries_pass_on_no_nan(pattern, lower):
+    """A NaN among A's values reaches its own row and that row's dependants."""
+    A = patterns.triangle(pattern, 500, lower)
+    solver, b = trisolve.TriangularSolver(A), patterns.numbers(500)
+    for offset in range(0, A.nnz, 97):
+        changed = A.copy()
+        changed.data[offset], row = np.nan, A.tocoo().row[offset]
+        reached = sp.csgraph.breadth_first_order(abs(A.T), row, return_predecessors=False)
+        x = solver.with_values(changed) @ b
+        assert_array_equal(np.flatnonzero(np.isnan(x)), np.sort(reached))
+
+
 def test_slots_undo_the_sources_and_then_list_the_padding(seed):
     rng = np.random.default_rng(seed)
-    pattern, n = rng.choice(list(patterns.PATTERNS)), int(2 ** rng.uniform(3, 13))
+    pattern, n = rng.choice(list(patterns.CPU_PATTERNS)), int(2 ** rng.uniform(3, 13))
     A = patterns.triangle(pattern, n, lower := bool(rng.integers(2)), seed=seed)
     sparsity, packed = Sparsity.of(A, lower, True), plan_of(trisolve.TriangularSolver(A, lower))[0]
     slots = packed.slots(sparsity)
@@ -204,10 +234,10 @@ def kinds_in(packed):
     """By the table in ``encode``."""
     code, at, found = packed.code.tolist(), 0, set()
     while at < packed.tiles[-1, CODE]:
-        length, kind = divmod(code[at], 8)
+        length, kind = divmod(code[at], 16)
         found.add(kind)
         runs = code[at + 2] if kind == encode.LONG else 0
-        sizes = 1, 2 + runs, 8 + 7 * length, 8, 8 + 7 * length, 1, 2 - length, 0
+        sizes = 1, 2 + runs, 8 + 7 * length, 8, 8 + 7 * length, 1, 2 - length, 2, 0
         at += 1 + length + sizes[kind]
     return found
 
@@ -217,10 +247,11 @@ def kinds_in(packed):
 def test_every_kind_of_slice_solves_and_passes_a_nan_on_to_its_dependants_alone(dtype, lower):
     shape = {"formats": [dtype.replace("complex64", "float32")], "is_complex": dtype[0] == "c"}
     sizes = {"random": 1 << 17, "grid": 3000, "diagonal": 5000, "chain": 20_000, "band": 100}
+    sizes |= {"mesh nodes": 6000, "runs": 1000}
     blocks = [patterns.triangle(name, n, **shape) for name, n in sizes.items()]
     A = mirrored(cases.tidy(sp.block_diag(blocks)), lower)
     solver = trisolve.TriangularSolver(A, precision=dtype, scale=False)
-    assert kinds_in(plan_of(solver)[0]) == set(range(8))
+    assert kinds_in(plan_of(solver)[0]) == set(range(9))
     b = patterns.numbers(A.shape[0], **shape).astype(dtype)
     assert_stable(A, solver @ b, b, *shape["formats"])
     poisoned = np.arange(len(b)) % 4001 == 2000

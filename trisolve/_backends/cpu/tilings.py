@@ -15,6 +15,7 @@ from ..._types import HostArray
 from ...kernels.cpu.ordering import dependency_order, grouped_by, levels_of
 from ...kernels.cpu.tiles import (
     FINISH,
+    LINE_BITS,
     MAX_TILE,
     MIN_TILE,
     ROWS,
@@ -78,9 +79,12 @@ def boxes(sparsity: Sparsity, level: HostArray, runs: HostArray) -> Cells | None
     sides = best_sides(space, most_points, volume)
     if (size := math.prod(counts := box_counts(space, sides))) > sparsity.n:
         return None
+    box = boxes_of(space, sides)
+    if np.count_nonzero(box[1:] != box[:-1]) > sparsity.n >> LINE_BITS:
+        return None  # It is a mesh. Its boxes would share the cache lines of b and x.
     # A lone thread then goes along the lines of a grid, as the matrix does.
     turn = np.arange(size, dtype=np.int32).reshape(counts[::-1]).T.ravel()
-    return _grouped(sparsity, turn[boxes_of(space, sides)])
+    return _grouped(sparsity, turn[box])
 
 
 def _bounds(keys: HostArray, firsts: HostArray) -> tuple[HostArray, HostArray]:

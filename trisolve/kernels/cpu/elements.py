@@ -99,12 +99,6 @@ def _consecutive(builder: Builder, array: Value, at: ir.Value, count: int) -> li
     return [builder.gep(array.ir, [builder.add(at, I64(lane))]) for lane in range(count)]
 
 
-def _part_addresses(builder: Builder, array: Value, addresses: list[ir.Value]) -> list[ir.Value]:
-    dtype = array.kind.dtype
-    starts = (builder.bitcast(entry, element(dtype).as_pointer()) for entry in addresses)
-    return [builder.gep(start, [I32(part)]) for start in starts for part in range(parts_of(dtype))]
-
-
 def _read_row(builder: Builder, array: Value, address: ir.Value) -> ir.Value:
     kind, parts = vector_of(array.kind.dtype, 1), parts_of(array.kind.dtype)
     start = builder.bitcast(address, kind.as_pointer())
@@ -116,10 +110,10 @@ def _read_row(builder: Builder, array: Value, address: ir.Value) -> ir.Value:
 
 
 def read_each(builder: Builder, array: Value, addresses: list[ir.Value]) -> ir.Value:
-    """One vector of the elements at these addresses. LLVM gathers single numbers best by parts."""
-    if columns_of(array.kind.dtype) == 1:
+    """One vector of the elements at these addresses. LLVM gathers reals best as scalars."""
+    if parts_of(array.kind.dtype) == 1:
         vector = ir.Constant(vector_of(array.kind.dtype, len(addresses)), None)
-        for lane, address in enumerate(_part_addresses(builder, array, addresses)):
+        for lane, address in enumerate(addresses):
             vector = builder.insert_element(vector, builder.load(address), I32(lane))
         return vector
     found = [_read_row(builder, array, address) for address in addresses]
@@ -133,8 +127,8 @@ def read_each(builder: Builder, array: Value, addresses: list[ir.Value]) -> ir.V
 
 def write_each(builder: Builder, x: Value, addresses: list[ir.Value], vector: ir.Value) -> None:
     """The inverse of ``read_each``."""
-    if columns_of(x.kind.dtype) == 1:
-        for lane, address in enumerate(_part_addresses(builder, x, addresses)):
+    if parts_of(x.kind.dtype) == 1:
+        for lane, address in enumerate(addresses):
             builder.store(builder.extract_element(vector, I32(lane)), address)
         return
     room, parts = room_of(x.kind.dtype), parts_of(x.kind.dtype)

@@ -1,7 +1,7 @@
 """Writing the CPU plan: each tile as a sequence of slices, and then the word ``END``.
 
 A plan is two streams that the solve reads once, front to back. Rows and columns in ``code`` count
-from their tile's base, so they usually fit 16 bits. A slice starts with ``length << 3 | kind``:
+from their tile's base, so they usually fit 16 bits. A slice starts with ``length << 4 | kind``:
 
 ===========  ===================================================  ============================
 kind         code after the header                                values
@@ -18,6 +18,8 @@ kind         code after the header                                values
              its columns
 ``CHAIN``    the first of ``length`` consecutive rows that need   for each row, its entry and
              only the row before, and its column                  its diagonal
+``NODE``     the first of a few consecutive rows, their number,   column by column, ending with
+             and the ``length`` columns that they all have        the triangle among the rows
 ===========  ===================================================  ============================
 
 The rows of a pack are independent. A shorter row is padded with its own index, and a pack of fewer
@@ -34,11 +36,13 @@ from .lanes import WIDTH
 from .ordering import off_diagonal
 from .tiles import BASE, CODE, LONG_ROW, ROWS, VALUES
 
-SHORT, LONG, PACK, STENCIL, SPREAD, STRIP, CHAIN, END = range(8)
-KIND_BITS = 3
+SHORT, LONG, PACK, STENCIL, SPREAD, STRIP, CHAIN, NODE, END = range(9)
+KIND_BITS = 4
 CODE_PER_ENTRY = 2  # No slice takes more words than this for each stored entry.
-LONGEST_PACKED = 32  # Longer rows gain more from runs than from being packed.
-SHORTEST_CHAIN, LONGEST_CHAIN = 8, 4096  # The header of the longest fits 16 bits.
+LONGEST_PACKED = 64  # Longer rows gain more from runs than from being packed.
+NODE_ROWS = WIDTH // 2  # The most. Each needs what the one before it does, and that row.
+FEWEST_RUNS = 3  # Fewer do not pay for the branches of their loop.
+SHORTEST_CHAIN, LONGEST_CHAIN = 8, 2048  # The header of the longest fits 16 bits.
 ROWS_AHEAD = 32  # The rows of a level lie too far apart for the processor's own prefetcher.
 FAR_APART = 1 << 15  # A pack's columns at such distances span more than the second-level cache.
 
@@ -84,6 +88,28 @@ def _chained_rows(
             break
         row, rows = row + step, rows + 1
     return rows if rows >= SHORTEST_CHAIN else 0
+
+
+@helper
+def _node_rows(
+    indptr: Array, indices: Array, lower: bool, order: Array, place: int, stop: int
+) -> int:
+    """How many rows from order[place] on make a node. It reads values of the rows after it."""
+    row, step, rows = word(order, place), 1 if lower else -1, 1
+    length = word(indptr, row + 1) - word(indptr, row)
+    while length > 1 and rows < min(NODE_ROWS, stop - place, order.size - NODE_ROWS - place):
+        if word(order, place + rows) != row + step:
+            break
+        begin, end = off_diagonal(indptr, row + step, lower)
+        if end - begin != length:
+            break
+        before, differ = word(indptr, row), 0
+        for j in range(length):
+            differ |= word(indices, begin + j) ^ word(indices, before + j)
+        if differ:
+            break
+        row, rows, length = row + step, rows + 1, length + 1
+    return rows
 
 
 @helper
@@ -142,27 +168,30 @@ def _close_stencil(code: Array, at: int, length: int, lower: bool) -> int:
 
 @helper
 def _write_row(
-    indptr: Array, indices: Array, lower: bool, row: int, base: int, code: Array, at: int
+    indptr: Array, indices: Array, lower: bool, row: int, rows: int, base: int, code: Array, at: int
 ) -> int:
+    """Write a row, or the node of so many ``rows`` that it begins."""
     begin, end = off_diagonal(indptr, row, lower)
-    header, length, runs = at, end - begin, 0
-    is_long = length >= LONG_ROW
+    header, length = at, end - begin
+    kind = NODE if rows > 1 else LONG if length >= LONG_ROW else SHORT
+    most = (length - 1) // WIDTH - 1 if kind == LONG else 0  # Of runs. A gather's worth is left.
     code[at + 1] = row - base
-    at += 2 + is_long
-    for loose in range(1 - is_long, 2):  # The first pass writes the runs, the second what is left.
-        j = 0
+    at, runs = at + 2 + (kind != SHORT), 0
+    for loose in range(most < FEWEST_RUNS, 2):  # A pass for the runs, and one for what is left.
+        if loose:
+            at, most = (at, runs) if runs >= FEWEST_RUNS else (at - runs, 0)
+        j = runs = 0
         while j < length:
             entry = begin + j if lower else end - 1 - j
             low = entry if lower else entry + 1 - WIDTH
-            in_run = is_long and is_run(indices, low, length - j)
+            in_run = runs < most and is_run(indices, low, length - j)
             if in_run != loose:
                 code[np.uint64(at)] = word(indices, low if in_run else entry) - base
                 at += 1
-                runs += in_run
-            j += WIDTH if in_run else 1
-    code[header] = (length - runs * WIDTH) << KIND_BITS | (LONG if is_long else SHORT)
-    if is_long:
-        code[header + 2] = runs
+            j, runs = j + (WIDTH if in_run else 1), runs + in_run
+    code[header] = (length - runs * WIDTH) << KIND_BITS | kind
+    if kind != SHORT:
+        code[header + 2] = runs if kind == LONG else rows
     return at
 
 
@@ -191,7 +220,7 @@ def encode(
             row = word(order, place)
             length = word(indptr, row + 1) - word(indptr, row) - 1
             packed = _packed_rows(indptr, order, stage, place, stop)
-            chained = 0 if packed else _chained_rows(indptr, indices, lower, order, place, stop)
+            rows = packed or _chained_rows(indptr, indices, lower, order, place, stop)
             if packed:
                 for lane in range(WIDTH):
                     row = word(order, place + min(lane, packed - 1))
@@ -200,13 +229,15 @@ def encode(
                     at = _close_stencil(code, at, length, lower)
                 else:
                     at = _close_pack(code, at, length)
-            elif chained:
-                code[at], code[at + 1] = chained << KIND_BITS | CHAIN, row - base
+            elif rows:
+                code[at], code[at + 1] = rows << KIND_BITS | CHAIN, row - base
                 code[at + 2] = row - base - (1 if lower else -1)
                 at += 3
             else:
-                at = _write_row(indptr, indices, lower, row, base, code, at)
-            place += max(packed, chained, 1)
-            values += (length + 1) * (WIDTH if packed else max(chained, 1))
+                rows = _node_rows(indptr, indices, lower, order, place, stop)
+                at = _write_row(indptr, indices, lower, row, rows, base, code, at)
+                values += rows * (rows - 1) // 2
+            place += rows
+            values += (length + 1) * (WIDTH if packed else rows)
         code[at], at = END, at + 1
         tiles[tile + 1, CODE], tiles[tile + 1, VALUES] = at, values

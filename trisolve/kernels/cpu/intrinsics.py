@@ -73,7 +73,7 @@ def word(builder: Builder, array: Value, at: Value) -> ir.Value:
 
 def prefetch_at(builder: Builder, address: ir.Value) -> None:
     address = builder.bitcast(address, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch", ir.VoidType(), [address.type], address, I32(0), I32(3), I32(1))
 
 
 @operation(lambda array, at: types.none)

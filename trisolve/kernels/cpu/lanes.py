@@ -38,7 +38,7 @@ from .intrinsics import I32, I64, Builder, Value, call, operation, prefetch_at
 
 WIDTH = 8  # Lanes over rows, or over the entries of a row.
 COLUMNS = 16  # Lanes across right-hand sides.
-ROW_COLUMNS = 4  # The most right-hand sides that share a lane. More pay for lanes of their own.
+ROW_COLUMNS = 8  # The most right-hand sides that share a lane. More pay for lanes of their own.
 
 
 class Lanes(types.Type):
@@ -166,6 +166,22 @@ def unless_padding(builder: Builder, value: Value, code: Value, at: Value, rows:
     return builder.select(real, value.ir, filled(value.ir, 0.0))
 
 
+@operation(lambda value, count, rest: value)
+def first_lanes(builder: Builder, value: Value, count: Value, rest: Value) -> ir.Value:
+    """So many lanes of one vector, and then those of another."""
+    lanes = integers(i // room_of(value.kind.dtype) for i in range(value.ir.type.count))
+    limit = _splat(builder, builder.trunc(count.ir, I32), lanes.type.count)
+    return builder.select(builder.icmp_signed("<", lanes, limit), value.ir, rest.ir)
+
+
+@operation(lambda value, first, count: Lanes(value.dtype, count.literal_value))
+def cycled(builder: Builder, value: Value, first: Value, count: Value) -> ir.Value:
+    """So many lanes from the ``first`` on, going round from the last to lane 0."""
+    room = room_of(value.kind.dtype)
+    start, size = first.kind.literal_value * room, count.kind.literal_value * room
+    return picked(builder, value.ir, ((start + i) % value.ir.type.count for i in range(size)))
+
+
 @operation(lambda array, at, like, live: Lanes(like.dtype, 1 if live == types.none else COLUMNS))
 def load_columns(builder: Builder, array: Value, at: Value, like: Value, live: Value) -> ir.Value:
     """array[at : at + min(live, COLUMNS)], then zeros; one number if ``live`` is None."""
@@ -244,14 +260,15 @@ def zero_columns(builder: Builder, like: Value, live: Value) -> ir.Value:
     return vector_of(like.kind.dtype, 1 if live.kind == types.none else COLUMNS)(None)
 
 
-@operation(lambda array, row: types.none)
-def prefetch_line(builder: Builder, array: Value, row: Value) -> None:
-    """Ask for the WIDTH rows around this one. In float64, each column adds a cache line."""
-    columns = columns_of(array.kind.dtype)
-    first = row.ir if columns == 1 else builder.and_(row.ir, I64(-WIDTH))
-    start = address_of(builder, array, first, ir.IntType(8))
-    for line in range(columns):
-        prefetch_at(builder, builder.gep(start, [I64(64 * line)]))
+@operation(lambda array, at, aligned: types.none)
+def prefetch_lanes(builder: Builder, array: Value, at: Value, aligned: Value) -> None:
+    """Ask for the lines of WIDTH elements: those from ``at`` on, or if ``aligned`` around it."""
+    lines = range(0, WIDTH * parts_of(array.kind.dtype) * part_bytes(array), 64)
+    is_moved = aligned.kind.literal_value and len(lines) > 1
+    first = builder.and_(at.ir, I64(-WIDTH)) if is_moved else at.ir
+    for offset in lines:
+        start = address_of(builder, array, first, ir.IntType(8))
+        prefetch_at(builder, builder.gep(start, [I64(offset)]))
 
 
 @operation(lambda value: types.boolean)
@@ -297,7 +314,7 @@ def conjugated(builder: Builder, value: Value) -> ir.Value:
 
 @operation(lambda total, partial: total)
 def plus_lanes(builder: Builder, total: Value, partial: Value) -> ir.Value:
-    """One number plus the pairwise sum of the lanes of ``partial``."""
+    """``total`` plus ``partial``, whose lanes are first summed pairwise down to as many."""
     vector = partial.ir
     while (half := vector.type.count // 2) >= total.ir.type.count:
         low, high = (picked(builder, vector, range(start, start + half)) for start in (0, half))

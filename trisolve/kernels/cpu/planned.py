@@ -6,11 +6,20 @@ x may be b. Both are row-major and flattened, and have the few columns of ``widt
 
 from ..._types import Array
 from .elements import Width, by_rows
-from .encode import CHAIN, END, LONG, PACK, SPREAD, STENCIL, STRIP, kind_at
+from .encode import CHAIN, END, LONG, NODE, PACK, SHORT, SPREAD, STENCIL, STRIP, kind_at
 from .intrinsics import keep_loops_rolled, word
 from .jit import helper, kernel
-from .lanes import constant, prefetch_line
-from .slices import prefetch_columns, solve_chain, solve_pack, solve_row, solve_stencil, solve_strip
+from .lanes import constant, prefetch_lanes
+from .slices import (
+    prefetch_columns,
+    solve_chain,
+    solve_long,
+    solve_node,
+    solve_pack,
+    solve_short,
+    solve_stencil,
+    solve_strip,
+)
 from .tickets import NONE_LEFT, mark_done, take_ticket
 from .tiles import BASE, CODE, LINES, VALUES
 
@@ -23,8 +32,8 @@ LINES_AHEAD, LINES_AHEAD_IN_ONE = 256, 128
 def _prefetch_line(lines: Array, line: int, last: int, b: Array, x: Array) -> int:
     """Never past the ``last``: another thread may be writing to the lines of the next tile."""
     if line <= last:
-        prefetch_line(b, word(lines, line))
-        prefetch_line(x, word(lines, line))
+        prefetch_lanes(b, word(lines, line), True)
+        prefetch_lanes(x, word(lines, line), True)
     return line + 1
 
 
@@ -57,12 +66,16 @@ def _solve_in_turn(
                 if kind_at(code, at) == SPREAD:
                     prefetch_columns(tile, at)
                 at, v = solve_pack(tile, at, v)
-            while kind_at(code, at) <= LONG:
-                at, v, last_row, last = solve_row(tile, at, v, last_row, last)
+            while kind_at(code, at) == LONG:
+                at, v = solve_long(tile, at, v)
+            while kind_at(code, at) == SHORT:
+                at, v, last_row, last = solve_short(tile, at, v, last_row, last)
             if kind_at(code, at) > STENCIL:
                 while kind_at(code, at) == STRIP:
                     line = _prefetch_line(lines, line, final, b, x)
                     at, v = solve_strip(tile, at, v)
+                while kind_at(code, at) == NODE:
+                    at, v = solve_node(tile, at, v)
                 while kind_at(code, at) == CHAIN:
                     at, v = solve_chain(tile, at, v)
 

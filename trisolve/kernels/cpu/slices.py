@@ -7,18 +7,21 @@ in the values (``v``), and returns where it ends in both.
 from typing import Any
 
 from ..._types import Array
-from .encode import LONG, kind_at, length_at
+from .encode import NODE_ROWS, length_at
 from .intrinsics import forget_loads, is_wide, prefetch, word
 from .jit import helper
 from .lanes import (
     WIDTH,
     constant,
+    cycled,
     divided,
+    first_lanes,
     gather,
     joined_words,
     load,
     minus_product,
     plus_lanes,
+    prefetch_lanes,
     publish,
     scatter,
     unless_padding,
@@ -29,13 +32,13 @@ Tile = tuple[Array, Array, Array, Array, int]  # The code, the values, b, x and 
 
 # How far ahead the plan is prefetched. The processor's own prefetcher loses its two streams among
 # the scattered reads of x.
-VALUES_AHEAD, CODE_AHEAD = 256, 512
+VALUES_AHEAD, CODE_AHEAD = 384, 512
 COLUMNS_AHEAD = 128  # How far ahead a spread pack prefetches x.
 
 
 @helper
 def _next_values(values: Array, v: int, like: Array) -> Any:
-    prefetch(values, v + VALUES_AHEAD)
+    prefetch_lanes(values, v + VALUES_AHEAD, False)
     return load(values, v, like, WIDTH)
 
 
@@ -107,34 +110,72 @@ def solve_chain(tile: Tile, at: int, v: int) -> tuple[int, int]:
 
 
 @helper
-def _sum_long(tile: Tile, at: int, v: int, left: int) -> tuple[Any, int, int, int]:
-    """Minus the products that fill vectors. Also returns how many columns are ``left``."""
+def _less_gathered(tile: Tile, totals: Any, at: int, v: int) -> Any:
     code, values, b, x, base = tile
-    totals = constant(b, 0, WIDTH)
-    for _ in range(word(code, at)):
-        at += 1
-        found = load(x, base + word(code, at), b, WIDTH)
-        totals = minus_product(totals, _next_values(values, v, b), found)
-        v += WIDTH
-    at += 1
-    while left > WIDTH:
-        prefetch(code, at + CODE_AHEAD)
-        found = gather(x, base, joined_words(code, at), b)
-        totals = minus_product(totals, _next_values(values, v, b), found)
-        at, v, left = at + WIDTH, v + WIDTH, left - WIDTH
-    return totals, at, v, left
+    found = gather(x, base, joined_words(code, at), b)
+    return minus_product(totals, _next_values(values, v, b), found)
 
 
 @helper
-def solve_row(tile: Tile, at: int, v: int, last_row: int, last: Any) -> tuple[int, int, int, Any]:
-    """``SHORT`` or ``LONG``. Also returns its row and x, which the next may take as ``last``."""
+def solve_long(tile: Tile, at: int, v: int) -> tuple[int, int]:
+    """Each loop of unforeseen length costs a mispredicted branch, so a mask replaces one."""
     code, values, b, x, base = tile
-    is_long, left = kind_at(code, at) == LONG, length_at(code, at)
-    row, at = base + word(code, at + 1), at + 2
+    row, loose, runs = base + word(code, at + 1), length_at(code, at) - 1, word(code, at + 2)
+    prefetch(code, at + CODE_AHEAD)
+    totals, at = constant(b, 0, WIDTH), at + 3
+    for _ in range(runs):
+        found = load(x, base + word(code, at), b, WIDTH)
+        totals = minus_product(totals, _next_values(values, v, b), found)
+        at, v = at + 1, v + WIDTH
+    step, stop = ((loose - 1) & WIDTH - 1) + 1, at + loose
+    totals = first_lanes(_less_gathered(tile, totals, at, v), step, totals)
+    at, v = at + step, v + step
+    while at < stop:
+        if is_wide(code):
+            prefetch(code, at + CODE_AHEAD)
+        totals, at, v = _less_gathered(tile, totals, at, v), at + WIDTH, v + WIDTH
+    total = plus_lanes(load(b, row, b, 1), totals)
+    total = minus_product(total, load(values, v, b, 1), load(x, base + word(code, at), b, 1))
+    publish(x, row, divided(total, load(values, v + 1, b, 1)))
+    return at + 1, v + 2
+
+
+@helper
+def _less_column(tile: Tile, totals: Any, at: int, v: int) -> Any:
+    code, values, b, x, base = tile
+    found = cycled(load(x, base + word(code, at), b, 1), 0, NODE_ROWS)
+    return minus_product(totals, load(values, v, b, NODE_ROWS), found)
+
+
+@helper
+def solve_node(tile: Tile, at: int, v: int) -> tuple[int, int]:
+    """A lane for each row. Those beyond the node's rows work on other values, and are not used."""
+    code, values, b, x, base = tile
+    row, rows = base + word(code, at + 1), word(code, at + 2)
+    step, is_odd = 1 if word(code, at + 3) < word(code, at + 1) else -1, length_at(code, at) & 1
+    prefetch(code, at + CODE_AHEAD)
+    at, stop, even = at + 3, at + 3 + length_at(code, at), constant(b, 0, NODE_ROWS)
+    odd = first_lanes(_less_column(tile, even, at, v), is_odd * NODE_ROWS, even)
+    at, v = at + is_odd, v + is_odd * rows
+    while at < stop:
+        prefetch_lanes(values, v + VALUES_AHEAD, False)
+        even, odd = _less_column(tile, even, at, v), _less_column(tile, odd, at + 1, v + rows)
+        at, v = at + 2, v + 2 * rows
+    totals = plus_lanes(even, odd)
+    while rows:
+        total = plus_lanes(load(b, row, b, 1), cycled(totals, 0, 1))
+        solved = cycled(publish(x, row, divided(total, load(values, v, b, 1))), 0, NODE_ROWS)
+        totals = cycled(minus_product(totals, load(values, v, b, NODE_ROWS), solved), 1, NODE_ROWS)
+        row, rows, v = row + step, rows - 1, v + rows
+    return at, v
+
+
+@helper
+def solve_short(tile: Tile, at: int, v: int, last_row: int, last: Any) -> tuple[int, int, int, Any]:
+    """Also returns its row and x, which the next may take as ``last``."""
+    code, values, b, x, base = tile
+    row, left, at = base + word(code, at + 1), length_at(code, at), at + 2
     total = load(b, row, b, 1)
-    if is_long:
-        totals, at, v, left = _sum_long(tile, at, v, left)
-        total = plus_lanes(total, totals)
     if left > 0:
         while left > 1:
             found = load(x, base + word(code, at), b, 1)

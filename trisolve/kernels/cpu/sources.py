@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._types import Array
-from .encode import CHAIN, END, LONG, PACK, SPREAD, STRIP, is_run, kind_at, length_at
+from .encode import CHAIN, END, LONG, NODE, PACK, SPREAD, STRIP, is_run, kind_at, length_at
 from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import helper, kernel
 from .lanes import WIDTH
@@ -73,6 +73,14 @@ def find_sources(
                     row = first + nth if lower else first - nth
                     out = _row_sources(indptr, indices, lower, row, runs, found, out)
                 at += 3 if kind == CHAIN else 2 + (kind == LONG) + runs + length
+            elif kind == NODE:
+                rows = word(code, at + 2)
+                for j in range(length + rows):
+                    for nth in range(max(j - length, 0), rows):
+                        entry = word(indptr, first + nth if lower else first - nth + 1)
+                        _put(found[0], found[1], out, entry + j if lower else entry - 1 - j)
+                        out += 1
+                at += 3 + length
             else:
                 for lane in range(WIDTH):
                     row = first + lane if kind == STRIP else base + word(code, at + 1 + lane)

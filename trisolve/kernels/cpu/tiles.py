@@ -17,7 +17,10 @@ ROWS, BASE, START, FINISH, CODE, VALUES, LINES, TILE_FIELDS = range(8)
 # A tile ends once its levels are wide enough to hide the latency of x[i - 1] -> x[i], or else when
 # its part of b and x would outgrow the second-level cache.
 MIN_TILE, MAX_TILE, WIDE_LEVEL = 2048, 16384, 32
-LONG_ROW = 12  # From here on a row alone fills a vector, and needs no wide level.
+LONG_ROW = 9  # From here on a row alone fills a vector, and needs no wide level.
+# A tile is of nodes if this share of its entries is in rows that seem to repeat so many columns of
+# the row before, as the unknowns of one mesh node do. Its rows then keep their order.
+NODE_SHARE, NODE_COLUMNS = 0.35, 16
 HEAVY_TILE = 8000  # The entries of such rows that make a tile.
 TILE_COST = 500  # To take a ticket, and to start on cold streams.
 NEAR = 512  # The rows of the smallest branch that is worth a tile.
@@ -67,12 +70,12 @@ def cut_tiles(
 
     A tile ends at each of ``ends``, and elsewhere only if it has ``least`` rows. If there are
     ``gaps``, it ends sooner at one, and later elsewhere. stage[row] becomes the row's level within
-    its tile, counted on from the tile before. ``finish`` starts as zeros, and gets the time at
-    which the tile of each stage has finished.
+    its tile, or in a tile of nodes its place, counted on from the tile before. ``finish`` starts as
+    zeros, and gets the time at which the tile of each stage has finished.
     """
     keep_loops_scalar()
     n = base = stage.size
-    count = cell = size = work = floor = top = start = 0
+    count = cell = size = work = shared = length = floor = top = start = 0
     for place in range(n):
         row = word(order, place)
         begin, end = off_diagonal(indptr, row, lower)
@@ -82,7 +85,11 @@ def cut_tiles(
             level, start = max(level, needed + 1), max(start, word(finish, needed))
         stage[np.uint64(row)], top = level, max(top, level + 1)
         base = min(base, word(indices, word(indptr, row)))
-        size, work = size + 1, work + end - begin + 1
+        if end - begin == length + 1 > NODE_COLUMNS and abs(row - word(order, place - 1)) == 1:
+            last = word(indptr, word(order, place - 1))
+            is_alike = word(indices, begin) == word(indices, last)
+            shared += length * (is_alike & (word(indices, end - 1) == word(indices, last + length)))
+        size, work, length = size + 1, work + end - begin + 1, end - begin
         enough = max(least, WIDE_LEVEL * (top - floor))
         full = size >= enough
         if gaps.size and gaps[np.uint64(place)]:
@@ -93,9 +100,13 @@ def cut_tiles(
             cell += place + 1 == word(ends, cell)
             tiles[count, ROWS], tiles[count, BASE] = size, base
             tiles[count, START], tiles[count, FINISH] = start, start + work + TILE_COST
+            if shared > NODE_SHARE * work:
+                top = floor + size
+                for nth in range(size):
+                    stage[np.uint64(word(order, place - nth))] = top - 1 - nth
             for level in range(floor, top):
                 finish[np.uint64(level)] = start + work + TILE_COST
-            count, size, work, floor, start, base = count + 1, 0, 0, top, 0, n
+            count, size, work, shared, floor, start, base = count + 1, 0, 0, 0, top, 0, n
     return count
 
 
