@@ -7,11 +7,13 @@ caller. Here a helper is only simplified, and stays as LLVM IR until a kernel ta
 import gc
 import logging
 from collections.abc import Callable
+from functools import cache
 from time import perf_counter
 from typing import Any
 
-from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core import codegen, compiler, typed_passes, types, untyped_passes
 from numba.core.registry import cpu_target
+from numba.extending import models, register_model
 
 log = logging.getLogger("trisolve.compile")
 
@@ -44,7 +46,37 @@ class _HelperLibrary(codegen.JITCodeLibrary):
         self._finalized = True
 
 
+class _Function(types.Function):
+    """Numba searches all of an operator's overloads at each use, several times. Here, only once."""
+
+    @cache  # noqa: B019
+    def _signature(self, arguments: tuple[Any, ...]) -> Any:
+        return super().get_call_type(cpu_target.typing_context, arguments, {})
+
+    def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        assert not keywords, "kernels pass arguments by position"
+        return self._signature(tuple(arguments))
+
+
+register_model(_Function)(models.OpaqueModel)
+
+
+class _Typing:
+    """Numba's typing context, with ``_Function`` for its functions."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu_target.typing_context, name)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        found = cpu_target.typing_context.resolve_value_type(value)
+        return _Function(found.templates) if type(found) is types.Function else found
+
+
 class _Pipeline(compiler.Compiler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)  # It makes the target's context a copy.
+        self.state.typingctx = self.state.targetctx.typing_context = _Typing()
+
     def define_pipelines(self) -> list[Any]:
         (passes,) = super().define_pipelines()
         passes.passes[:] = (step for step in passes.passes if step[0] not in _UNUSED_PASSES)
