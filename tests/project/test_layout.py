@@ -101,7 +101,7 @@ def test_the_back_ends_keep_to_their_own_kernels():
     """The GPU's planner is compiled for the host, but needs none of the CPU's vector code."""
     cuda, cpu = ({m for m, _ in imports(PACKAGE / "_backends" / side)} for side in ("cuda", "cpu"))
     borrowed = {module.rpartition(".")[2] for module in cuda if ".cpu" in module}
-    assert borrowed == {"gather", "intrinsics", "jit", "ordering"}
+    assert borrowed == {"convert", "gather", "intrinsics", "jit", "ordering"}
     assert not any(".cuda" in module for module in cpu)
 
 

@@ -18,7 +18,7 @@ N = 300
 L = patterns.triangle("random", N, formats=["float32"])
 
 
-def columns(n, is_complex=False, k=6):
+def columns(n, is_complex=False, k=9):
     """One of them is empty."""
     rng = np.random.default_rng(5)
     positions = rng.choice(n, 2 * k, replace=False), rng.integers(1, k, 2 * k)
@@ -51,7 +51,7 @@ def test_x_is_stable_and_stores_exactly_the_rows_that_are_reached(pattern, lower
 
 
 def assert_as_dense(solver, B, trans="N"):
-    """A block is added up in the same order, so even the bits agree."""
+    """A wide block is added up in the same order, so even the bits agree."""
     X, dense = solver.solve_sparse(B, trans), solver.solve(B, trans)
     assert_clean(X, B.shape)
     assert X.dtype == (dense.dtype if dense.itemsize > 2 else np.float32)
@@ -73,7 +73,7 @@ def assert_as_dense(solver, B, trans="N"):
 def test_it_rounds_and_scales_as_the_dense_solve_does(options, is_complex, reorder, trans):
     """Rows and columns far outside float16's range, and outside float32's comfort."""
     rows = sp.diags_array(1e20 * 3.0 ** (np.arange(N) % 7))
-    A, B = rows @ L, columns(N, is_complex) @ sp.diags_array(10.0 ** np.arange(-9, 15, 4))
+    A, B = rows @ L, columns(N, is_complex) @ sp.diags_array(10.0 ** np.arange(-9, 16, 3))
     A = patterns.scrambled(A)[0] if reorder else A
     assert_as_dense(trisolve.TriangularSolver(A, reorder=reorder, **options), B, trans)
 

@@ -203,11 +203,14 @@ class ArrayOps(Protocol):
     def exceeds(self, values: Array, low: float, high: float) -> Answer:
         """Whether the larger finite part of some value is not zero and outside this range."""
 
-    def weights(self, diagonal: Array) -> Array:
-        """Minus the exponent of each value, as int16; ``WEIGHTLESS`` for Inf and NaN."""
+    def weights(self, values: Array) -> Array:
+        """Minus the exponent of each value, as int16; ``WEIGHTLESS`` for zero, Inf and NaN."""
 
     def peaks(self, b: Array, weights: Array) -> Array:
-        """For each column, the largest exponent of b[i] plus weights[i], over finite nonzeros."""
+        """For each column, the largest exponent of b[i] plus weights[i], over finite nonzeros.
+
+        Only ``convert`` can read them.
+        """
 
     def convert(
         self,

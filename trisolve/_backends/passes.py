@@ -1,7 +1,6 @@
 """A solve in separate passes, around a kernel that only substitutes: scale, round and permute."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 from .._data.arrays import on_device
@@ -42,20 +41,25 @@ def in_passes(
     """Return the whole solve; see ``Plan.bind``. A pass with nothing to do is left out."""
     conjugate, dtype = conjugate and route.x.kind == "c", route.x
     convert, packed = ops.convert, ops.packed
+    (rows, columns, weights), arithmetic, result = scaling, route.arithmetic, route.result
+    to_odd = dtype.itemsize == 2
     unscaled = needs_no_pass(scaling, route, conjugate)
 
     def scaled(values: Array, b: Array, out: Out) -> Array:
-        peaks = ops.peaks(b, scaling.weights) if route.normalise else None
-        rescale = partial(convert, peaks=peaks, conjugate=conjugate)
-        rhs = rescale(b, route.arithmetic, shifts=scaling.rows, round_to_odd=dtype.itemsize == 2)
+        peaks = ops.peaks(b, weights) if route.normalise else None
+        rhs = convert(
+            b, arithmetic, shifts=rows, peaks=peaks, conjugate=conjugate, round_to_odd=to_odd
+        )
         if route.split:
             parts = (rhs if b.ndim > 1 else rhs[:, None]).view(component(rhs.dtype))
             # No 16-bit format has a complex dtype, so the parts are widened before they are paired.
-            x = convert(substitute(values, parts, dtype, None), component(route.result))
-            x = x.view(route.result).reshape(b.shape)
+            x = convert(substitute(values, parts, dtype, None), component(result))
+            x = x.view(result).reshape(b.shape)
         else:
             x = substitute(values, rhs, dtype, None)
-        return rescale(x, route.result, shifts=scaling.columns, undo=True, out=out)
+        return convert(
+            x, result, shifts=columns, peaks=peaks, undo=True, conjugate=conjugate, out=out
+        )
 
     def solve(values: Array, b: Array, out: Out) -> Array:
         try:

@@ -22,7 +22,6 @@ _COMPONENTS = {np.dtype(np.complex128): FLOAT64, np.dtype(np.complex64): FLOAT32
 # Each column of b is scaled so that its largest |b[i] / a[i, i]| is near 2^PEAK_EXPONENT. In
 # float16 that lets x grow by 2^11 along the solve, and keeps entries down to 2^-18 of it normal.
 PEAK_EXPONENT = 4
-WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
 
 
 def as_dtype(value: DTypeLike) -> DType:
@@ -34,6 +33,12 @@ def as_dtype(value: DTypeLike) -> DType:
     return np.dtype(value)
 
 
+@cache
+def name_of(dtype: DType) -> str:
+    """NumPy takes microseconds to spell it."""
+    return dtype.name
+
+
 def limits(dtype: DType) -> np.finfo:
     return (import_late("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
 
@@ -41,7 +46,7 @@ def limits(dtype: DType) -> np.finfo:
 def as_format(value: DTypeLike, name: str) -> DType:
     """The format that a user's option ``name`` stands for."""
     with suppress(TypeError):
-        if (found := component(np.dtype(as_dtype(value).name)).name) in FORMATS:
+        if (found := name_of(component(np.dtype(name_of(as_dtype(value)))))) in FORMATS:
             return np.dtype(found)
     raise ValueError(f"{name}={value!r} is not a format; use one of {', '.join(FORMATS)}")
 

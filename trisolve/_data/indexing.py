@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from .._types import Array, HostArray
 from ..kernels.cpu.gather import take
-from .arrays import array_module, on_device
+from ..kernels.cpu.listings import compress
+from .arrays import array_module, on_device, packed
 
 
 def index_dtype(most: int) -> type[np.signedinteger]:
@@ -68,6 +69,12 @@ def starts_of(counts: Array, dtype: DTypeLike = np.int64) -> Array:
     starts = array_module(counts).zeros(len(counts) + 1, dtype)
     counts.cumsum(dtype=dtype, out=starts[1:])
     return starts
+
+
+def starts_in(groups: HostArray, count: int) -> HostArray | None:
+    """The inverse of ``groups_of``, on the host; None if the groups fall or are out of range."""
+    starts = np.zeros(count + 1, np.promote_types(groups.dtype, index_dtype(len(groups))))
+    return starts if compress(packed(groups, groups.dtype), starts) else None
 
 
 def groups_of(starts: Array, size: int) -> Array:

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from .._types import Array, HostArray
 from ..kernels.cpu.triangles import transpose
-from .arrays import like, on_device, to_host
+from .arrays import like, on_device, packed, to_host
 from .indexing import groups_of, index_dtype, inverted
 
 
@@ -74,7 +74,8 @@ class Sparsity:
     def of(cls, matrix: sp.csr_array, lower: bool, copy: bool) -> "Sparsity":
         """The positions of a SciPy matrix that is already such a triangle."""
         indptr = matrix.indptr.astype(np.int64, copy=copy)
-        return cls(indptr, matrix.indices.astype(np.int32, copy=copy), lower)
+        indices = matrix.indices.astype(np.int32, copy=copy)
+        return cls(packed(indptr, indptr.dtype), packed(indices, indices.dtype), lower)
 
     def in_order(self, permutation: Permutation | None) -> "Sparsity":
         """The same triangle, as that of a permuted A."""
@@ -115,7 +116,11 @@ class Sparsity:
     @property
     def diagonal_sources(self) -> Array:
         """``diagonal_offsets`` in the dtype of a map, so that no other gather is compiled."""
-        return self.diagonal_offsets.astype(self.offset_dtype)
+        sources = self.indptr[1:] if self.lower else self.indptr[:-1]
+        sources = sources.astype(self.offset_dtype)
+        if self.lower:
+            sources -= 1
+        return sources
 
     def off_diagonal_counts(self) -> HostArray:
         return np.subtract(self.indptr[1:], self.indptr[:-1], dtype=np.int32) - 1

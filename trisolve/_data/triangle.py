@@ -8,11 +8,12 @@ from numpy.linalg import LinAlgError
 
 from .._types import Array, DType, HostArray, Matrix
 from ..kernels.cpu import triangles
+from ..kernels.cpu.listings import is_triangle
 from .arrays import packed
 from .formats import numeric
 from .reorder import is_permuted_triangle, permuted, triangular_order
 from .sparsity import Permutation, Sparsity, entry_at
-from .validation import canonical, few_entries, first_missing
+from .validation import canonical, few_entries, first_missing, index_arrays
 
 PATTERN = "the pattern"  # The name of a matrix whose values do not count.
 
@@ -35,16 +36,7 @@ class Triangle:
 
 def arrays_of(matrix: sp.csr_array) -> tuple[HostArray, ...]:
     """The arrays of CSR, ready for a kernel."""
-    return tuple(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices, matrix.data))
-
-
-def _is_triangle(matrix: sp.csr_array, lower: bool) -> bool:
-    """Whether every row ends, or begins, with its diagonal."""
-    tip = matrix.indptr[:2] if lower else matrix.indptr[-2:]  # It settles most cases at once.
-    if tip[-1] - tip[0] > 1 or not np.diff(matrix.indptr).all():
-        return False
-    offsets = matrix.indptr[1:] - 1 if lower else matrix.indptr[:-1]
-    return np.array_equal(matrix.indices[offsets], np.arange(matrix.shape[0]))
+    return *index_arrays(matrix), packed(matrix.data, matrix.dtype)
 
 
 def cut_triangle(
@@ -54,8 +46,8 @@ def cut_triangle(
 
     Without ``copy``, it may take over the matrix's arrays.
     """
-    if _is_triangle(matrix, lower):
-        data = matrix.data.copy() if copy else matrix.data
+    if is_triangle(*index_arrays(matrix), lower):
+        data = matrix.data.copy() if copy else packed(matrix.data, matrix.dtype)
         return Triangle(Sparsity.of(matrix, lower, copy), data, dtype), -1
     n, room = matrix.shape[0], matrix.nnz + matrix.shape[0]
     part = np.empty(n + 1, np.int64), np.empty(room, np.int32), np.empty(room, matrix.dtype)
@@ -117,7 +109,7 @@ def _checked_cut(
 ) -> Triangle:
     """The triangle asked for; by default the one with nonzeros, or else with stored zeros."""
     n = matrix.shape[0]
-    if lower is None and _is_triangle(matrix, False):
+    if lower is None and is_triangle(*index_arrays(matrix), False):
         lower = matrix.nnz == n
     triangle, wrong_side = cut_triangle(matrix, lower is not False, dtype, copy)
     if lower is None and (wrong_side >= 0 or triangle.sparsity.nnz == n):
@@ -159,9 +151,15 @@ def check_sides(lower: bool | None, check: bool, reorder: bool) -> None:
 
 
 def triangle_of(
-    A: Matrix, lower: bool | None, unit: bool, check: bool, name: str = "A", reorder: bool = False
+    A: Matrix,
+    lower: bool | None,
+    unit: bool,
+    check: bool,
+    name: str = "A",
+    reorder: bool = False,
+    copy: bool = True,
 ) -> Triangle:
-    """The triangle of a matrix from ``as_matrix``, in arrays of its own on the host."""
+    """The triangle of a matrix from ``as_matrix``. Without ``copy`` it may share A's arrays."""
     check_sides(lower, check, reorder)
     if not unit and (few := few_entries(A, name)) is not None:
         raise singular(first_missing(few.row[few.row == few.col]), name)
@@ -172,11 +170,15 @@ def triangle_of(
         triangle = replace(cut, sparsity=cut.sparsity.in_order(permutation))
     else:
         is_converted = getattr(A, "format", None) == "csc"  # Then its arrays are new, and fit.
-        triangle = _checked_cut(matrix, lower, check, dtype, name, copy=not is_converted)
+        triangle = _checked_cut(
+            matrix, lower, check, dtype, name, (copy or unit) and not is_converted
+        )
     if unit:
         triangle.data[triangle.sparsity.diagonal_offsets] = 1
-    elif (zeros := triangle.data[triangle.sparsity.diagonal_offsets] == 0).any():
-        raise singular(int(triangle.sparsity.by_rows_of_a(zeros).argmax()), name)
+    elif np.count_nonzero(zeros := triangle.data == 0):  # It is quicker than to find the diagonal.
+        zeros = zeros[triangle.sparsity.diagonal_offsets]
+        if zeros.any():
+            raise singular(int(triangle.sparsity.by_rows_of_a(zeros).argmax()), name)
     return triangle
 
 

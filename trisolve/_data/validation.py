@@ -14,10 +14,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._types import Array, ArrayLike, DType, HostArray, Matrix, SparseMatrix
-from .arrays import is_device_sparse, on_device, to_host
+from ..kernels.cpu.listings import is_canonical
+from .arrays import is_device_sparse, on_device, packed, to_host
 from .foreign import RawMatrix, foreign_matrix, is_foreign_sparse, readable
 from .formats import FLOAT32, numeric, own_format, promote
-from .indexing import groups_of
+from .indexing import groups_of, starts_in
 
 MAX_ROWS = 2**30  # Plans hold a row's length in 30 bits. Offsets into entries and b are 64-bit.
 INDEX_ARRAYS = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("row", "col")}
@@ -213,10 +214,22 @@ def _rebuilt(A: SparseMatrix, name: str, dtype: DType) -> sp.sparray:
     return rebuild(A, np.asarray(_dense(to_host(A.data), f"{name}.data"), dtype), name)
 
 
+def index_arrays(matrix: sp.csr_array) -> tuple[HostArray, HostArray]:
+    """Those of CSR, ready for a kernel."""
+    return packed(matrix.indptr, matrix.indptr.dtype), packed(matrix.indices, matrix.indices.dtype)
+
+
 def _summed(A: Matrix, name: str, dtype: DType, form: str) -> sp.sparray:
     safe = _rebuilt(A, name, dtype) if is_sparse(A) else to_host(A).astype(dtype, copy=False)
     columns: Any = safe if safe.ndim == 2 else safe.reshape(-1, 1)  # It follows the indices.
-    result = (columns if is_sparse(A) else sp.csr_array(columns)).asformat(form)
+    if not is_sparse(A):
+        columns = sp.csr_array(columns)
+    elif (columns.format, form) == ("coo", "csr"):
+        indptr = starts_in(columns.row, columns.shape[0])
+        if indptr is not None:
+            columns = sp.csr_array((columns.data, columns.col, indptr), shape=columns.shape)
+    result = columns.asformat(form)
+    result.has_canonical_format = is_canonical(*index_arrays(result))
     if not result.has_canonical_format:
         result = result.copy()
         result.sum_duplicates()

@@ -5,11 +5,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from .._data.arrays import array_module, to_host
+from .._data.arrays import array_module, packed, to_host
 from .._data.formats import FLOAT64, promote
+from .._data.triangle import arrays_of
 from .._data.validation import as_matrix, canonical
 from .._data.vectors import as_columns
 from .._types import Array, ArrayLike, HostArray, Matrix, SparseMatrix
+from ..kernels.cpu.norms import find_largest
+
+_SAFE = 2.0**-200  # From this size of A x or b on, what underflows is far below any rounding.
 
 
 def in_double(matrix: Matrix) -> SparseMatrix:
@@ -36,6 +40,8 @@ def normwise(residual: float, matrix: float, x: float, b: float) -> float:
         return math.inf
     if residual == 0:
         return 0.0
+    if _SAFE < (scale := matrix * x + b) < math.inf:
+        return residual / scale
     return float(Fraction(residual) / (Fraction(matrix) * Fraction(x) + Fraction(b)))
 
 
@@ -49,6 +55,11 @@ def _shifted(array: HostArray, shift: HostArray) -> HostArray:
     if array.dtype.kind == "c":
         return np.ldexp(array.real, shift) + 1j * np.ldexp(array.imag, shift)
     return np.ldexp(array, shift)
+
+
+def _norms(matrix: tuple[HostArray, ...], x: HostArray, b: HostArray) -> list[list[float]]:
+    find_largest(matrix, x, b, norms := np.zeros((x.shape[1], 5)))
+    return norms.tolist()
 
 
 def backward_error(A: ArrayLike, x: ArrayLike, b: ArrayLike) -> float:
@@ -77,16 +88,19 @@ def backward_error(A: ArrayLike, x: ArrayLike, b: ArrayLike) -> float:
     n = matrix.shape[0]
     x, b = (in_double(to_host(as_columns(v, n, name))) for v, name in ((x, "x"), (b, "b")))
     check_same_shape(x, b, "x")
-    if not all(np.isfinite(array).all() for array in (matrix.data, x, b)):
-        return math.inf
     if not b.size:
-        return 0.0
-    x, b = x.reshape(n, -1), b.reshape(n, -1)
-    # Powers of two bring every term to 1 or less, so that A x can neither overflow nor vanish.
-    own = _exponent(matrix.data)
-    common = np.maximum(own + _exponent(x), _exponent(b))
-    matrix = type(matrix)((_shifted(matrix.data, -own), matrix.indices, matrix.indptr), (n, n))
-    x, b = _shifted(x, own - common), _shifted(b, -common)
-    size = (abs(matrix) @ np.ones(n)).max()
-    columns = zip(*(np.abs(v).max(axis=0) for v in (b - matrix @ x, x, b)), strict=True)
-    return max(normwise(residual, size, *others) for residual, *others in columns)
+        return 0.0 if np.isfinite(matrix.data).all() else math.inf
+    dtype = promote(x.dtype, b.dtype)
+    arrays, (x, b) = arrays_of(matrix), (packed(v, dtype).reshape(n, -1) for v in (x, b))
+    norms = _norms(arrays, x, b)
+    if not all(
+        check == 0 and _SAFE < size * own + given < math.inf for _, size, own, given, check in norms
+    ):
+        if not all(np.isfinite(array).all() for array in (matrix.data, x, b)):
+            return math.inf
+        # Powers of two bring every term to 1 or less, so that A x can neither overflow nor vanish.
+        own = _exponent(matrix.data)
+        common = np.maximum(own + _exponent(x), _exponent(b))
+        arrays = *arrays[:2], _shifted(matrix.data, -own)
+        norms = _norms(arrays, _shifted(x, own - common), _shifted(b, -common))
+    return max(normwise(*column[:4]) for column in norms)

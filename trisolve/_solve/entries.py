@@ -9,11 +9,13 @@ import numpy as np
 
 from .._backends.base import Backend
 from .._data.foreign import RawMatrix, foreign_positions, is_foreign_sparse, is_tensor
+from .._data.indexing import starts_in
 from .._data.maps import located
 from .._data.sparsity import Sparsity
 from .._data.validation import INDEX_ARRAYS, check_shape, is_sparse, positions
 from .._types import Array, HostArray, SparseMatrix
 from ..kernels.cpu.gather import ONE, ZERO
+from ..kernels.cpu.listings import is_canonical
 from .keys import register
 from .pickling import damaged, validating
 
@@ -80,7 +82,7 @@ class Entries:
                 "A = scipy.sparse.csr_array(A), and then values in the order of A.data"
             )
         entries = cls(*positions(matrix), offsets, matrix.shape[0], nnz, unit_diagonal)
-        if may_move and not as_listed and not entries.is_sorted(matrix.format != "csc"):
+        if may_move and not as_listed and entries.starts(matrix.format != "csc") is None:
             raise ValueError(
                 "A is unsorted or has duplicates, so its library may later reorder its values, "
                 f"which a pattern cannot notice; first {_how_to_sort(A)}, or pass as_listed=True "
@@ -110,11 +112,11 @@ class Entries:
             matrix = RawMatrix(format="coo", shape=(n, n), data=data, row=rows, col=columns)
             return cls(*positions(matrix), offsets, n, nnz, state["unit_diagonal"])
 
-    def is_sorted(self, by_rows: bool) -> bool:
-        """Whether they are all different, and listed as sorted CSR or CSC would list them."""
+    def starts(self, by_rows: bool) -> HostArray | None:
+        """Their ``indptr``, if they are all different and listed as sorted CSR or CSC would be."""
         major, minor = (self.rows, self.columns)[:: 1 if by_rows else -1]
-        steps = np.diff(major)
-        return bool(((steps > 0) | ((steps == 0) & (np.diff(minor) > 0))).all())
+        indptr = starts_in(major, self.n)
+        return indptr if indptr is not None and is_canonical(indptr, minor) else None
 
     def sources(self, sparsity: Sparsity) -> HostArray:
         """Each value's offset in the pattern's triangle; ``ZERO`` for all duplicates but one."""

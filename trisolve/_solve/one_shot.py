@@ -10,8 +10,9 @@ from .._backends.choose import backend_for, set_up
 from .._backends.passes import in_passes
 from .._data.arrays import like, moved
 from .._data.formats import Route, component, numeric
+from .._data.indexing import starts_in
 from .._data.options import Options, as_flag
-from .._data.validation import as_matrix, is_sparse
+from .._data.validation import INDEX_ARRAYS, as_matrix, has_few_entries, is_sparse
 from .._data.vectors import as_columns
 from .._types import Array, ArrayLike, DType, SparseMatrix
 from .reading import read_triangle
@@ -20,22 +21,35 @@ from .rounding import round_triangle
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 
 
-def _usable_as_it_is(A: SparseMatrix, options: Options, route: Route) -> bool:
-    """Whether a direct kernel can be given A's own arrays, with no rounding or scaling."""
-    return (
-        A.format in ("csr", "csc")
+def _as_it_is(A: SparseMatrix, options: Options, route: Route) -> tuple[Array, Array, bool] | None:
+    """The start of a ``Compressed``, if a direct kernel can take A's own values and indices."""
+    if not (
+        A.format in INDEX_ARRAYS
+        and not has_few_entries(A)
         and A.dtype.char in "fdFD"
         and A.dtype.isnative
         and not isinstance(A.data, np.ma.MaskedArray)
         and options.storage_for(A.dtype) == component(A.dtype)
         and not route.rounds_x
         and not route.normalise
-        and A.indptr.shape == (A.shape[0] + 1,)
-        and A.indices.ndim == 1
-        and A.indices.shape == A.data.shape
-        and A.indptr.dtype in _INDEX_DTYPES
-        and A.indices.dtype in _INDEX_DTYPES
-    )
+    ):
+        return None
+    is_listed, n = A.format == "coo", A.shape[0]
+    first, second = (A.row, A.col) if is_listed else (A.indptr, A.indices)
+    if not (
+        second.ndim == 1
+        and second.shape == A.data.shape
+        and first.shape == (second.shape if is_listed else (n + 1,))
+        and first.dtype in _INDEX_DTYPES
+        and second.dtype in _INDEX_DTYPES
+    ):
+        return None
+    if not is_listed:
+        return first, second, A.format == "csr"
+    for major, minor, by_rows in (first, second, True), (second, first, False):
+        if type(major) is np.ndarray and (indptr := starts_in(major, n)) is not None:
+            return indptr, minor, by_rows
+    return None
 
 
 def spsolve_triangular(
@@ -61,7 +75,7 @@ def spsolve_triangular(
     ----------
     A : sparse or dense matrix, shape (n, n)
         From SciPy, NumPy, CuPy, PyTorch, JAX or pydata's sparse.
-        Sorted CSR is solved as it is, and so is CSC on the CPU.
+        Sorted CSR is solved as it is, and on the CPU so are sorted CSC and COO.
     b : array_like, shape (n,) or (n, k)
     lower : bool
         Whether A is lower or upper triangular.
@@ -112,8 +126,8 @@ def spsolve_triangular(
             backend.synchronize()
             return like(b, x)
 
-        if b.size and is_sparse(A) and _usable_as_it_is(A, options, route):
-            own = Compressed(A.indptr, A.indices, A.format == "csr", lower, unit, check, True)
+        if b.size and is_sparse(A) and (arrays := _as_it_is(A, options, route)):
+            own = Compressed(*arrays, lower, unit, check, True)
             with suppress(NeedsValidationError):
                 return solve(own, A.data, UNSCALED)
 

@@ -28,6 +28,7 @@ from .._data.formats import (
 )
 from .._data.maps import map_onto, spread
 from .._data.options import as_flag, check_formats
+from .._data.sparsity import Sparsity
 from .._data.triangle import PATTERN, triangle_of
 from .._data.validation import as_matrix, working_dtype
 from .._data.vectors import as_columns, as_mode, as_values, batch_shape
@@ -54,16 +55,26 @@ def _dtypes(
     return stored, route(values, storage, precision, b, False, result)
 
 
-def _plans_in_place(entries: Entries, lower: bool) -> list[DirectPlan]:
-    """The host's plans for A and its transpose, if the entries are sorted and all different."""
-    rows, columns, n, unit = entries.rows, entries.columns, entries.n, entries.unit_diagonal
-    for by_rows, major, minor in (True, rows, columns), (False, columns, rows):
-        if entries.is_sorted(by_rows):
-            indptr = np.searchsorted(major, np.arange(n + 1, dtype=major.dtype))
-            indptr = indptr.astype(sp.get_index_dtype(maxval=len(major)))
-            both = (Compressed(indptr, minor, by_rows ^ t, lower ^ t, unit) for t in (False, True))
-            return [DirectPlan(matrix, None) for matrix in both]
-    return []
+def _positions(entries: Entries) -> sp.sparray:
+    """A matrix of ones: CSR or CSC if the entries are so sorted and all different, else COO."""
+    ones, shape = np.ones(len(entries.rows), np.float32), (entries.n,) * 2
+    for kind, by_rows in (sp.csr_array, True), (sp.csc_array, False):
+        if (indptr := entries.starts(by_rows)) is not None:
+            return kind((ones, entries.columns if by_rows else entries.rows, indptr), shape)
+    return sp.coo_array((ones, (entries.rows, entries.columns)), shape)
+
+
+def _plans_in_place(A: sp.sparray, lower: bool, unit: bool) -> list[DirectPlan]:
+    """The host's plans for sorted CSR or CSC, and for its transpose."""
+    arrays, by_rows = (A.indptr, A.indices), A.format == "csr"
+    return [
+        DirectPlan(Compressed(*arrays, by_rows ^ t, lower ^ t, unit), None) for t in (False, True)
+    ]
+
+
+def _input_map(entries: Entries, sparsity: Sparsity) -> InputMap:
+    found = map_onto(sparsity, entries.rows, entries.columns, entries.unit_diagonal)[0]
+    return InputMap(spread(found, entries.offsets))
 
 
 class Pattern:
@@ -130,14 +141,13 @@ class Pattern:
         self._analyse(Entries.of(A, unit, as_flag(as_listed, "as_listed")), side, reorder)
 
     def _analyse(self, entries: Entries, lower: bool | None, reorder: bool) -> None:
-        listed, unit = (entries.rows, entries.columns), entries.unit_diagonal
-        ones = sp.coo_array((np.ones(len(listed[0]), np.float32), listed), shape=(entries.n,) * 2)
-        sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder).sparsity
+        ones, unit = _positions(entries), entries.unit_diagonal
+        sparsity = triangle_of(ones, lower, unit, True, PATTERN, reorder, copy=False).sparsity
         self._entries, self._sparsity, self._reorder = entries, sparsity, reorder
-        self._input_map = InputMap(spread(map_onto(sparsity, *listed, unit)[0], entries.offsets))
-        is_plain = sparsity.permutation is None and entries.offsets is None
-        # The plans that read the caller's values as they lie.
-        self._in_place = _plans_in_place(entries, sparsity.lower) if is_plain else []
+        is_plain = ones.format != "coo" and not sparsity.permutation and entries.offsets is None
+        # The plans that read the caller's values as they lie. Only the others need a map.
+        self._in_place = _plans_in_place(ones, sparsity.lower, unit) if is_plain else []
+        self._input_map = cache(partial(_input_map, entries, sparsity))
         self._analyses: dict[int | None, Analysis] = {}  # By GPU; None is the host.
         self._solves: dict[Hashable, PlanSolve] = {}
         self._matrices: dict[int | None, InputMap] = {}  # For the last that `values` read, by GPU.
@@ -270,7 +280,8 @@ class Pattern:
     ) -> PlanSolve:
         """Return the solve for such arrays: it gathers the values into a plan's, and runs that."""
         backend, (transpose, conjugate) = self._analysis(gpu).backend, mode
-        stored, route = _dtypes(values.dtype, b.dtype, precision, self._input_map.has_sums)
+        has_sums = not self._in_place and self._input_map().has_sums
+        stored, route = _dtypes(values.dtype, b.dtype, precision, has_sums)
         if 0 in b.shape:
             return lambda values, b, out: np.empty(b.shape, route.result)
         call = Call(route, conjugate, b, Layout.row_major(route.result, b.shape))
@@ -278,8 +289,9 @@ class Pattern:
             in_place = self._in_place[transpose].bind(values, UNSCALED, call)
             return lambda values, b, out: in_place(backend.convert(values, stored), b, out)
         plan, target = self._analysis(gpu).plan(transpose, call.k, call.items, once=True)
-        with nullcontext() if self._input_map.has_map(backend, target) else backend.setup_stream():
-            entries = self._input_map.map_to(backend, target)
+        input_map = self._input_map()
+        with nullcontext() if input_map.has_map(backend, target) else backend.setup_stream():
+            entries = input_map.map_to(backend, target)
         assert entries is not None
         gathered = Layout.row_major(stored, (*values.shape[:-1], entries.sources.size))
         solve = plan.bind(gathered, UNSCALED, call)

@@ -169,9 +169,10 @@ def read_triangle(
 ) -> Triangle:
     """``triangle_of``, for this back end. Call it inside ``backend.active()``.
 
-    On a GPU it may share A's arrays. Positions that it cuts need no copy if ``persistent``.
+    It may share A's arrays on a GPU, or unless ``persistent``. With that, positions that a GPU cuts
+    need no copy.
     """
     check_sides(lower, check, reorder)
     found = _on_gpu(A, backend, name, counts_nonzeros=True)
     triangle = found and _cut(found, lower, (unit, check, reorder), persistent)
-    return triangle or triangle_of(A, lower, unit, check, name, reorder)
+    return triangle or triangle_of(A, lower, unit, check, name, reorder, persistent)

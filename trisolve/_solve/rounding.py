@@ -2,17 +2,29 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._backends.base import UNSCALED, ArrayOps, Scaling
 from .._backends.choose import ops_for
-from .._backends.cpu.ops import exponents_of, sizes_of
+from .._backends.cpu.ops import HOST, exponents_of, sizes_of
 from .._data.arrays import array_module, moved, on_device, to_host
-from .._data.formats import FLOAT16, FLOAT64, complex_if, holds, limits, own_format, promote
+from .._data.formats import (
+    FLOAT16,
+    FLOAT64,
+    complex_if,
+    holds,
+    limits,
+    name_of,
+    own_format,
+    promote,
+)
 from .._data.indexing import largest_of, taken
 from .._data.maps import EntryMap
 from .._data.options import Options
 from .._data.sparsity import rows_of
 from .._data.triangle import Triangle
 from .._types import Array, DType
+from ..kernels.cpu.convert import WEIGHTLESS, shift_rows
 
 # float16 has so little range that each row is pushed to the top of it. The other formats put the
 # row's largest entry near 1, which leaves float32 arithmetic room on both sides.
@@ -30,8 +42,7 @@ class Rounded(NamedTuple):
 
     data: Array
     is_lossy: bool = False  # Whether rounding or scaling may have lost something of A.
-    underflows: int = 0  # Entries that rounded to zero.
-    subnormals: int = 0  # Entries that rounding left with fewer digits than the format has.
+    may_underflow: bool = False
     scaling: Scaling = UNSCALED
 
 
@@ -43,14 +54,18 @@ def narrows(matrix: DType, options: Options) -> bool:
     return not holds(options.storage_for(matrix), own_format(matrix))
 
 
+def _is_guarded(matrix: DType, options: Options) -> bool:
+    """Whether values outside the comfortable range are scaled."""
+    # Even exact values need room in the arithmetic, once b is scaled to match them.
+    cramped = options.may_normalise and options.storage_for(matrix) != FLOAT16
+    return cramped or (options.scale and narrows(matrix, options))
+
+
 def needs_shifts(ops: ArrayOps, values: Array, matrix: DType, options: Options) -> bool:
     """Whether the rows are scaled before they are stored."""
-    storage = options.storage_for(matrix)
-    # Even exact values need room in the arithmetic, once b is scaled to match them.
-    cramped = options.may_normalise and storage != FLOAT16
-    if not (cramped or (options.scale and narrows(matrix, options))):
+    if not _is_guarded(matrix, options):
         return False
-    return bool(ops.exceeds(values, *_COMFORTABLE[storage.name]))
+    return bool(ops.exceeds(values, *_COMFORTABLE[name_of(options.storage_for(matrix))]))
 
 
 def _widened(values: Array, least: DType) -> Array:
@@ -58,17 +73,31 @@ def _widened(values: Array, least: DType) -> Array:
     return ops_for(values).convert(values, promote(least, FLOAT64) if on_device(values) else least)
 
 
-def _subnormals(wide: Array, stored: DType) -> int:
-    sizes, normal = sizes_of(wide), float(limits(stored).smallest_normal)
-    return int(array_module(sizes).count_nonzero((sizes > 0) & (sizes < normal)))
+def _subnormals(weights: Array, stored: DType) -> int:
+    return int(array_module(weights).count_nonzero(weights > -limits(stored).minexp))
+
+
+def losses(triangle: Triangle, rounded: Rounded) -> tuple[int, int]:
+    """How many entries rounded to zero, and how many kept fewer digits than the format has."""
+    if not rounded.may_underflow:
+        return 0, 0
+    given, kept = map(ops_for(rounded.data).weights, (triangle.data, rounded.data))
+    underflows = array_module(kept).count_nonzero((kept == WEIGHTLESS) & (given != WEIGHTLESS))
+    return int(underflows), _subnormals(kept, rounded.data.dtype)
 
 
 def _shifts(triangle: Triangle, options: Options, by_rows: bool) -> tuple[Array, Array]:
     """The exponent that scales each row, or each column; and the same for each entry."""
-    sparsity, sizes = triangle.sparsity, sizes_of(_widened(triangle.data, triangle.data.dtype))
+    sparsity, data = triangle.sparsity, triangle.data
+    top = _ROW_EXPONENT[name_of(options.storage_for(triangle.dtype))]
+    if by_rows and not on_device(data):
+        shifts, each = np.empty(sparsity.n, np.int16), HOST.weights(data)
+        shift_rows(sparsity.indptr, top, each, shifts)
+        return shifts, each
     groups = rows_of(sparsity) if by_rows else sparsity.indices
-    largest = largest_of(sizes, groups, sparsity.n)
-    shifts = _ROW_EXPONENT[options.storage_for(triangle.dtype).name] - exponents_of(largest)
+    shifts = top - exponents_of(
+        largest_of(sizes_of(_widened(data, data.dtype)), groups, sparsity.n)
+    )
     return shifts, taken(shifts, groups)
 
 
@@ -79,38 +108,43 @@ def _remedy(storage: DType, options: Options) -> str:
     return f"pass scale=True, or, where one row spans more than that format does, {wider}"
 
 
-def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) -> Rounded:
-    """Scale each entry and round it, or raise ``OverflowError``."""
-    ops, xp = ops_for(triangle.data), array_module(triangle.data)
-    data = ops.convert(triangle.data, stored_dtype(triangle.dtype, options), shifts=shifts)
-    if shifts is None and data.itemsize >= triangle.data.itemsize:
-        return Rounded(data)
-
-    storage, sparsity = options.storage_for(triangle.dtype), triangle.sparsity
+def _refuse_overflow(triangle: Triangle, data: Array, options: Options) -> None:
+    xp, storage = array_module(data), options.storage_for(triangle.dtype)
     wide, given = (_widened(own, triangle.data.dtype) for own in (data, triangle.data))
     if (overflows := xp.isinf(wide) & xp.isfinite(given)).any():
         offset = int(overflows.argmax())
         value = to_host(triangle.data[offset])
         raise OverflowError(
-            f"entry {sparsity.entry(offset)} is {value}, beyond {storage}'s "
+            f"entry {triangle.sparsity.entry(offset)} is {value}, beyond {storage}'s "
             f"largest number, {float(limits(storage).max):g}; {_remedy(storage, options)}"
         )
-    if (lost := wide[sparsity.diagonal_offsets] == 0).any():
-        offset = int(sparsity.diagonal_offsets[int(lost.argmax())])
+
+
+def _diagonal(triangle: Triangle, data: Array) -> Array:
+    return ops_for(data).gather(data, EntryMap(triangle.sparsity.diagonal_sources), data.dtype)
+
+
+def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) -> Rounded:
+    """Round each entry, with the shifts that ``needs_shifts`` asks for; or raise an overflow."""
+    ops, dtype, sparsity = ops_for(triangle.data), triangle.dtype, triangle.sparsity
+    data = ops.convert(triangle.data, stored_dtype(dtype, options), shifts=shifts)
+    # Where A is in 16 bits and nothing narrows, only a sum of duplicates can overflow.
+    is_lossy = shifts is not None or narrows(dtype, options)
+    if shifts is None:
+        if data.itemsize >= triangle.data.itemsize or _is_guarded(dtype, options):
+            return Rounded(data, is_lossy)
+        _refuse_overflow(triangle, data, options)
+    if (lost := _widened(_diagonal(triangle, data), triangle.data.dtype) == 0).any():
+        offset, storage = (
+            int(sparsity.diagonal_offsets[int(lost.argmax())]),
+            options.storage_for(dtype),
+        )
         raise OverflowError(
             f"the diagonal of row {sparsity.entry(offset)[0]}, "
             f"{to_host(triangle.data[offset])}, rounds to zero in {storage}; "
             f"{_remedy(storage, options)}"
         )
-    if shifts is None and not narrows(triangle.dtype, options):
-        return Rounded(data)  # A matrix in 16 bits, of which only a sum of duplicates can overflow.
-    underflows = xp.count_nonzero(given) - xp.count_nonzero(wide)
-    return Rounded(data, True, int(underflows), _subnormals(wide, data.dtype))
-
-
-def _diagonal(triangle: Triangle, rounded: Rounded) -> Array:
-    entries = EntryMap(triangle.sparsity.diagonal_sources)
-    return ops_for(rounded.data).gather(rounded.data, entries, rounded.data.dtype)
+    return Rounded(data, is_lossy, may_underflow=is_lossy)
 
 
 def _rounded_by_columns(
@@ -131,9 +165,9 @@ def _rounded_by_columns(
     except OverflowError:
         return None
     if options.precision == FLOAT16:
-        diagonal = _widened(_diagonal(triangle, own), triangle.data.dtype)
-        return None if _subnormals(diagonal, own.data.dtype) else (own, shifts)
-    return None if any(r.underflows or r.subnormals for r in (own, by_rows)) else (own, shifts)
+        weights = ops_for(own.data).weights(_diagonal(triangle, own.data))
+        return None if _subnormals(weights, own.data.dtype) else (own, shifts)
+    return None if any(losses(triangle, own) + losses(triangle, by_rows)) else (own, shifts)
 
 
 def round_triangle(triangle: Triangle, options: Options, transpose: bool = False) -> Rounded:
@@ -147,7 +181,8 @@ def round_triangle(triangle: Triangle, options: Options, transpose: bool = False
         narrow, rows, columns = (*own, None) if own else (narrow, None, rows)
     weights = None
     if options.may_normalise:
-        weights = ops.weights(_diagonal(triangle, narrow))
+        weights = ops.weights(_diagonal(triangle, narrow.data))
         weights = weights if rows is None else weights + rows
-    scaling = moved(Scaling(rows, columns, weights), triangle.sparsity.by_rows_of_a)
+    scaling, sparsity = Scaling(rows, columns, weights), triangle.sparsity
+    scaling = moved(scaling, sparsity.by_rows_of_a) if sparsity.permutation else scaling
     return narrow._replace(scaling=scaling)

@@ -16,7 +16,7 @@ from .._data.validation import working_dtype
 from .._types import Array, DType, HostArray, Solve
 from ..kernels.cpu.calls import KernelCall
 from .analysis import PATTERN_ORDER, Analysis, Maps, Target
-from .rounding import Rounded, round_triangle
+from .rounding import Rounded, losses, round_triangle
 from .sparse import SparseSolve
 
 
@@ -62,7 +62,7 @@ class Values:
         scaling = moved(rounded.scaling, analysis.backend.persistent)
         unrounded = analysis.ops.persistent(triangle.data) if rounded.is_lossy else None
         values = cls(analysis, maps, triangle.dtype, options, {}, scaling, unrounded)
-        values._count(rounded)
+        values._count(triangle, rounded)
 
         def add(transpose: bool) -> None:
             own = values._round(transpose) if transpose and rounded.is_lossy else rounded
@@ -72,15 +72,16 @@ class Values:
         together(steps, analysis.backend.setup_threads(analysis.sparsity.nnz))
         return values
 
-    def _count(self, rounded: Rounded) -> None:
-        self._underflows = max(self._underflows, rounded.underflows)
-        self._subnormals = max(self._subnormals, rounded.subnormals)
+    def _count(self, triangle: Triangle, rounded: Rounded) -> None:
+        underflows, subnormals = losses(triangle, rounded)
+        self._underflows = max(self._underflows, underflows)
+        self._subnormals = max(self._subnormals, subnormals)
 
     def _round(self, transpose: bool) -> Rounded:
         """Round the unrounded data again, and keep the scaling of that direction."""
         triangle = Triangle(self.analysis.sparsity, self._unrounded, self.dtype)
         rounded = round_triangle(triangle, self.options, transpose)
-        self._count(rounded)
+        self._count(triangle, rounded)
         if transpose not in self._scalings:
             scaling = moved(rounded.scaling, self.analysis.backend.persistent)
             self._scalings.setdefault(transpose, scaling)

@@ -8,13 +8,13 @@ from itertools import accumulate, starmap
 import numpy as np
 
 from ..._data.arrays import array_module, moved, packed, to_host
-from ..._data.formats import WEIGHTLESS, carrier
+from ..._data.formats import carrier
 from ..._data.maps import EntryMap
 from ..._data.sparsity import Sparsity
 from ..._types import Array, DType, HostArray
 from ...kernels.cpu.gather import differ, gather
 from ..base import Record
-from .convert import convert, find_peaks, permute
+from .convert import convert, exceeds, find_peaks, permute, weights
 
 
 def sizes_of(values: Array) -> Array:
@@ -47,6 +47,8 @@ class HostOps:
     permute = staticmethod(permute)
     convert = staticmethod(convert)
     peaks = staticmethod(find_peaks)
+    exceeds = staticmethod(exceeds)
+    weights = staticmethod(weights)
     transposed = staticmethod(Sparsity.transposed)
 
     def kept(self, record: Record) -> Record:
@@ -79,15 +81,6 @@ class HostOps:
 
     def has_nonfinite(self, values: HostArray) -> bool:
         return not np.isfinite(values).all()
-
-    def exceeds(self, values: HostArray, low: float, high: float) -> bool:
-        sizes = sizes_of(values)
-        low, high = np.float64(low), np.float64(high)  # They may be out of the values' range.
-        return bool(((sizes > high) | ((sizes < low) & (sizes > 0))).any())
-
-    def weights(self, diagonal: HostArray) -> HostArray:
-        sizes = sizes_of(diagonal)
-        return np.where(sizes == 0, np.int16(WEIGHTLESS), -exponents_of(sizes))
 
 
 HOST = HostOps()

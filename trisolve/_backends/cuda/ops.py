@@ -107,9 +107,9 @@ class DeviceOps:
     def has_nonfinite(self, values: DeviceArray) -> Flag:
         return Flag(self._survey(values), 3)
 
-    def weights(self, diagonal: DeviceArray) -> DeviceArray:
-        size, result = diagonal.size, self.gpu.cupy.ndarray(diagonal.shape, np.int16)
-        self.gpu.launch(_VALUES, "weigh", size, diagonal, format_of(diagonal.dtype), size, result)
+    def weights(self, values: DeviceArray) -> DeviceArray:
+        size, result = values.size, self.gpu.cupy.ndarray(values.shape, np.int16)
+        self.gpu.launch(_VALUES, "weigh", size, values, format_of(values.dtype), size, result)
         return result
 
     def peaks(self, b: DeviceArray, weights: DeviceArray) -> DeviceArray:

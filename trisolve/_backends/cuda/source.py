@@ -4,8 +4,9 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, WEIGHTLESS, complex_if, component
+from ..._data.formats import FLOAT32, FLOAT64, PEAK_EXPONENT, complex_if, component
 from ..._types import DType
+from ...kernels.cpu.convert import WEIGHTLESS
 from ...kernels.cpu.gather import FIRST_SUM, ONE, ZERO
 from ...kernels.cpu.ordering import SEARCH_PAYS
 from ..program import CONSTANTS

@@ -6,10 +6,11 @@ from numba import types
 
 from ..._types import Array
 from .emit import convert, escape, round_to_odd
-from .intrinsics import Builder, Value, operation, word
+from .intrinsics import Builder, Value, keep_loops_scalar, operation, word
 from .jit import helper, kernel
 
 NO_PEAK = -4096  # Below every exponent of a quotient of two float64 numbers.
+WEIGHTLESS = -8192  # Keeps a row below every peak: an Inf or a NaN must not set the others' scale.
 
 
 @operation(lambda array, at: types.float64)
@@ -44,42 +45,97 @@ def _exponent(value: float) -> int:
     return field - 1023 - lift if 0 < field < 2047 else 2 * NO_PEAK
 
 
+@helper
+def _finite(value: float) -> float:
+    return abs(value) if abs(value) < np.inf else 0.0
+
+
+@helper
+def _size(parts: Array, is_pair: bool | None, at: int) -> float:
+    """The magnitude of a number's larger finite part."""
+    if is_pair is None:
+        return _finite(_read(parts, at))
+    return max(_finite(_read(parts, 2 * at)), _finite(_read(parts, 2 * at + 1)))
+
+
 @kernel
 def rescale(
     source: Array,
+    k: int,
     factors: Array | None,
     rows: Array | None,
     columns: Array,
+    sign: int,
     to_odd: int,
     result: Array,
 ) -> None:
-    """result[i, j] = round(source[i, j] factors[i] 2^(rows[i] + columns[j])), perhaps to odd."""
-    n, k = source.shape
+    """result[i, j] = round(source[i, j] factors[i] 2^(rows[i] + sign columns[j])), perhaps to odd.
+
+    Both are flattened, with k real columns. If ``columns`` has fewer items, each serves two.
+    """
     if k == 1:  # A loop of its own, so that it is vectorised along the rows.
-        common = word(columns, 0)
-        for i in range(n):
+        common = sign * word(columns, 0)
+        for i in range(source.size):
             shift = common if rows is None else common + word(rows, i)
             value = _read(source, i) if factors is None else _read(source, i) * _read(factors, i)
             _write(result, i, _shifted(value, shift), to_odd != 0)
         return
-    for i in range(n):
+    halved = k > columns.size
+    for i in range(source.size // k):
         common = 0 if rows is None else word(rows, i)
         for j in range(k):
-            value = _read(source, i * k + j)
+            value, shift = _read(source, i * k + j), common + sign * word(columns, j >> halved)
             value = value if factors is None else value * _read(factors, i)
-            _write(result, i * k + j, _shifted(value, common + word(columns, j)), to_odd != 0)
+            _write(result, i * k + j, _shifted(value, shift), to_odd != 0)
 
 
 @kernel
-def raise_peaks(source: Array, weights: Array, peaks: Array) -> None:
-    """peaks[j] = max(peaks[j], exponent of source[i, j] + weights[i]) over finite nonzeros."""
-    n, k = source.shape
+def find_shifts(source: Array, k: int, weights: Array, top: int, columns: Array) -> None:
+    """For ``rescale``: top less each column's largest exponent of source[i, j] plus weights[i].
+
+    Only finite nonzeros count.
+    """
     if k == 1:
-        peak = word(peaks, 0)
-        for i in range(n):
+        peak = NO_PEAK
+        for i in range(source.size):
             peak = max(peak, _exponent(_read(source, i)) + word(weights, i))
-        peaks[0] = peak
+        columns[0] = top - peak
         return
-    for i in range(n):
+    for j in range(columns.size):
+        columns[j] = top - NO_PEAK
+    for i in range(source.size // k):
         for j in range(k):
-            peaks[j] = max(peaks[j], _exponent(_read(source, i * k + j)) + word(weights, i))
+            own = np.uint64(j >> (k > columns.size))
+            peak = _exponent(_read(source, i * k + j)) + word(weights, i)
+            columns[own] = min(columns[own], top - peak)
+
+
+@kernel
+def exceeds(parts: Array, is_pair: bool | None, low: float, high: float) -> bool:
+    """``ArrayOps.exceeds``, for real numbers or for pairs of them."""
+    found = False
+    for at in range(parts.size if is_pair is None else parts.size >> 1):
+        size = _size(parts, is_pair, at)
+        found |= (size > high) | (size < low) & (size > 0)
+    return found
+
+
+@kernel
+def weigh(parts: Array, is_pair: bool | None, weights: Array) -> None:
+    """``ArrayOps.weights``."""
+    for at in range(weights.size):
+        size = _size(parts, is_pair, at)
+        weights[at] = -_exponent(size) if size > 0 else WEIGHTLESS
+
+
+@kernel
+def shift_rows(indptr: Array, top: int, weights: Array, shifts: Array) -> None:
+    """The exponent that takes each row's largest entry to 2^top. It replaces their ``weights``."""
+    keep_loops_scalar()
+    for row in range(shifts.size):
+        least = -WEIGHTLESS
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            least = min(least, word(weights, at) if word(weights, at) != WEIGHTLESS else least)
+        shifts[row] = shift = top + (1 if least == -WEIGHTLESS else least)
+        for at in range(word(indptr, row), word(indptr, row + 1)):
+            weights[np.uint64(at)] = shift
