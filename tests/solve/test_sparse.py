@@ -229,7 +229,7 @@ def test_bad_input_is_refused():
     solver, broken = trisolve.TriangularSolver(L), columns(N)
     broken.indices[0] = N
     for B, trans, error, cause in [
-        (columns(N + 1), "N", ValueError, r"B has shape \(301, 6\)"),
+        (columns(N + 1), "N", ValueError, r"B has shape \(301, 9\)"),
         (np.ones((2, N, 2)), "N", ValueError, "B has shape"),
         (broken, "N", ValueError, "B is not a valid sparse matrix"),
         (columns(N), "C", ValueError, "trans='C'"),

@@ -44,7 +44,8 @@ def _eliminate(task: Task, results: tuple[HostArray, HostArray]) -> Verdict:
     """Run the kernel, into results in double precision."""
     dtype, n, window = results[0].dtype, task.lower.sparsity.n, task.schedule
     parts = [(*own.sparsity.csr[:2], own.sources, own.slots) for own in (task.lower, task.upper)]
-    work = np.zeros(n, dtype), np.empty(min(window + n, task.upper.sparsity.nnz), dtype), window - 1
+    recent = np.zeros(min(window + n, task.upper.sparsity.nnz) + incomplete.AT_ONCE, dtype)
+    work = np.zeros(n, dtype), recent, window - 1
     for part, result in zip((task.lower, task.upper), results, strict=True):
         result[part.slots[part.sparsity.nnz :]] = 0
     modification = None

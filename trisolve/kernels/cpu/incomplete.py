@@ -18,6 +18,7 @@ from ..._types import Array
 from .digits import Digits, rounded, unbounded
 from .intrinsics import I64, Builder, Value, keep_loops_rolled, keep_loops_scalar, operation, word
 from .jit import helper, kernel
+from .lanes import first_lanes, gather, load, minus_rounded_product, store_each, words
 from .ordering import SEARCH_PAYS
 from .pauses import BREAKDOWN, DONE, NOT_FINITE, PAUSED
 from .triangles import Span, find
@@ -31,6 +32,7 @@ Modification = tuple[float, Array, Array, Array]
 # For each row the least pivot, and what replaces a smaller one. That is negated where it does.
 Floors = tuple[Array, Array]
 
+AT_ONCE = 4  # The entries of U that are taken together. ``recent`` has so many to spare.
 ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
 
 
@@ -57,9 +59,23 @@ def _work_of(left: int, right: int) -> int:
 
 @helper
 def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Digits | None) -> None:
-    """dense -= factor times these entries of U, whose values begin at recent[start]."""
+    """dense -= factor times these entries of U, whose values begin at recent[start].
+
+    A few at a time, the loop's length is easier to foresee. Lanes past the end change nothing.
+    """
     (dense, recent, _), (columns, at, end) = work, pivots
     start -= at
+    if digits is None:  # noqa: SIM102 (Numba drops the branch only if it stands alone.)
+        if at + AT_ONCE // 2 < end <= columns.size - AT_ONCE:
+            while at < end:
+                places = words(columns, at, AT_ONCE)
+                old, terms = (
+                    gather(dense, 0, places, dense),
+                    load(recent, start + at, dense, AT_ONCE),
+                )
+                new = minus_rounded_product(old, terms, factor)
+                store_each(dense, places, first_lanes(new, end - at, old))
+                at += AT_ONCE
     while at < end:
         column, product = at_(word(columns, at)), recent[at_(start + at)] * factor
         dense[column] = rounded(dense[column] - rounded(product, digits), digits)

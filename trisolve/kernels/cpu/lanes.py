@@ -130,10 +130,11 @@ def store(builder: Builder, array: Value, at: Value, value: Value) -> None:
     write(builder, array, at.ir, convert(builder, value.ir, value.kind.dtype, array.kind.dtype))
 
 
-@operation(lambda code, at: types.UniTuple(types.int64, WIDTH))
-def words(builder: Builder, code: Value, at: Value) -> ir.Value:
-    """code[at : at + WIDTH], none of which is negative."""
-    places = (builder.gep(code.ir, [builder.add(at.ir, I64(lane))]) for lane in range(WIDTH))
+@operation(lambda code, at, count: types.UniTuple(types.int64, count.literal_value))
+def words(builder: Builder, code: Value, at: Value, count: Value) -> ir.Value:
+    """code[at : at + count], none of which is negative."""
+    lanes = range(count.kind.literal_value)
+    places = (builder.gep(code.ir, [builder.add(at.ir, I64(lane))]) for lane in lanes)
     return cgutils.pack_array(builder, [builder.zext(builder.load(p), I64) for p in places])
 
 
@@ -149,7 +150,7 @@ def joined_words(builder: Builder, code: Value, at: Value) -> ir.Value:
     return cgutils.pack_array(builder, found)
 
 
-@operation(lambda array, base, places, like: Lanes(like.dtype, WIDTH))
+@operation(lambda array, base, places, like: Lanes(like.dtype, places.count))
 def gather(builder: Builder, array: Value, base: Value, places: Value, like: Value) -> ir.Value:
     """array[base + places]."""
     found = read_each(builder, array, _places(builder, array, base, places))
@@ -246,6 +247,15 @@ def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value
     write_each(builder, x, _places(builder, x, base, places), _publishable(builder, value, x))
 
 
+@operation(lambda array, places, value: types.none)
+def store_each(builder: Builder, array: Value, places: Value, value: Value) -> None:
+    """array[places] = value, for one of value's dtype. Here the earlier of two lanes stays."""
+    addresses = [builder.gep(array.ir, [at]) for at in cgutils.unpack_tuple(builder, places.ir)]
+    room = room_of(array.kind.dtype)
+    backwards = (i ^ (value.ir.type.count - room) for i in range(value.ir.type.count))
+    write_each(builder, array, addresses[::-1], picked(builder, value.ir, backwards))
+
+
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))
 def constant(builder: Builder, like: Value, number: Value, count: Value) -> ir.Value:
     """A real whole number in every lane."""
@@ -303,6 +313,18 @@ def plus_product(builder: Builder, total: Value, a: Value, x: Value) -> ir.Value
     """total + a x, in the same way."""
     factor = _repeated(builder, a.ir, x.ir, reals_of(x.kind.dtype))
     return _multiply_add(builder, factor, x.ir, total.ir, total.kind.dtype)
+
+
+@operation(lambda total, a, number: total)
+def minus_rounded_product(builder: Builder, total: Value, a: Value, number: Value) -> ir.Value:
+    """total - a number, with the bits that scalar code gives: nothing is fused."""
+    size = a.ir.type.count
+    if reals_of(a.kind.dtype) == 1:
+        return builder.fsub(total.ir, builder.fmul(a.ir, _splat(builder, number.ir, size)))
+    real, imaginary = (_splat(builder, builder.extract_value(number.ir, i), size) for i in (0, 1))
+    swapped = picked(builder, a.ir, (i ^ 1 for i in range(size)))
+    crossed = builder.fmul(swapped, builder.fmul(imaginary, a.ir.type([-1.0, 1.0] * (size // 2))))
+    return builder.fsub(total.ir, builder.fadd(builder.fmul(a.ir, real), crossed))
 
 
 @operation(lambda value: value)

@@ -56,7 +56,7 @@ def solve_pack(tile: Tile, at: int, v: int) -> tuple[int, int]:
         columns, v = columns + WIDTH, v + WIDTH
     totals = divided(totals, _next_values(values, v, b))
     forget_loads()  # Registers are short, so the rows are better loaded anew.
-    scatter(x, base, words(code, rows), totals)
+    scatter(x, base, words(code, rows, WIDTH), totals)
     return columns, v + WIDTH
 
 
@@ -72,7 +72,7 @@ def prefetch_columns(tile: Tile, at: int) -> None:
 @helper
 def solve_stencil(tile: Tile, at: int, v: int) -> tuple[int, int]:
     code, values, b, x, base = tile
-    rows, column = words(code, at + 1), at + 1 + WIDTH
+    rows, column = words(code, at + 1, WIDTH), at + 1 + WIDTH
     totals = gather(b, base, rows, b)
     prefetch(code, at + CODE_AHEAD)
     for _ in range(length_at(code, at)):
