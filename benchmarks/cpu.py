@@ -18,6 +18,32 @@ COLUMNS, SPARSE_COLUMNS = 16, 64
 MID_SIZE = 400_000  # Rows.
 
 
+def irregular(toy):
+    """Name -> builder, for the triangles of meshes and for incomplete factors with fill."""
+    plane, space, nodes, side = (300, 100, 50, 6) if toy else (100_000, 20_000, 6000, 46)
+
+    def lower(build):
+        return cases.tidy(sp.tril(build()))
+
+    def factor(build, name, **settings):
+        return cases.tidy(getattr(trisolve.ilu(build(), **settings), name))
+
+    flat, solid = partial(cases.mesh, plane, 2), partial(cases.mesh, space, 3)
+    wholes = cases.meshes(toy) | {
+        "2-D mesh of 100,000": flat,
+        "3-D mesh of 20,000": solid,
+        "3 a node, 18,000": partial(cases.coupled_mesh, nodes),
+        "3 a node, 120,000": partial(cases.coupled_mesh, 20 * nodes // 3),
+    }
+    cube = partial(cases.poisson, side, 3)
+    return {name: partial(lower, build) for name, build in wholes.items()} | {
+        "L of 2-D mesh, fill 2": partial(factor, flat, "L", fill=2),
+        "U of 3-D mesh, fill 1": partial(factor, solid, "U", fill=1),
+        "L of 3-D mesh, drop 0.001": partial(factor, solid, "L", drop=1e-3),
+        "L of 7-point 46^3, fill 2, rcm": partial(factor, cube, "L", fill=2, ordering="rcm"),
+    }
+
+
 def compare(matrix, b, calls, yardsticks, seconds, rounds=5):
     """Check each call's result, and then time them all."""
     for name, call in calls.items():
@@ -146,11 +172,10 @@ def main(arguments=None):
     parser.add_argument("--min-rows", type=int, default=10_000, help="of a real matrix")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each comparison")
     args = parser.parse_args(arguments)
-    rows = []
-    mid_size = []
+    rows, mid_size, more = [], [], cases.mid_size(args.toy) | irregular(args.toy)
     for name, matrix in chain(
         cases.triangles(args.matrices, args.toy, args.min_rows, [cases.LARGEST]),
-        ((name, build()) for name, build in cases.mid_size(args.toy).items()),
+        ((name, build()) for name, build in more.items()),
     ):
         rows.append({"case": name, **measure(matrix, args.seconds)})
         mid_size += [rows[-1]["MKL"]] * (matrix.shape[0] <= MID_SIZE)

@@ -28,6 +28,7 @@ import report
 import scaling
 import scipy.io
 import startup
+import sweep
 import threads
 import updates
 from isolation import isolated, watched
@@ -332,6 +333,17 @@ def test_the_benchmark_of_gradients_checks_them_and_writes_its_tables(tmp_path, 
     monkeypatch.setattr("trisolve.torch.solve", lambda *arguments: 1.001 * solve(*arguments))
     with pytest.raises(ArithmeticError, match="differs"):
         gradients.main(["--toy", f"--out={tmp_path}"])
+
+
+def test_the_sweep_checks_its_solves_and_has_a_row_for_each_call(tmp_path, monkeypatch):
+    pytest.importorskip("jax")
+    pytest.importorskip("torch")
+    sweep.main(["--toy", f"--out={tmp_path}"])
+    names = [name for group in sweep.GROUPS for name, *_ in group()]
+    assert re.findall(r"^\| (.*?) \|", (tmp_path / "sweep.md").read_text(), re.M)[2:] == names
+    monkeypatch.setattr(sweep, "one_shot", lambda L, b: b)
+    with pytest.raises(ArithmeticError, match="backward error"):
+        sweep.main(["--toy", "--only=^one-shot$", f"--out={tmp_path}"])
 
 
 @pytest.mark.cuda_tools

@@ -413,6 +413,25 @@ def test_backward_error_is_its_definition(device, dtype):
     assert abs(error - normwise_error(A, X, B)) <= SLACK
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf, complex(0, np.nan)])
+@pytest.mark.parametrize("place", range(4))
+def test_backward_error_is_infinite_wherever_a_number_is_not_finite(place, bad):
+    """Also in an entry of x that no row reads, and in an entry of A that meets a zero."""
+    data, x, b = np.ones((3, 2), type(bad)) * [0, 1]
+    (data, x, b, x)[place][place // 3] = bad
+    A = sp.csr_array((data, [0, 0], [0, 1, 2]), shape=(2, 2))
+    assert trisolve.backward_error(A, x, b) == np.inf
+
+
+@pytest.mark.parametrize("exponent", [-1000, -520, -150, 500, 1000])
+def test_backward_error_does_not_depend_on_the_units(exponent):
+    A, x, b = np.array([[2.0, 0], [1, 4]]), np.ones((2, 2)), np.array([[2.0, 2], [5, 3]])
+    unit = 2.0**exponent
+    assert trisolve.backward_error(unit * A, x, unit * b) == 0.25
+    assert trisolve.backward_error(A, x * [1, unit], b * [1, unit]) == 0.25
+    assert trisolve.backward_error(unit * A, unit * x, 0 * b) == 1
+
+
 def test_backward_error_at_the_edges():
     assert trisolve.backward_error([[1e-200]], [1e-200], [0]) == 1
     assert trisolve.backward_error([[1e308, 1e308], [0, 1]], [1, -1], [0, -1]) == 0

@@ -56,7 +56,8 @@ def in_passes(
             x = convert(substitute(values, parts, dtype, None), component(result))
             x = x.view(result).reshape(b.shape)
         else:
-            x = substitute(values, rhs, dtype, None)
+            is_spare = rhs is not b and rhs.dtype == dtype
+            x = substitute(values, rhs, dtype, rhs if is_spare else None)
         return convert(
             x, result, shifts=columns, peaks=peaks, undo=True, conjugate=conjugate, out=out
         )
@@ -64,7 +65,8 @@ def in_passes(
     def solve(values: Array, b: Array, out: Out) -> Array:
         try:
             if unscaled and (out is None or out.flags.carray):
-                return substitute(values, packed(b, dtype), dtype, out)
+                rhs = packed(b, dtype)  # If that is a copy, it can become x.
+                return substitute(values, rhs, dtype, rhs if out is None and rhs is not b else out)
             return scaled(values, b, out)
         except MemoryError as error:
             if on_device(b) or b.ndim != 2:

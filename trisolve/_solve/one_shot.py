@@ -14,7 +14,7 @@ from .._data.indexing import starts_in
 from .._data.options import Options, as_flag
 from .._data.validation import INDEX_ARRAYS, as_matrix, has_few_entries, is_sparse
 from .._data.vectors import as_columns
-from .._types import Array, ArrayLike, DType, SparseMatrix
+from .._types import Array, ArrayLike, DType, Out, SparseMatrix
 from .reading import read_triangle
 from .rounding import round_triangle
 
@@ -119,7 +119,7 @@ def spsolve_triangular(
         rhs = backend.to_device(b)
 
         def solve(matrix: Compressed, data: Array, scaling: Scaling) -> Array:
-            def substitute(data: Array, b: Array, dtype: DType, out: None) -> Array:
+            def substitute(data: Array, b: Array, dtype: DType, _: Out) -> Array:
                 return backend.direct(matrix, data, b, dtype)
 
             x = in_passes(backend, substitute, scaling, route)(data, rhs, None)

@@ -38,7 +38,7 @@ class Machine:
 
 @pytest.mark.parametrize("ratio", [0.2, 0.7, 0.9])
 def test_helpers_that_gain_serve_all_but_the_calls_that_time_one_thread(ratio):
-    assert Machine(ratio).run(4 * ROUND) == 1 - 2 / ROUND
+    assert Machine(ratio).run(4 * ROUND) == 1 - 4 / ROUND
 
 
 @pytest.mark.parametrize("calls", [10, 100, 1000, 20_000])
@@ -64,7 +64,7 @@ def test_a_solver_notices_that_the_other_cores_get_busy_and_later_free():
     assert machine.run(40) == 0
     machine.ratio = 0.6
     machine.run(int((STAKE + 0.6) / ALLOWANCE))
-    assert machine.run(ROUND) == 1 - 2 / ROUND
+    assert machine.run(ROUND) == 1 - 4 / ROUND
 
 
 def test_one_slow_call_does_not_end_a_good_run():
@@ -83,7 +83,7 @@ def test_a_long_pause_is_forgotten():
     machine.run(1)
     machine.ratio = 0.6
     machine.run(int((MOST_OWED + STAKE) / ALLOWANCE) + 2)
-    assert machine.run(ROUND) == 1 - 2 / ROUND
+    assert machine.run(ROUND) == 1 - 4 / ROUND
 
 
 def test_the_time_of_one_thread_is_measured_anew():
@@ -95,11 +95,19 @@ def test_the_time_of_one_thread_is_measured_anew():
     assert machine.run(40) == 0
 
 
+def test_helpers_that_only_beat_a_cold_start_are_soon_left_out():
+    machine = Machine(1.15 / 1.3, alone=1.3)
+    machine.run(8)
+    machine.alone, machine.ratio = 1.0, 1.15
+    machine.run(40)
+    assert machine.run(100) < 0.1
+
+
 def test_the_first_call_which_compiles_does_not_count():
     machine = Machine(1e6)
     machine.run(1)
     machine.ratio = 0.6
-    assert machine.run(ROUND) == 1 - 2 / ROUND
+    assert machine.run(ROUND) == 1 - 4 / ROUND
 
 
 def test_no_call_has_more_threads_than_there_are_cores(monkeypatch):
@@ -111,7 +119,7 @@ def test_no_call_has_more_threads_than_there_are_cores(monkeypatch):
 
 
 def test_a_clock_that_is_too_coarse_changes_nothing():
-    assert Machine(2.0, alone=0.0).run(ROUND) == 1 - 2 / ROUND
+    assert Machine(2.0, alone=0.0).run(ROUND) == 1 - 4 / ROUND
 
 
 @pytest.mark.parametrize("ratio", [0.5, 2.0])
@@ -147,4 +155,4 @@ def test_solves_follow_the_rule_unless_threads_are_given_and_keep_their_bits(
     first = solve()
     for _ in range(19):
         assert_array_equal(solve(), first)
-    assert len(machine.shared) == (20 if chosen else 18 if ratio < 1 else 2)
+    assert len(machine.shared) == (20 if chosen else 16 if ratio < 1 else 2)

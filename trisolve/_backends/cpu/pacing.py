@@ -20,9 +20,10 @@ ALLOWANCE = 0.005
 STAKE = 1.0  # What a try may lose. The first shared calls meet cold caches.
 MOST_SAVED, MOST_OWED = 3.0, 8.0  # Past gains excuse a hiccup, and a long pause is forgotten.
 MARGIN = 0.02  # Helpers must gain this much: they leave part of x in other cores' caches.
-# Of each so many calls, the second and third work alone, to see how long that takes by now. The
-# faster counts, since one may have to fetch the plan back from the helpers' caches.
-ROUND, TIMED_ALONE = 256, (1, 2)
+# Of each so many calls, two pairs work alone, to see how long that takes by now. The faster of a
+# pair counts, since one may have to fetch the plan back from the helpers' caches. A new plan's
+# first pair takes up to a third longer than later calls, which flatters the helpers.
+ROUND, TIMED_ALONE = 256, (1, 2, 17, 18)
 MOST_KINDS = 32
 
 

@@ -19,7 +19,7 @@ from .float_mode import FloatMode
 Result = TypeVar("Result")
 
 MAX_THREADS = 256
-WORK_PER_THREAD = 500_000  # Entries: about half a millisecond, against a tenth for waking a thread.
+WORK_PER_THREAD = 500_000  # Entries: 0.15 to 0.5 ms, against 0.1 ms for waking a thread.
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 

@@ -64,7 +64,7 @@ def solve_across(
         for lane in range(WIDTH):
             item = min(first + lane, which.size - 1)  # The last group repeats its last item.
             starts[lane], starts[WIDTH + lane] = word(which, item) * data.shape[1], item * n
-        matrices, vectors = words(starts, 0), words(starts, WIDTH)
+        matrices, vectors = words(starts, 0, WIDTH), words(starts, WIDTH, WIDTH)
         for turn in range(n):
             row = turn if lower else n - 1 - turn
             begin, end = word(indptr, row), word(indptr, row + 1)

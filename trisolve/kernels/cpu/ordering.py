@@ -7,7 +7,7 @@ Here and in the planners a triangle is sorted CSR whose every row holds its diag
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import keep_loops_scalar, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import helper, kernel
 
 # A factorisation searches a pivot row that is so many times as long as the row that it updates.
@@ -24,6 +24,7 @@ def off_diagonal(indptr: Array, row: int, lower: bool) -> tuple[int, int]:
 @kernel
 def _count_and_place(items: Array, keys: Array, starts: Array, result: Array) -> None:
     keep_loops_scalar()
+    keep_loops_rolled()
     for item in range(keys.size):
         starts[np.uint64(word(keys, item))] += 1
     total = 0
@@ -56,6 +57,7 @@ def dependency_order(n: int, lower: bool) -> Array:
 @kernel
 def _find_levels(indptr: Array, indices: Array, lower: bool, block: int, levels: Array) -> None:
     keep_loops_scalar()
+    keep_loops_rolled()
     n, top = levels.size, 0
     for first in range(0, n, block):
         floor = top
@@ -93,6 +95,7 @@ def find_paths(
     until that is -1, stays together. The heads are in dependency order.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     for chain in range(heads.size):
         row, y, z = word(heads, chain), 0, 0
         while row >= 0:

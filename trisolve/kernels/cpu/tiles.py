@@ -7,7 +7,7 @@ A table has a line for each tile, and one more for where their parts of the plan
 import numpy as np
 
 from ..._types import Array
-from .intrinsics import keep_loops_scalar, word
+from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import kernel
 from .ordering import off_diagonal
 
@@ -38,6 +38,7 @@ def find_gaps(indptr: Array, indices: Array, lower: bool, gaps: Array) -> None:
     Rows count in dependency order. There are gaps between the subtrees of a factor, for example.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     n = earliest = gaps.size
     for turn in range(n - 1, -1, -1):
         gaps[np.uint64(turn)] = earliest > turn
@@ -74,6 +75,7 @@ def cut_tiles(
     zeros, and gets the time at which the tile of each stage has finished.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     n = base = stage.size
     count = cell = size = work = shared = length = floor = top = start = 0
     for place in range(n):
@@ -117,6 +119,7 @@ def list_lines(order: Array, tiles: Array, listed: Array, lines: Array) -> None:
     ``listed`` has a -1 for each line.
     """
     keep_loops_scalar()
+    keep_loops_rolled()
     place = count = 0
     for tile in range(len(tiles) - 1):
         for _ in range(tiles[tile, ROWS]):
