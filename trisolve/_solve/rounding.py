@@ -125,7 +125,10 @@ def _diagonal(triangle: Triangle, data: Array) -> Array:
 
 
 def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) -> Rounded:
-    """Round each entry, with the shifts that ``needs_shifts`` asks for; or raise an overflow."""
+    """Scale each entry and round it, or raise ``OverflowError``.
+
+    ``shifts`` may be None only if ``needs_shifts`` says so: guarded values are then in range.
+    """
     ops, dtype, sparsity = ops_for(triangle.data), triangle.dtype, triangle.sparsity
     data = ops.convert(triangle.data, stored_dtype(dtype, options), shifts=shifts)
     # Where A is in 16 bits and nothing narrows, only a sum of duplicates can overflow.

@@ -68,7 +68,7 @@ def convert(
     result = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
     parts, results = _parts(source, is_complex), _parts(result, is_complex)
     k = 1 if unscaled or not len(parts) else len(parts) // len(source)
-    if peaks is None:
+    if peaks is None:  # One item serves both parts of a complex column.
         peaks = _NO_SHIFT if k <= 2 else np.zeros(k, np.int64)
     kernels.rescale(parts, k, factors, shifts, peaks, -1 if undo else 1, +round_to_odd, results)
     return result if out is None else _delivered(result, dtype, out)

@@ -130,7 +130,10 @@ def weigh(parts: Array, is_pair: bool | None, weights: Array) -> None:
 
 @kernel
 def shift_rows(indptr: Array, top: int, weights: Array, shifts: Array) -> None:
-    """The exponent that takes each row's largest entry to 2^top. It replaces their ``weights``."""
+    """The exponent that takes each row's largest entry to 2^top. It replaces their ``weights``.
+
+    A row with no finite nonzero counts as one half, as in ``frexp``.
+    """
     keep_loops_scalar()
     for row in range(shifts.size):
         least = -WEIGHTLESS

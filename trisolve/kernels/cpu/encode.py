@@ -24,7 +24,8 @@ kind         code after the header                                values
 
 The rows of a pack are independent. A shorter row is padded with its own index, and a pack of fewer
 rows repeats its last. A run is WIDTH consecutive columns. A row's columns go from the farthest to
-the nearest, which is the last to be solved.
+the nearest, which is the last to be solved. ``LONG`` has more than WIDTH columns outside its runs,
+since its first gather reads WIDTH of them even if it masks some, and the nearest stays apart.
 """
 
 import numpy as np
@@ -94,7 +95,10 @@ def _chained_rows(
 def _node_rows(
     indptr: Array, indices: Array, lower: bool, order: Array, place: int, stop: int
 ) -> int:
-    """How many rows from order[place] on make a node. It reads values of the rows after it."""
+    """How many rows from order[place] on make a node.
+
+    Its solve loads up to three values past its own, so the plan's last rows are in none.
+    """
     row, step, rows = word(order, place), 1 if lower else -1, 1
     length = word(indptr, row + 1) - word(indptr, row)
     while length > 1 and rows < min(NODE_ROWS, stop - place, order.size - NODE_ROWS - place):
@@ -174,7 +178,7 @@ def _write_row(
     begin, end = off_diagonal(indptr, row, lower)
     header, length = at, end - begin
     kind = NODE if rows > 1 else LONG if length >= LONG_ROW else SHORT
-    most = (length - 1) // WIDTH - 1 if kind == LONG else 0  # Of runs. A gather's worth is left.
+    most = (length - 1) // WIDTH - 1 if kind == LONG else 0  # The most runs.
     code[at + 1] = row - base
     at, runs = at + 2 + (kind != SHORT), 0
     for loose in range(most < FEWEST_RUNS, 2):  # A pass for the runs, and one for what is left.

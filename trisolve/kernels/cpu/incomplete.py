@@ -74,7 +74,7 @@ def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Dig
                     load(recent, start + at, dense, AT_ONCE),
                 )
                 new = minus_rounded_product(old, terms, factor)
-                store_each(dense, places, first_lanes(new, end - at, old))
+                store_each(dense, 0, places, first_lanes(new, end - at, old))
                 at += AT_ONCE
     while at < end:
         column, product = at_(word(columns, at)), recent[at_(start + at)] * factor

@@ -247,13 +247,12 @@ def scatter(builder: Builder, x: Value, base: Value, places: Value, value: Value
     write_each(builder, x, _places(builder, x, base, places), _publishable(builder, value, x))
 
 
-@operation(lambda array, places, value: types.none)
-def store_each(builder: Builder, array: Value, places: Value, value: Value) -> None:
-    """array[places] = value, for one of value's dtype. Here the earlier of two lanes stays."""
-    addresses = [builder.gep(array.ir, [at]) for at in cgutils.unpack_tuple(builder, places.ir)]
-    room = room_of(array.kind.dtype)
-    backwards = (i ^ (value.ir.type.count - room) for i in range(value.ir.type.count))
-    write_each(builder, array, addresses[::-1], picked(builder, value.ir, backwards))
+@operation(lambda array, base, places, value: types.none)
+def store_each(builder: Builder, array: Value, base: Value, places: Value, value: Value) -> None:
+    """``scatter`` for partial sums in their own dtype. Here the earlier of two lanes stays."""
+    room, lanes = room_of(array.kind.dtype), range(value.kind.count)
+    backwards = picked(builder, value.ir, (i * room + j for i in lanes[::-1] for j in range(room)))
+    write_each(builder, array, _places(builder, array, base, places)[::-1], backwards)
 
 
 @operation(lambda like, number, count: Lanes(like.dtype, count.literal_value))

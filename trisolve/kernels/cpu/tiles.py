@@ -9,6 +9,7 @@ import numpy as np
 from ..._types import Array
 from .intrinsics import keep_loops_rolled, keep_loops_scalar, word
 from .jit import kernel
+from .lanes import WIDTH
 from .ordering import off_diagonal
 
 # The columns of the table. A base is a tile's least row or column; the last three are offsets.
@@ -17,7 +18,7 @@ ROWS, BASE, START, FINISH, CODE, VALUES, LINES, TILE_FIELDS = range(8)
 # A tile ends once its levels are wide enough to hide the latency of x[i - 1] -> x[i], or else when
 # its part of b and x would outgrow the second-level cache.
 MIN_TILE, MAX_TILE, WIDE_LEVEL = 2048, 16384, 32
-LONG_ROW = 9  # From here on a row alone fills a vector, and needs no wide level.
+LONG_ROW = WIDTH + 1  # The least that fills a vector without its nearest entry; see ``encode``.
 # A tile is of nodes if this share of its entries is in rows that seem to repeat so many columns of
 # the row before, as the unknowns of one mesh node do. Its rows then keep their order.
 NODE_SHARE, NODE_COLUMNS = 0.35, 16
