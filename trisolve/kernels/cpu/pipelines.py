@@ -17,8 +17,12 @@ from numba.extending import models, register_model
 
 log = logging.getLogger("trisolve.compile")
 
-# They serve closures and array expressions, which no kernel has.
-_UNUSED_PASSES = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
+# They serve closures, array expressions and the freeing of memory, none of which a kernel has.
+_UNUSED_PASSES = (
+    untyped_passes.InlineClosureLikes,
+    typed_passes.NopythonRewrites,
+    typed_passes.IRLegalization,
+)
 _WRAPPER = "wrapper"  # Numba's name for its module.
 
 
