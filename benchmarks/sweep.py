@@ -284,7 +284,7 @@ def main(arguments=None):
         problem = Problem(build())
         for row, (_, call, _, peer) in zip(rows, chosen, strict=True):
             calls = {"call": call(problem), "peer": peer(problem)}
-            times = report.interleaved(calls, 0 if args.toy else 0.2, 1 if args.toy else 3)
+            times = report.interleaved(calls, 0 if args.toy else 0.2, 1 if args.toy else 7)
             row[case] = times["call"] / times["peer"]
     for row in rows:
         row["geometric mean"] = report.geometric_mean([*row.values()][2:])
