@@ -16,7 +16,16 @@ from numpy import uint64 as at_
 
 from ..._types import Array
 from .digits import Digits, rounded, unbounded
-from .intrinsics import I64, Builder, Value, keep_loops_rolled, keep_loops_scalar, operation, word
+from .intrinsics import (
+    I64,
+    Builder,
+    Value,
+    keep_loops_rolled,
+    keep_loops_scalar,
+    operation,
+    prefetch,
+    word,
+)
 from .jit import helper, kernel
 from .lanes import first_lanes, gather, load, minus_rounded_product, store_each, words
 from .ordering import SEARCH_PAYS
@@ -33,19 +42,21 @@ Modification = tuple[float, Array, Array, Array]
 Floors = tuple[Array, Array]
 
 AT_ONCE = 4  # The entries of U that are taken together. ``recent`` has so many to spare.
+AHEAD = 32  # The entries by which Cholesky prefetches A, which it reads by columns.
 ROUNDING = 4 * np.finfo(np.float64).eps  # A pivot this far below its diagonal is rounding error.
 
 
 @operation(lambda values, source: values.dtype)
 def _value(builder: Builder, values: Value, source: Value) -> ir.Value:
-    """values[source], or 0 for ``ZERO``. A branch would often be mispredicted."""
-    mask = builder.not_(builder.ashr(source.ir, I64(63)))
-    address = builder.gep(values.ir, [builder.and_(source.ir, mask)])
-    bits = ir.IntType(values.kind.dtype.bitwidth)
-    found = builder.load(builder.bitcast(address, bits.as_pointer()), align=8)
-    result = cgutils.alloca_once(builder, bits)
-    builder.store(builder.and_(found, builder.sext(mask, bits)), result)
-    return builder.load(builder.bitcast(result, address.type))
+    """values[source], or 0 for ``ZERO``.
+
+    It chooses between two addresses. A branch would often be mispredicted, and a choice between
+    two values becomes a masked load, which is slow on some processors.
+    """
+    address = builder.gep(values.ir, [source.ir])
+    name = builder.module.get_unique_name("zero")
+    zero = cgutils.global_constant(builder, name, ir.Constant(address.type.pointee, None))
+    return builder.load(builder.select(builder.icmp_signed("<", source.ir, I64(0)), zero, address))
 
 
 @helper
@@ -61,12 +72,12 @@ def _work_of(left: int, right: int) -> int:
 def _subtract(work: Work, factor: complex, pivots: Span, start: int, digits: Digits | None) -> None:
     """dense -= factor times these entries of U, whose values begin at recent[start].
 
-    A few at a time, the loop's length is easier to foresee. Lanes past the end change nothing.
+    A long row goes a few at a time, which takes fewer loads. Lanes past its end change nothing.
     """
     (dense, recent, _), (columns, at, end) = work, pivots
     start -= at
     if digits is None:  # noqa: SIM102 (Numba drops the branch only if it stands alone.)
-        if at + AT_ONCE // 2 < end <= columns.size - AT_ONCE:
+        if at + 2 * AT_ONCE <= end <= columns.size - AT_ONCE:
             while at < end:
                 places = words(columns, at, AT_ONCE)
                 old, terms = (
@@ -186,6 +197,7 @@ def cholesky(
         for at in range(first + 1, end):
             column, value = word(columns, at), _value(values, word(sources, at))
             mirror = _value(values, word(mirrors, at)).conjugate()
+            prefetch(values, word(sources, min(at + AHEAD, sources.size - 1)))
             if not both:
                 value += mirror
             elif value != mirror:
