@@ -268,6 +268,7 @@ def test_a_mask_on_a_sparse_matrixs_values_is_refused(solve):
         lambda A: trisolve.ic0(A, lower=True),
         *(trisolve.TriangularSolver, trisolve.from_factors),
         *(trisolve.ic0, trisolve.ilu0, trisolve.ssor),
+        lambda A: trisolve.Pattern(A.tocoo()),
     ],
 )
 def test_a_huge_matrix_of_one_entry_is_singular_in_little_memory(call, form):

@@ -82,7 +82,8 @@ class Entries:
                 "A = scipy.sparse.csr_array(A), and then values in the order of A.data"
             )
         entries = cls(*positions(matrix), offsets, matrix.shape[0], nnz, unit_diagonal)
-        if may_move and not as_listed and entries.starts(matrix.format != "csc") is None:
+        is_checked = may_move and not as_listed and not entries.are_too_few
+        if is_checked and entries.starts(matrix.format != "csc") is None:
             raise ValueError(
                 "A is unsorted or has duplicates, so its library may later reorder its values, "
                 f"which a pattern cannot notice; first {_how_to_sort(A)}, or pass as_listed=True "
@@ -111,6 +112,11 @@ class Entries:
             data = np.empty(rows.size, bool)
             matrix = RawMatrix(format="coo", shape=(n, n), data=data, row=rows, col=columns)
             return cls(*positions(matrix), offsets, n, nnz, state["unit_diagonal"])
+
+    @property
+    def are_too_few(self) -> bool:
+        """Whether a diagonal must be missing. An ``indptr`` could then take far more memory."""
+        return not self.unit_diagonal and 2 * len(self.rows) < self.n
 
     def starts(self, by_rows: bool) -> HostArray | None:
         """Their ``indptr``, if they are all different and listed as sorted CSR or CSC would be."""

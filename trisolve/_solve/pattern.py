@@ -59,7 +59,7 @@ def _positions(entries: Entries) -> sp.sparray:
     """A matrix of ones: CSR or CSC if the entries are so sorted and all different, else COO."""
     ones, shape = np.ones(len(entries.rows), np.float32), (entries.n,) * 2
     for kind, by_rows in (sp.csr_array, True), (sp.csc_array, False):
-        if (indptr := entries.starts(by_rows)) is not None:
+        if not entries.are_too_few and (indptr := entries.starts(by_rows)) is not None:
             return kind((ones, entries.columns if by_rows else entries.rows, indptr), shape)
     return sp.coo_array((ones, (entries.rows, entries.columns)), shape)
 
