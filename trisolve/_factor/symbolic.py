@@ -12,10 +12,11 @@ import scipy.sparse as sp
 
 from .._backends.cpu.pauses import resumed
 from .._backends.cuda.positions import cut, inspected, inverted, rearranged
-from .._data.arrays import grown, like, on_device, packed
+from .._data.arrays import grown, like, on_device
 from .._data.progress import announce
 from .._data.sparsity import Permutation, Sparsity
 from .._data.triangle import cut_triangle
+from .._data.validation import index_arrays
 from .._solve.reading import Source
 from .._types import Array, HostArray
 from ..kernels.cpu import symbolic as kernels
@@ -71,7 +72,7 @@ def graph_of(matrix: Source | sp.csr_array, frame: Frame) -> tuple[HostArray, ..
         order, rank = frame.orders[0].order, frame.orders[1].rank
     else:
         order = rank = np.arange(len(matrix.indptr) - 1, dtype=np.int32)
-    return *(packed(a, a.dtype) for a in (matrix.indptr, matrix.indices)), order, rank
+    return *index_arrays(matrix), order, rank
 
 
 def _levels_up_to(

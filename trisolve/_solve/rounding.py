@@ -138,10 +138,8 @@ def _rounded(triangle: Triangle, options: Options, shifts: Array | None = None) 
             return Rounded(data, is_lossy)
         _refuse_overflow(triangle, data, options)
     if (lost := _widened(_diagonal(triangle, data), triangle.data.dtype) == 0).any():
-        offset, storage = (
-            int(sparsity.diagonal_offsets[int(lost.argmax())]),
-            options.storage_for(dtype),
-        )
+        offset = int(sparsity.diagonal_offsets[int(lost.argmax())])
+        storage = options.storage_for(dtype)
         raise OverflowError(
             f"the diagonal of row {sparsity.entry(offset)[0]}, "
             f"{to_host(triangle.data[offset])}, rounds to zero in {storage}; "

@@ -61,16 +61,18 @@ def convert(
     unscaled, is_complex = peaks is None and shifts is None and factors is None, dtype.kind == "c"
     if conjugate and source.dtype.kind == "c":
         source = source.conj()
+    if unscaled and source.dtype == dtype:
+        return _delivered(source, dtype, out)
     if unscaled:
-        own = source.dtype if source.dtype == dtype else _floating(source.dtype, is_complex)[0]
-        if own == dtype or (own.itemsize > 2 and holds(component(dtype), component(own))):
-            return _delivered(packed(source, own) if own != source.dtype else source, dtype, out)
+        own, _ = _floating(source.dtype, is_complex)
+        if own.itemsize > 2 and holds(component(dtype), component(own)):
+            return _delivered(packed(source, own), dtype, out)
     result = out if out is not None and out.flags.carray else np.empty(source.shape, dtype)
     parts, results = _parts(source, is_complex), _parts(result, is_complex)
     k = 1 if unscaled or not len(parts) else len(parts) // len(source)
     if peaks is None:  # One item serves both parts of a complex column.
         peaks = _NO_SHIFT if k <= 2 else np.zeros(k, np.int64)
-    kernels.rescale(parts, k, factors, shifts, peaks, -1 if undo else 1, +round_to_odd, results)
+    kernels.rescale(parts, k, factors, shifts, peaks, -1 if undo else 1, int(round_to_odd), results)
     return result if out is None else _delivered(result, dtype, out)
 
 
