@@ -129,18 +129,23 @@ def generated(toy=False):
     }
 
 
-def mesh(points, dimensions, ordered=True):
-    """A graph Laplacian, shifted a little, on the Delaunay mesh of random points in a box.
+def delaunay(count, dimensions, ordered=True):
+    """Random points in a box, and a graph Laplacian, shifted a little, on their Delaunay mesh.
 
-    It is in reverse Cuthill-McKee order, or else in that of the points, which has no locality.
+    They are in reverse Cuthill-McKee order, or else as they were drawn, which has no locality.
     """
-    cells = Delaunay(np.random.default_rng(0).random((points, dimensions))).simplices
+    points = np.random.default_rng(0).random((count, dimensions))
+    cells = Delaunay(points).simplices
     pairs = np.repeat(cells, dimensions + 1, axis=1).ravel(), np.tile(cells, dimensions + 1).ravel()
     edges = sp.coo_array((np.ones(len(pairs[0])), pairs)).tocsr()
     edges.data[:] = 1  # The diagonal too.
     matrix = tidy(sp.diags_array(edges.sum(axis=1) + 1e-3) - edges)
     order = reverse_cuthill_mckee(matrix, symmetric_mode=True) if ordered else slice(None)
-    return tidy(matrix[order][:, order])
+    return points[order], tidy(matrix[order][:, order])
+
+
+def mesh(points, dimensions, ordered=True):
+    return delaunay(points, dimensions, ordered)[1]
 
 
 def coupled_mesh(nodes):

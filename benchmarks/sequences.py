@@ -7,8 +7,8 @@ import finite_elements
 import hard_problems
 import numpy as np
 import scipy.sparse as sp
-from system_peers import MOST_STEPS, SPLU
-from systems import RTOL
+from system_peers import MOST_STEPS
+from systems import RTOL, SPLU
 
 import trisolve
 

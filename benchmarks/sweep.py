@@ -218,15 +218,16 @@ def iterated(p, form=None):
     return partial(trisolve.linsolve, A, p.b, p.M, rtol=RTOL, threads=1)
 
 
+def kept(p):
+    return partial(trisolve.LinearSolver(p.A, p.M, rtol=RTOL, threads=1).solve, p.b)
+
+
 def whole_systems():
     def error(p):
         return partial(trisolve.backward_error, p.L, p.T @ p.b, p.b)
 
     def refined(p):
         return partial(trisolve.refine, p.L, p.b, solver(p.L, precision="float16"))
-
-    def kept(p):
-        return partial(trisolve.LinearSolver(p.A, p.M, rtol=RTOL, threads=1).solve, p.b)
 
     def chosen(p):
         return partial(trisolve.linsolve, p.A, p.b, rtol=RTOL, threads=1)
@@ -248,19 +249,30 @@ def whole_systems():
     yield "linsolve with no M", chosen, "ic0 and linsolve", built_and_iterated
 
 
-def in_torch(p, gradients):
+def differentiable(binding, p, is_general, array):
+    """A function of the values and b, for the triangle or for the whole of A; and those."""
+    if not is_general:
+        return partial(binding.solve, p.P), [array(p.L.data), array(p.b)]
+    S, places = trisolve.LinearSolver(p.A, p.M, rtol=RTOL, threads=1), array(p.A.tocoo().coords)
+    return lambda values, b: binding.linsolve((values, places), b, S), [array(p.A.data), array(p.b)]
+
+
+def in_torch(p, gradients, is_general=False):
     import torch
 
-    arrays = [torch.tensor(own, requires_grad=gradients) for own in (p.L.data, p.b)]
-    solve, weights = partial(trisolve.torch.solve, p.P, *arrays), torch.tensor(p.b)
+    def tensor(array):
+        return torch.tensor(np.array(array))
+
+    solve, arrays = differentiable(trisolve.torch, p, is_general, tensor)
+    solve, weights = partial(solve, *(own.requires_grad_(gradients) for own in arrays)), tensor(p.b)
     return (lambda: torch.autograd.grad(solve(), arrays, weights)) if gradients else solve
 
 
-def in_jax(p, gradients):
+def in_jax(p, gradients, is_general=False):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    solve, arrays = partial(trisolve.jax.solve, p.P), [*map(jax.numpy.asarray, (p.L.data, p.b))]
+    solve, arrays = differentiable(trisolve.jax, p, is_general, jax.numpy.asarray)
     both = jax.jit((lambda values, b: jax.vjp(solve, values, b)[1](b)) if gradients else solve)
     return lambda: jax.block_until_ready(both(*arrays))
 
@@ -269,6 +281,9 @@ def bindings():
     for name, make in ("PyTorch", in_torch), ("JAX", in_jax):
         yield f"{name}, solve", partial(make, gradients=False), "P.solve", with_pattern
         yield f"{name}, with gradients", partial(make, gradients=True), "P.solve", with_pattern
+        for call, gradients in ("linsolve", False), ("linsolve with gradients", True):
+            general = partial(make, gradients=gradients, is_general=True)
+            yield f"{name}, {call}", general, "LinearSolver.solve", kept
 
 
 GROUPS = planned_solves, one_shot_solves, set_ups, preconditioners, whole_systems, bindings

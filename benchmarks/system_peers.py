@@ -8,17 +8,12 @@ from functools import partial
 import pyamg
 import scipy.sparse as sp
 from isolation import HERE
-from scipy.sparse.linalg import bicgstab, cg, gmres, splu
+from scipy.sparse.linalg import bicgstab, cg, gmres
 from sksparse import cholmod
-from systems import RESTART, RTOL
+from systems import RESTART, RTOL, SPLU
 
 RELEASE = "9758e36"
 MOST_STEPS = 20_000
-SYMMETRIC = {"diag_pivot_thresh": 0.001, "options": {"SymmetricMode": True}}
-SPLU = {
-    "symmetric": lambda A: splu(A.tocsc(), "MMD_AT_PLUS_A", **SYMMETRIC),
-    "default": lambda A: splu(A.tocsc()),
-}
 
 
 def released(checkout):

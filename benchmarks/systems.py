@@ -6,12 +6,17 @@ import cases
 import hard_problems
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import cg, gmres
+from scipy.sparse.linalg import cg, gmres, splu
 
 import trisolve
 
 RTOL, RESTART, MOST_STEPS = 1e-8, 30, 3000
 MOST_RESIDUAL = 10 * RTOL  # The residual that cg updates drifts from the true one.
+SYMMETRIC = {"diag_pivot_thresh": 0.001, "options": {"SymmetricMode": True}}
+SPLU = {
+    "symmetric": lambda A: splu(A.tocsc(), "MMD_AT_PLUS_A", **SYMMETRIC),
+    "default": lambda A: splu(A.tocsc()),
+}
 
 
 def residual(A, x, b):

@@ -19,8 +19,8 @@ GROUPS = {
     "Preconditioners": "preconditioner ic ilu ic0 ilu0 ssor Preconditioner",
     "Factors": "from_factors from_superlu",
     "Precision": "refine Refinement backward_error sentinel is_nan_exact",
-    "PyTorch": "torch.solve torch.matmul torch.diagonal torch.apply",
-    "JAX": "jax.solve jax.matmul jax.diagonal jax.apply",
+    "PyTorch": "torch.linsolve torch.solve torch.matmul torch.diagonal torch.apply",
+    "JAX": "jax.linsolve jax.solve jax.matmul jax.diagonal jax.apply",
 }
 MADE_BY_THE_LIBRARY = "Preconditioner", "Refinement", "ConvergenceError"
 

@@ -1,6 +1,11 @@
 """General systems for ``linsolve``, solving them on a device, and judging the x that comes back."""
 
+import gc
+import tracemalloc
+import weakref
+
 import numpy as np
+import patterns
 import scipy.sparse as sp
 from devices import host
 
@@ -60,3 +65,59 @@ def assert_solves(A, x, b, rtol=1e-8):
         plain, scaled = residuals(A, column, rhs)
         assert plain <= rtol
         assert scaled <= rtol * (2**0.5 if A.dtype.kind == "c" else 1)
+
+
+def tame(n, is_complex=False):
+    """Unsymmetric COO with duplicates, in no order. Its condition number is below 8."""
+    A = patterns.system(n, hermitian=False, is_complex=is_complex)
+    return patterns.LISTINGS["duplicated"](A + sp.diags_array(A.diagonal()))
+
+
+class Builds:
+    """Counts the solvers that are made, and lists the recipes that their solves build."""
+
+    def __init__(self, monkeypatch):
+        self.solvers, self.recipes, self.guesses = [], [], []
+        init, solve = trisolve.LinearSolver.__init__, trisolve.LinearSolver.solve
+
+        def made(solver, *arguments, **keywords):
+            init(solver, *arguments, **keywords)
+            self.solvers.append(weakref.ref(solver))
+
+        def solved(solver, *arguments, **keywords):
+            x = solve(solver, *arguments, **keywords)
+            self.recipes.append(solver.report.recipes)
+            self.guesses.append(keywords.get("x0") is not None)
+            return x
+
+        monkeypatch.setattr(trisolve.LinearSolver, "__init__", made)
+        monkeypatch.setattr(trisolve.LinearSolver, "solve", solved)
+
+
+def adjoint(A, b, weights):
+    """x and the gradients of ``weights @ x``, by the dense solve, for real COO."""
+    dense = A.toarray()
+    x, y = np.linalg.solve(dense, b), np.linalg.solve(dense.T, weights)
+    return x, -y[A.row] * x[A.col], y
+
+
+def assert_within(found, expected, A, rtol=1e-8):
+    """A solve is off by at most the condition number times rtol, and a gradient takes two."""
+    bound = 2 * np.linalg.cond(A.toarray()) * rtol
+    for own, other in zip(found, expected, strict=True):
+        assert np.linalg.norm(np.asarray(own) - other) <= bound * np.linalg.norm(other)
+
+
+def growth(step):
+    """The bytes that each of 1,000 steps leaks. Caches grow now and then, and a leak always."""
+    sizes = []
+    tracemalloc.start()
+    try:
+        for at in range(1001):
+            step(at)
+            if at % 200 == 0:
+                gc.collect()  # It also empties the lists of objects that Python keeps for reuse.
+                sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    return np.diff(sizes).min() / 200

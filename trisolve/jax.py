@@ -1,191 +1,46 @@
-"""Differentiable solves and products for JAX arrays, on the CPU and on CUDA.
-
-An operation's owner is in the primitive's parameter, which the compiled function keeps alive. Or
-the owner is None and the first operand is an operator's key, so that one compiled function
-serves every operator. That is so for an argument of a traced function, and for an eager call.
-A solve's derivatives inherit its precision.
-"""
+"""Differentiable solves and products for JAX arrays, on the CPU and on CUDA."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from operator import add
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.experimental.sparse import JAXSparse
 from numpy.typing import DTypeLike
 
-from ._backends.cpu.float_mode import FloatMode
-from ._backends.cuda.runtime import find_gpu
-from ._data.arrays import to_host
-from ._data.formats import numeric
+from ._calls.linear_solver import LinearSolver
+from ._data.foreign import is_traced, listed_arrays
+from ._data.formats import FLOAT32, numeric, promote
+from ._data.validation import check_shape
 from ._data.vectors import as_array, as_mode, check_rows, check_values, refuse_sparse_values
-from ._frameworks import rules
 from ._frameworks.arguments import (
-    check_operands,
+    Listing,
     check_pattern,
     check_shapes,
+    check_solver,
+    check_system,
+    listed_apart,
+    listed_constant,
     precision_name,
+    settings_for,
+    system_size,
     unflipped,
 )
-from ._frameworks.operations import Owner, result_shape, run
+from ._frameworks.jax_primitive import Operation, broadcast
+from ._frameworks.systems import Afresh
 from ._solve.entries import Diagonal
-from ._solve.keys import make_trees, owner_of, twin_of
+from ._solve.keys import twin_of
 from ._solve.operator import Inverse
 from ._solve.pattern import Pattern
-from ._solve.trees import is_stand_in, keys_in, leaf_of
-from ._types import Array, ArrayLike, Mode
+from ._solve.trees import is_stand_in, leaf_of
+from ._types import ArrayLike, Mode
 
-__all__ = ["apply", "diagonal", "matmul", "solve"]
+__all__ = ["apply", "diagonal", "linsolve", "matmul", "solve"]
 
-Arrays: TypeAlias = Sequence[jax.Array]
 Operand: TypeAlias = jax.Array | ArrayLike
-Holder: TypeAlias = Owner | jax.Array  # An owner, or the array that holds its key.
-
-_HOST = 1  # DLPack's kDLCPU
-_UNSPLIT = jax.sharding.PartitionSpec()
-# XLA's callbacks flush subnormals. That would break promise 3, and not only for the call: a solver
-# keeps what its first transposed solve has rounded.
-_USUAL_MODE = FloatMode()
-_primitive = Primitive("trisolve")
-make_trees(Inverse)
-
-
-@dataclass(frozen=True)
-class _Operation:
-    """The primitive's one parameter, and XLA's callback.
-
-    JAX's cache of shapes holds a callable parameter weakly, and would keep any other alive.
-    """
-
-    owner: Any
-    nnz: int
-    precision: str
-    name: str
-    transpose: bool
-
-    def __call__(self, context: Any, out: Any, *operands: Any) -> None:
-        _run(self, context, out, *operands)
-
-    def unpacked(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """The holder and the operands that ``_call`` was given."""
-        return (operands[0], operands[1:]) if self.owner is None else (self.owner, operands)
-
-
-def _whole(operand: jax.Array, varying: frozenset[Any]) -> jax.Array:
-    """Not split among devices; and inside ``shard_map``, varying along these axes of the mesh.
-
-    Without that cast, JAX would not sum the gradient of what the shards have in common.
-    """
-    kind = jax.typeof(operand)
-    if any(kind.sharding.spec):
-        operand = jax.sharding.reshard(operand, kind.sharding.update(spec=_UNSPLIT))
-    lacking = tuple(sorted(varying - kind.manual_axis_type.varying))
-    return jax.lax.pcast(operand, lacking, to="varying") if lacking else operand
-
-
-def _call(
-    holder: Holder, precision: str, name: str, transpose: bool, *operands: jax.Array
-) -> jax.Array:
-    owner, operands = (
-        (holder, operands) if isinstance(holder, Owner) else (None, (holder, *operands))
-    )
-    varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in operands))
-    alike = (_whole(operand, varying) for operand in operands)
-    operation = _Operation(owner, getattr(owner, "nnz", 0), precision, name, transpose)
-    return _primitive.bind(*alike, operation=operation)
-
-
-def _run_on(operation: _Operation, *arrays: Array) -> None:
-    """The arrays are the primitive's operands and then ``out``. A key on a GPU is waited for."""
-    holder, rest = operation.unpacked(arrays)
-    if operation.owner is None:
-        holder = owner_of(*keys_in(to_host(holder)))
-        check_operands(operation.name, holder, operation.nnz, tuple(rest[:-1]))
-    run(operation.name, holder, operation.precision, operation.transpose, *rest)
-
-
-def _run(operation: _Operation, context: Any, out: Any, *operands: Any) -> None:
-    """XLA orders every use of these buffers, their reuse included, on the context's stream."""
-    kind, ordinal = out.__dlpack_device__()
-    with _USUAL_MODE.adopted():
-        if kind == _HOST:
-            return _run_on(operation, *map(np.asarray, (*operands, out)))
-        gpu = find_gpu(ordinal)
-        with gpu.on_stream(context.stream):
-            return _run_on(operation, *map(gpu.cupy.from_dlpack, (*operands, out)))
-
-
-@_primitive.def_abstract_eval
-def _result(*operands: Any, operation: _Operation) -> Any:
-    last = operands[-1]
-    shape = result_shape(operation.name, operation.nnz, last.shape)
-    return last.update(shape=shape, weak_type=False, sharding=last.sharding.update(spec=_UNSPLIT))
-
-
-def _lowered(*operands: jax.Array, operation: _Operation) -> jax.Array:
-    result = _result(*map(jax.typeof, operands), operation=operation)
-    return buffer_callback(operation, result)(*operands)
-
-
-def _jvp(operands: Arrays, tangents: Any, *, operation: _Operation) -> Arrays:
-    holder, operands = operation.unpacked(operands)
-    tangents = [None if type(t) is ad.Zero else t for t in tangents[-len(operands) :]]
-    call, name = partial(_call, holder, operation.precision), operation.name
-    result = call(name, operation.transpose, *operands)
-    kept = rules.kept(name, operands, result)
-    return result, rules.tangent(call, name, operation.transpose, kept, tangents, add)
-
-
-def _transpose(cotangent: Any, *given: Any, operation: _Operation) -> Any:
-    (holder, operands), name = operation.unpacked(given), operation.name
-    linear = [*map(ad.is_undefined_primal, operands)]
-    has_ones = name == "product" and holder._entries.unit_diagonal
-    if sum(linear) > 1 or (linear[0] and (name == "solve" or has_ones)):
-        raise TypeError(
-            "a solve is not linear in its values, nor is a product with a unit diagonal; "
-            "use jax.vjp, not linear_transpose"
-        )
-    if type(cotangent) is ad.Zero:
-        return [None] * len(given)
-    call = partial(_call, holder, operation.precision)
-    found = rules.cotangents(call, name, operation.transpose, operands, cotangent, linear)
-    return [None, *found] if operation.owner is None else found
-
-
-def _mapped(
-    operands: Arrays, axes: Sequence[int | None], *, operation: _Operation
-) -> tuple[jax.Array, int]:
-    if operation.owner is None and axes[0] is not None:  # A stack of operators, which take turns.
-        stacks = jax.vmap(lambda *both: both, tuple(axes))(*operands)
-        one = operation.precision, operation.name, operation.transpose
-        return jax.lax.map(lambda own: _call(own[0], *one, own[1]), stacks), 0
-    holder, operands = operation.unpacked(operands)
-    call, axes = partial(_call, holder, operation.precision), axes[-len(operands) :]
-    return rules.mapped(jnp, call, operation.name, operation.transpose, operands, axes), 0
-
-
-_by_key = jax.jit(_lowered, static_argnames="operation")
-
-
-@_primitive.def_impl
-def _eager(*operands: jax.Array, operation: _Operation) -> jax.Array:
-    if (owner := operation.owner) is None:
-        return _by_key(*operands, operation=operation)
-    with jax.transfer_guard_host_to_device("allow"):  # The key is none of the caller's transfers.
-        return _by_key(leaf_of(owner), *operands, operation=replace(operation, owner=None))
-
-
-mlir.register_lowering(_primitive, mlir.lower_fun(_lowered, multiple_results=False))
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _mapped
 
 
 def _promoted(least: complex, *operands: jax.Array) -> list[jax.Array]:
@@ -194,13 +49,17 @@ def _promoted(least: complex, *operands: jax.Array) -> list[jax.Array]:
     return [operand.astype(dtype) for operand in operands]
 
 
-def _broadcast(
-    holder: Holder, precision: str, name: str, mode: Mode, *operands: jax.Array
+def _conjugated(
+    operation: Operation,
+    conjugate: bool,
+    indices: Sequence[jax.Array],
+    values: Sequence[jax.Array],
+    *vectors: jax.Array,
 ) -> jax.Array:
-    (*first, b), (transpose, conjugate) = operands, mode
-    b = b.conj() if conjugate else b
-    x = rules.broadcast(jnp, partial(_call, holder, precision), name, transpose, *first, b)
-    return x.conj() if conjugate else x
+    """The operation; with ``conjugate``, that of the conjugate matrix."""
+    if not conjugate:
+        return broadcast(operation, indices, *values, *vectors)
+    return broadcast(operation, indices, *values, *(array.conj() for array in vectors)).conj()
 
 
 def _with_values(
@@ -208,7 +67,8 @@ def _with_values(
 ) -> jax.Array:
     """A solve or a product."""
     values, b = _promoted(1.0, values, b)
-    return _broadcast(P, precision, name, mode, values, b if name == "solve" else -b)
+    operation = Operation(P, name, mode[0], P.nnz, precision)
+    return _conjugated(operation, mode[1], (), [values], b if name == "solve" else -b)
 
 
 _functions: WeakKeyDictionary[Pattern | Diagonal, Callable[..., jax.Array]] = WeakKeyDictionary()
@@ -236,6 +96,97 @@ def _values(P: Pattern, values: Operand) -> jax.Array:
     check_pattern(P)
     check_values(values := _array(values, "values"), P.nnz)
     return values
+
+
+def _refuse_stack(operator: Any, name: str) -> None:
+    if is_stand_in(operator) and (stack := np.shape(leaf_of(operator))[:-1]):
+        raise ValueError(
+            f"{name} is a stack of operators, of shape {stack}; go over it with jax.vmap"
+        )
+
+
+def _listed(A: Any, b: jax.Array) -> Listing:
+    if isinstance(A, tuple):
+        form, n, *arrays = listed_apart(A, b.shape)
+        refuse_sparse_values(arrays[0])
+    elif isinstance(A, JAXSparse):
+        n, (form, *arrays) = system_size(A.shape), listed_arrays(A, "A")
+    elif isinstance(A, jax.Array):
+        check_shape(A.shape[-2:])
+        n, form = A.shape[-1], "coo"
+        arrays = [A.reshape(*A.shape[:-2], n * n), *jnp.indices((n, n)).reshape(2, -1)]
+    else:
+        form, n, *arrays = listed_constant(A)
+    values, first, second = (_array(array, "A") for array in arrays)
+    return form, n, values, first, second
+
+
+def linsolve(
+    A: Any,
+    b: Operand,
+    solver: LinearSolver | None = None,
+    *,
+    M: Any = None,
+    x0: Operand | None = None,
+    trans: str = "N",
+    **keywords: Any,
+) -> jax.Array:
+    """`trisolve.linsolve` for JAX, differentiable in A's values and in b.
+
+    Parameters
+    ----------
+    A : sparse matrix or Array of shape (n, n), or ``(values, (rows, columns))``
+        Its index arrays may be traced. In the tuple, duplicates add up and `values` may be a batch,
+        of shape (..., nnz). Another library's matrix counts as a constant.
+    b : Array, shape (n,) or (..., n, k)
+    solver : LinearSolver, optional
+        One of A's shape, which carries the analysis and M from call to call. Each solve updates it,
+        those of the derivatives too. By default a call and its derivatives share a new one. It may
+        be an argument of a jitted function.
+    M, **keywords
+        Those of that new `LinearSolver`: `rtol`, `maxiter`, `method` and the options.
+    x0 : Array, optional
+        The first guess, of b's shape or x's. It has no gradient.
+    trans : {"N", "T", "H"}
+
+    Returns
+    -------
+    x : Array
+        On their device, and of JAX's promotion of their dtypes.
+
+    Raises
+    ------
+    ConvergenceError
+        If it finds no right x or derivative. From compiled code it comes as a ``JaxRuntimeError``
+        with the same message.
+
+    Examples
+    --------
+    >>> A = jax.experimental.sparse.BCOO.fromdense(jnp.array([[4.0, 1.0], [2.0, 3.0]]))
+    >>> print(trisolve.jax.linsolve(A, jnp.array([6.0, 8.0])).round(3))
+    [1. 2.]
+    >>> print(jax.grad(lambda b: trisolve.jax.linsolve(A, b).sum())(jnp.ones(2)).round(3))
+    [0.1 0.3]
+    """
+    transpose, conjugate = as_mode(trans)
+    settings, b = settings_for(solver is not None, M is not None, **keywords), _array(b, "b")
+    form, n, values, *indices = _listed(A, b)
+    x0 = None if x0 is None else jax.lax.stop_gradient(_array(x0, "x0"))
+    check_system(values, b, x0, n)
+    if solver is not None:
+        check_solver(solver, n)
+        _refuse_stack(solver, "solver")
+    elif any(map(is_traced, jax.tree.leaves(M))):
+        raise TypeError(
+            "M is traced by JAX; close over it, or pass trisolve.LinearSolver(A, M) into the "
+            "traced function as the solver"
+        )
+    dtype = numeric(jnp.result_type(values, b, 1.0), "an array")
+    values, b = (array.astype(dtype).astype(promote(dtype, FLOAT32)) for array in (values, b))
+    guess = jnp.zeros_like(b) if x0 is None else x0.astype(b.dtype)
+    owner = Afresh(M, settings, keeps=False) if solver is None else solver
+    operation = Operation(owner, "linsolve", transpose, values.shape[-1], form=form)
+    return _conjugated(operation, conjugate, indices, [values], guess, b).astype(dtype)
 
 
 def solve(
@@ -348,8 +299,6 @@ def apply(M: Inverse, b: Operand) -> jax.Array:
     """
     (M, transpose, conjugate), b = unflipped(M), _array(b, "b")
     check_rows(b.shape, M._n, batched=True)
-    holder = leaf_of(M) if is_stand_in(M) else M
-    if is_stand_in(M) and (stack := np.shape(holder)[:-1]):
-        raise ValueError(f"M is a stack of operators, of shape {stack}; go over it with jax.vmap")
+    _refuse_stack(M, "M")
     (b,) = _promoted(1j if M._is_complex else 1.0, b)
-    return _broadcast(holder, "", "apply", (transpose, conjugate), b)
+    return _conjugated(Operation(M, "apply", transpose), conjugate, (), [], b)

@@ -18,11 +18,12 @@ torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 jsparse = pytest.importorskip("jax.experimental.sparse")
 sparse = pytest.importorskip("sparse")
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
-solve, apply = trisolve.torch.solve, trisolve.torch.apply
+solve, apply, linsolve = trisolve.torch.solve, trisolve.torch.apply, trisolve.torch.linsolve
 
 L, b = np.array([[2.0, 0], [1, 4]]), torch.tensor([2.0, 5])
 P, T, values = Pattern(sp.csr_array(L)), TriangularSolver(L), torch.tensor([2.0, 1, 4])
-leaf = b.clone().requires_grad_()
+leaf, PLACES = b.clone().requires_grad_(), torch.tensor([[0, 1, 1], [0, 0, 1]])
+listed, S = (values, PLACES), trisolve.LinearSolver(L)
 
 
 def ones(*results):
@@ -54,29 +55,38 @@ def operator(*operands):
     return torch.ops.trisolve.solve(torch.ops.trisolve.pin(P._numbers[0]), 3, "", False, *operands)
 
 
-def gradient_by_refinement():
-    """L L^T is the matrix, so that its IC(0) is exact."""
+def gradient_by_linsolve():
     A, rhs = torch.tensor(L @ L.T, requires_grad=True), torch.tensor(L @ L.T).sum(1)
-    x = apply(M := trisolve.ic0(A.detach()), rhs)
-    (x + apply(M, rhs - A @ x)).sum().backward()
+    linsolve(A, rhs, M=trisolve.ic0(A.detach())).sum().backward()
     return np.allclose(A.grad, -np.linalg.solve(L @ L.T, np.ones((2, 2))), 16 * 2.0**-52, 0)
+
+
+def second_order(matrix):
+    """The sum of x is 2 / v0 + (5 - 2 v1 / v0) / v2."""
+    own = values.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(linsolve(matrix(own), b).sum(), own, create_graph=True)
+    return torch.autograd.grad(gradient[1], own)[0]
+
+
+def near_ones(*results):
+    return all(np.allclose(x.tolist(), 1, 1e-5, 0) for x in results)
 
 
 def stacked():
     return jax.tree.map(lambda *keys: np.stack(keys), T, T)
 
 
-jax_apply = trisolve.jax.apply
+jax_apply, jax_linsolve = trisolve.jax.apply, trisolve.jax.linsolve
 DIAGONAL = np.diag([2.0, 4])
 CASES = {
     "gradient": (
         lambda: T @ leaf,
-        r"trisolve.torch.solve or trisolve.torch.apply, or pass b.detach\(\)",
+        r"linsolve, solve or apply of trisolve.torch, or pass b.detach\(\)",
         lambda: ones(solve(P, values, leaf), apply(T, leaf), T @ leaf.detach()),
     ),
     "tracer": (
         lambda: jax.jit(T.solve)(b.numpy()),
-        "trisolve.jax.solve or trisolve.jax.apply",
+        "linsolve, solve or apply of trisolve.jax",
         lambda: ones(
             jax.jit(partial(trisolve.jax.apply, T))(b.numpy()),
             jax.jit(partial(trisolve.jax.solve, P))(values.numpy(), b.numpy()),
@@ -84,17 +94,19 @@ CASES = {
     ),
     "gradient of a matrix": (
         lambda: trisolve.ic0(torch.tensor(L @ L.T).to_sparse_csr().requires_grad_()),
-        r"pass A.detach\(\), .* x \+ trisolve.torch.apply\(M, b - A @ x\)",
-        gradient_by_refinement,
+        r"pass A.detach\(\), .* trisolve.torch.linsolve\(A, b\)",
+        gradient_by_linsolve,
     ),
     "traced matrix": (
         lambda: jax.jit(lambda A: jax_apply(trisolve.ilu0(A), b))(L),
-        "outside the traced function, pass it in as an argument",
-        lambda: ones(jax.jit(jax_apply)(trisolve.ilu0(L), b.numpy())),
+        r"trisolve.jax.linsolve\(A, b\).* outside the traced function, and pass it in as an",
+        lambda: near_ones(
+            jax.jit(jax_apply)(trisolve.ilu0(L), b.numpy()), jax.jit(jax_linsolve)(L, b.numpy())
+        ),
     ),
     "method of a traced operator": (
         lambda: jax.jit(lambda M: M.with_values(L) @ b)(T),
-        r"trisolve.jax.apply\(M, b\) on it, and call its methods outside",
+        r"trisolve.jax.apply\(M, b\) on it, .* and call its methods outside",
         lambda: ones(jax.jit(lambda M: jax_apply(M, b))(T.with_values(L))),
     ),
     "operator as an array": (
@@ -172,6 +184,68 @@ CASES = {
         lambda: operator(values[:2], b),
         "arrays of its rows and entries",
         lambda: ones(operator(values, b)),
+    ),
+    "preconditioner for a solver": (
+        lambda: linsolve(listed, b, T),
+        "pass a trisolve.LinearSolver, and give a preconditioner to that, or .* as M=",
+        lambda: near_ones(linsolve(listed, b, trisolve.LinearSolver(L, T)), linsolve(L, b, M=T)),
+    ),
+    "solver of another size": (
+        lambda: linsolve(listed, b, trisolve.LinearSolver(np.eye(3))),
+        "make a new LinearSolver",
+        lambda: near_ones(linsolve(listed, b, trisolve.LinearSolver(np.eye(2)))),
+    ),
+    "keyword": (
+        lambda: linsolve(listed, b, callback=print),
+        "no keyword 'callback'; use M, x0, trans, rtol, .* a solver's report",
+        lambda: near_ones(linsolve(listed, b, S)) and S.report.history,
+    ),
+    "keyword beside a solver": (
+        lambda: linsolve(listed, b, S, rtol=1e-6),
+        "its own rtol; pass that to trisolve.LinearSolver",
+        lambda: near_ones(linsolve(listed, b, trisolve.LinearSolver(L, rtol=1e-6))),
+    ),
+    "batch of sparse matrices": (
+        lambda: linsolve(torch.tensor(np.array([L, L])).to_sparse(), b),
+        r"pass a batch as \(values, \(rows, columns\)\)",
+        lambda: near_ones(linsolve((values.expand(2, 3), PLACES), b)),
+    ),
+    "tuple": (
+        lambda: linsolve((PLACES, values), b),
+        r"not \(values, \(rows, columns\)\); pass that",
+        lambda: near_ones(linsolve((values, (PLACES[0], PLACES[1])), b)),
+    ),
+    "guess": (
+        lambda: linsolve(listed, b, x0=b[:, None]),
+        r"pass one of x's, \(2,\)",
+        lambda: near_ones(linsolve(listed, b, x0=b)),
+    ),
+    "second order": (
+        lambda: second_order(lambda own: torch.sparse_coo_tensor(PLACES, own)),
+        r"pass A as \(values, \(rows, columns\)\)",
+        lambda: near_ones(16 * second_order(lambda own: (own, PLACES))[2]),
+    ),
+    "M under a transform": (
+        lambda: torch.vmap(partial(linsolve, listed, M=np.eye(2)))(b[None]),
+        r"solver=trisolve.LinearSolver\(A, M\)",
+        lambda: near_ones(
+            torch.vmap(partial(linsolve, listed, solver=trisolve.LinearSolver(L, np.eye(2))))(
+                b[None]
+            )
+        ),
+    ),
+    "mapped positions": (
+        lambda: torch.vmap(lambda places: linsolve((values, places), b))(PLACES[None]),
+        "map the values alone",
+        lambda: near_ones(torch.vmap(lambda own: linsolve((own, PLACES), b))(values[None])),
+    ),
+    "traced M": (
+        lambda: jax.jit(lambda M: jax_linsolve(L, b.numpy(), M=M))(T),
+        r"close over it, or pass trisolve.LinearSolver\(A, M\)",
+        lambda: near_ones(
+            jax.jit(lambda: jax_linsolve(L, b.numpy(), M=T))(),
+            jax.jit(jax_linsolve)(L, b.numpy(), trisolve.LinearSolver(L, T)),
+        ),
     ),
     "transpose": (
         lambda: jax.linear_transpose(lambda v: trisolve.jax.solve(P, v, b), L.ravel()[1:])(L[0]),

@@ -64,12 +64,13 @@ def test_numpy_values_may_change_before_the_backward_pass():
 @pytest.fixture
 def posing(monkeypatch):
     """For what is compiled from here on. The emulated device reads buffers where they lie."""
-    run, context = trisolve.jax._run, SimpleNamespace(stream=STREAM)
+    primitive = trisolve._frameworks.jax_primitive
+    run, context = primitive._run, SimpleNamespace(stream=STREAM)
 
     def on_gpu(operation, _, *buffers):
         run(operation, context, *map(Posing, buffers))
 
-    monkeypatch.setattr(trisolve.jax, "_run", on_gpu)
+    monkeypatch.setattr(primitive, "_run", on_gpu)
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def where(device, request):
 
 @pytest.fixture
 def binding():
-    return trisolve.jax
+    return trisolve._frameworks.jax_primitive
 
 
 def dense_solve(A, values, b, trans="N", unit=False):

@@ -1,81 +1,17 @@
-"""What the manual tells users of the frameworks to do."""
+"""What the manual says of JAX's padding and of PyTorch's checkpoints."""
 
 import io
 import pickle
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import patterns
 import pytest
 import scipy.sparse as sp
-import test_jax
-import test_torch
-from scipy.sparse.linalg import splu
 
 import trisolve
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
-posing, tensor = test_torch.posing, test_torch.tensor
-N, SMALL = test_torch.N, test_torch.SMALL
-
-
-def refined(apply, product, M, b, steps):
-    x = apply(M, b)
-    for _ in range(steps):
-        x = x + apply(M, b - product(x))
-    return x
-
-
-def system(is_complex):
-    A = patterns.system(N, hermitian=False, is_complex=is_complex) + sp.eye_array(N)
-    return A.toarray(), patterns.numbers(N, is_complex=is_complex), splu(A.tocsc())
-
-
-@pytest.mark.parametrize("is_complex", [False, True])
-def test_a_step_of_refinement_gives_pytorch_the_gradient_in_a(device, tensor, is_complex):
-    A, b, factor = system(is_complex)
-    M = trisolve.from_superlu(factor, device="cuda:1" if device.kind == "emulated" else device.name)
-    pair = lambda A, b: refined(trisolve.torch.apply, A.matmul, M, b, 1), torch.linalg.solve
-    test_torch.assert_close(*(test_torch.with_gradients(f, tensor(A), tensor(b)) for f in pair))
-
-
-def test_each_step_of_refinement_gives_jax_one_more_order():
-    def derivatives(solve):
-        def along(t):
-            return solve(A + t * A.T, b)
-
-        return jax.jit(lambda t: (jax.jacrev(along)(t), jax.hessian(along)(t)))(0.0)
-
-    def solve(A, b, steps):
-        return refined(trisolve.jax.apply, lambda x: A @ x, trisolve.from_superlu(factor), b, steps)
-
-    A, b, factor = system(False)
-    change = -np.linalg.solve(A, A.T)
-    expected = (first := change @ np.linalg.solve(A, b)), 2 * change @ first
-    once, twice = (derivatives(partial(solve, steps=steps)) for steps in (1, 2))
-    test_jax.assert_close((once[0], *twice), (expected[0], *expected))
-    assert not once[1].any()
-
-
-@pytest.mark.parametrize(("method", "steps"), [("bicgstab", {}), ("gmres", {"restart": 1})])
-def test_jaxs_solvers_have_the_right_gradient_only_if_the_backward_solve_gets_m_t(method, steps):
-    """M is exact, so that one step is enough."""
-    (A, b, factor), iterate = system(False), getattr(jax.scipy.sparse.linalg, method)
-
-    def with_operator(M):
-        options = {"M": partial(trisolve.jax.apply, M), "maxiter": 1, **steps}
-        return lambda product, r: iterate(product, r, **options)[0]
-
-    def advised(b):
-        return jax.lax.custom_linear_solve(product, b, with_operator(M), with_operator(M.T)).sum()
-
-    M, product = trisolve.from_superlu(factor), partial(jax.numpy.matmul, A)
-    expected = np.linalg.solve(A.T, np.ones(N))
-    test_jax.assert_close(jax.jit(jax.grad(advised))(b), expected)
-    plain = jax.jit(jax.grad(lambda b: with_operator(M)(product, b).sum()))(b)
-    with pytest.raises(AssertionError):
-        test_jax.assert_close(plain, expected)
+SMALL = sp.csr_array([[2.0, 0], [1, 4]])
 
 
 def test_the_padding_of_jaxs_coo_is_a_duplicate_of_the_first_entry():

@@ -61,7 +61,7 @@ def tensor(device, request):
 
 @pytest.fixture
 def binding():
-    return trisolve.torch
+    return trisolve._frameworks.torch_operators
 
 
 def dense_solve(A, values, b, trans="N", unit=False):
@@ -502,7 +502,9 @@ def test_the_asynchronous_allocator_is_told_of_the_stream_too(emulated, posing, 
 def test_no_stream_is_recorded_while_the_compiler_manages_graphs(posing, monkeypatch):
     from torch._inductor import cudagraph_trees
 
-    record = partial(trisolve.torch._record_stream, 1, posing.stream, (torch.ones(2),))
+    record = partial(
+        trisolve._frameworks.torch_operators._record_stream, 1, posing.stream, (torch.ones(2),)
+    )
     with monkeypatch.context() as patched:
         patched.setattr(cudagraph_trees.get_container(1), "tree_manager", object())
         record()

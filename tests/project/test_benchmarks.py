@@ -335,6 +335,20 @@ def test_the_benchmark_of_gradients_checks_them_and_writes_its_tables(tmp_path, 
         gradients.main(["--toy", f"--out={tmp_path}"])
 
 
+def test_the_benchmark_of_training_checks_every_step_and_writes_its_table(tmp_path, monkeypatch):
+    pytest.importorskip("jax")
+    pytest.importorskip("torchsparsegradutils")
+    import training
+
+    training.main(["--toy", "--only=^2", f"--out={tmp_path}"])
+    table = (tmp_path / "training.md").read_text()
+    assert len(re.findall(r"^\| 8\^2.* \| 64( \| [\d.]+){6} \|$", table, re.M)) == 2
+    solve = training.trisolve.torch.linsolve
+    monkeypatch.setattr("trisolve.torch.linsolve", lambda *arguments: 1.001 * solve(*arguments))
+    with pytest.raises(ArithmeticError, match="wrong"):
+        training.main(["--toy", f"--out={tmp_path}"])
+
+
 def test_the_sweep_checks_its_solves_and_has_a_row_for_each_call(tmp_path, monkeypatch):
     pytest.importorskip("jax")
     pytest.importorskip("torch")

@@ -46,11 +46,12 @@ def test_a_docstrings_examples_hold(name):
     run_doctest(attrgetter(name)(trisolve).__doc__, name, names)
 
 
-@pytest.mark.parametrize("name", ["solve", "matmul", "diagonal", "apply"])
+@pytest.mark.parametrize("name", ["linsolve", "solve", "matmul", "diagonal", "apply"])
 @pytest.mark.parametrize(("library", "alias"), [("torch", "torch"), ("jax.numpy", "jnp")])
 def test_a_bindings_examples_hold(library, alias, name):
     names = {alias: pytest.importorskip(library), "scipy": scipy, "trisolve": trisolve}
-    binding = getattr(trisolve, library.partition(".")[0])
+    binding = getattr(trisolve, framework := library.partition(".")[0])
+    names[framework] = sys.modules[framework]
     run_doctest(getattr(binding, name).__doc__, name, names)
 
 
@@ -156,6 +157,16 @@ def test_the_routing_example_recovers_the_celerity_and_draws_it(example, tmp_pat
     assert output.count("misfit") > 5
     assert abs(found / truth - 1) < 0.02  # The gauge's own noise.
     assert (tmp_path / "river_routing.png").stat().st_size
+
+
+def test_the_field_example_recovers_the_diffusivity_and_draws_it(example, tmp_path):
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("torch")
+    output = example("recover_field.py", "--side=20", "--steps=60")
+    errors = [float(error) for error in re.findall(r"field off by (\S+)%", output)]
+    assert errors[0] == 100
+    assert errors[-1] < 20
+    assert (tmp_path / "recover_field.png").stat().st_size
 
 
 @pytest.mark.slow

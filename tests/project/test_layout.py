@@ -19,13 +19,13 @@ HEIGHTS = {
     "_data": 1,
     "_backends": 2,
     "_solve": 3,
-    "_frameworks": 4,
     "_factor": 4,
     "_preconditioner": 5,
     "_krylov": 6,
     "_refine": 7,
     "_ladder": 8,
     "_calls": 9,
+    "_frameworks": 10,
 }
 
 

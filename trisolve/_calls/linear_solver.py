@@ -11,16 +11,16 @@ from numpy.typing import DTypeLike
 from .._backends.choose import backend_for
 from .._data.arrays import like
 from .._data.formats import FLOAT32, promote
-from .._data.options import Options, as_count, as_tolerance, check_callback, chosen
+from .._data.options import Options, check_callback
 from .._data.validation import as_matrix
 from .._data.vectors import as_columns, as_mode, as_out
-from .._krylov.methods import METHODS
 from .._krylov.operands import Given
 from .._ladder.upkeep import Upkeep
 from .._refine.backward_error import check_same_shape
 from .._refine.tolerance import Equations
 from .._solve import pickling
 from .._solve.algebra import Operator
+from .._solve.keys import register
 from .._solve.operator import Inverse, copy_into, public_name, scipy_fields
 from .._solve.reading import Source, read_matrix
 from .._types import Array, ArrayLike, DType, Matrix, Mode, Out
@@ -83,11 +83,7 @@ class LinearSolver(Operator):
         threads: int | None = None,
     ) -> None:
         options, matrix = Options.checked(precision, storage, scale, device, threads), as_matrix(A)
-        if method is not None:
-            chosen(METHODS, method, "method")
-        rtol = None if rtol is None else as_tolerance(rtol)
-        maxiter = None if maxiter is None else as_count(maxiter, "maxiter")
-        self._settings = Settings(rtol, maxiter, method)
+        self._settings = Settings.checked(rtol, maxiter, method)
         if M is not None and (precision, storage, scale) != (None, None, True):
             raise ValueError(
                 "precision, storage and scale are for the M that is built if none is given, and M "
@@ -105,7 +101,8 @@ class LinearSolver(Operator):
         with self._backend.active():
             given = None if M is None else Given(M, matrix.shape, self._backend)
             self._upkeep = Upkeep(given, replace(options, device=self._backend.name))
-            self._take(matrix)
+            self._take(self._read(matrix))
+        register(self, self._n)
 
     def _in_turn(self) -> Any:
         """The lock of its calls. A forked child gets a new one, since it lacks the holder."""
@@ -113,12 +110,11 @@ class LinearSolver(Operator):
             self._turn = os.getpid(), threading.RLock()
         return self._turn[1]
 
-    def _take(self, matrix: Matrix) -> None:
-        backend = self._backend
-        source = read_matrix(matrix, backend).fetched_by(backend)
-        self._take_source(source.copied() if self._copies else source)
+    def _read(self, matrix: Matrix) -> Source:
+        return read_matrix(matrix, self._backend).fetched_by(self._backend)
 
-    def _take_source(self, source: Source) -> None:
+    def _take(self, source: Source) -> None:
+        source = source.copied() if self._copies else source
         # Now, since a GPU's wait for this also puts the copies before any other stream's work.
         equations = {_AS_IS: Equations(self._backend, source)} if self._n else {}
         self._source, self._equations = source, equations
@@ -129,6 +125,7 @@ class LinearSolver(Operator):
 
         The next solve keeps M, refactorises it or builds anew, whichever is forecast to cost least.
         A given M is only ever kept or refactorised, and the object that was given is never changed.
+        A matrix that equals the present one changes nothing.
 
         Raises
         ------
@@ -141,10 +138,12 @@ class LinearSolver(Operator):
                 "LinearSolver for it"
             )
         with self._in_turn(), self._backend.active():
-            old = self._source
-            self._take(matrix)
+            old, new = self._source, self._read(matrix)
+            if (is_on_pattern := new.has_positions_of(old)) and new.has_values_of(old):
+                return
+            self._take(new)
             if self._n:
-                self._upkeep.note_change(old, self._equations[_AS_IS])
+                self._upkeep.note_change(old, self._equations[_AS_IS], is_on_pattern)
 
     @property
     def M(self) -> Any:
@@ -255,7 +254,7 @@ class LinearSolver(Operator):
             LinearSolver.__init__(self, source.to_scipy(), M, **keywords)
             with self._backend.active():
                 if source.dtype != self._source.dtype:  # Its values were stored in a wider one.
-                    self._take_source(self._source._replace(dtype=source.dtype))
+                    self._take(self._source._replace(dtype=source.dtype))
                 if self._n:
                     self._upkeep.load(state, self._equations[_AS_IS])
         self.report = state["report"] and Report(**state["report"])

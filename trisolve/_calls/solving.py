@@ -10,6 +10,8 @@ import numpy as np
 from .._backends.choose import copy_of
 from .._data.arrays import array_module, like
 from .._data.formats import FLOAT64, component, promote
+from .._data.options import as_count, as_tolerance, chosen
+from .._krylov.methods import METHODS
 from .._ladder.choice import Record
 from .._ladder.upkeep import Upkeep
 from .._refine.judge import largest
@@ -28,6 +30,13 @@ class Settings(NamedTuple):
     rtol: float | None
     maxiter: int | None
     method: str | None
+
+    @classmethod
+    def checked(cls, rtol: float | None, maxiter: int | None, method: str | None) -> "Settings":
+        if method is not None:
+            chosen(METHODS, method, "method")
+        rtol = None if rtol is None else as_tolerance(rtol)
+        return cls(rtol, None if maxiter is None else as_count(maxiter, "maxiter"), method)
 
 
 class Solve:

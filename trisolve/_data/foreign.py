@@ -57,12 +57,11 @@ def is_traced(given: object) -> bool:
 
 def _remedy_for_gradient(name: str) -> str:
     if name not in _MATRICES:
-        return f"use trisolve.torch.solve or trisolve.torch.apply, or pass {name}.detach()"
+        return f"use linsolve, solve or apply of trisolve.torch, or pass {name}.detach()"
     return (
-        f"pass {name}.detach(), since a preconditioner needs none. For the gradient of a solution "
-        "in a triangle's values, use trisolve.torch.solve with a Pattern; in those of any A with "
-        "an exact factor M, take x = trisolve.torch.apply(M, b) and then "
-        "x + trisolve.torch.apply(M, b - A @ x)"
+        f"pass {name}.detach(), since a preconditioner or a LinearSolver needs none. For the "
+        "gradient of a solution, use trisolve.torch.linsolve(A, b), or for a triangle "
+        "trisolve.torch.solve"
     )
 
 
@@ -73,12 +72,12 @@ def _refuse_gradients(given: Any, name: str) -> None:
             + _remedy_for_gradient(name)
         )
     if is_traced(given):
-        remedy = "use trisolve.jax.solve or trisolve.jax.apply"
+        remedy = "use linsolve, solve or apply of trisolve.jax"
         if name in _MATRICES:
             remedy = (
-                "build the solver or preconditioner outside the traced function, pass it in as an "
-                "argument, and use trisolve.jax.apply; or give a triangle's traced values to "
-                "trisolve.jax.solve, with a Pattern that was built outside"
+                "use trisolve.jax.linsolve(A, b), or for a triangle trisolve.jax.solve; or build "
+                "the solver or preconditioner outside the traced function, and pass it in as an "
+                "argument"
             )
         raise TypeError(f"{name} is traced by JAX, so it has no numbers to read; {remedy}")
 
@@ -86,7 +85,8 @@ def _refuse_gradients(given: Any, name: str) -> None:
 def refuse_stand_in(*_: object) -> NoReturn:
     raise TypeError(
         "this operator is traced or stacked by JAX, so it has only a shape, a dtype, .T and .H; "
-        "use trisolve.jax.apply(M, b) on it, and call its methods outside the traced function"
+        "use trisolve.jax.apply(M, b) on it, or give a LinearSolver to trisolve.jax.linsolve, and "
+        "call its methods outside the traced function"
     )
 
 
@@ -101,7 +101,7 @@ def numpy_view(tensor: Any) -> HostArray:
     return bits.view(import_late("ml_dtypes").bfloat16)
 
 
-def _with_valid_indices(tensor: Any, name: str) -> Any:
+def with_valid_indices(tensor: Any, name: str) -> Any:
     """Return a sparse tensor that PyTorch can convert: it follows indices without checking them."""
     form, shape, rises = str(tensor.layout).removeprefix("torch.sparse_"), tensor.shape, True
     if form == "coo":
@@ -126,7 +126,7 @@ def readable(given: Any, name: str) -> Any:
     _refuse_gradients(given, name)
     if is_foreign_sparse(given):
         if is_tensor(given):
-            return readable(_with_valid_indices(given, name).to_dense(), name)
+            return readable(with_valid_indices(given, name).to_dense(), name)
         return readable(given.todense(), name)
     return numpy_view(given) if is_tensor(given) else given
 
@@ -150,13 +150,14 @@ def _arrays(A: Any, library: str | None) -> tuple[Any, ...] | None:
     if library == "sparse":
         return ("coo", A.data, *A.coords) if hasattr(A, "coords") else None
     if hasattr(A, "row"):
-        return "coo", A.data, A.row, A.col
-    return "coo", A.data, *np.asarray(readable(A.indices, "A")).T
+        return "padded", A.data, A.row, A.col
+    indices = A.indices if is_traced(A.indices) else np.asarray(A.indices)
+    return "padded", A.data, indices[:, 0], indices[:, 1]
 
 
-def _as_coo(A: Any, library: str | None, name: str) -> Any:
-    if library == "torch":
-        A = _with_valid_indices(A, name)
+def as_coo(A: Any, name: str) -> Any:
+    if (library := _sparse_library(A)) == "torch":
+        A = with_valid_indices(A, name)
         return A.to_dense().to_sparse_coo() if A.dense_dim() else A.to_sparse_coo()
     if library == "sparse":
         return A.asformat("coo")
@@ -170,31 +171,44 @@ def _gpu_of(array: Any) -> int | None:
     return min((d.local_hardware_id for d in devices if d.platform == "gpu"), default=None)
 
 
-def _listed(
-    A: Any, name: str, arrays: tuple[Any, ...], data: HostArray, gpu: int | None
+def raw_matrix(
+    form: str, shape: tuple[int, ...], data: HostArray, first: HostArray, second: HostArray
 ) -> RawMatrix:
+    """From its values and index arrays. The form "padded" is JAX's COO."""
+    size, offsets = len(data), None
+    if form == "padded":
+        form, offsets = "coo", np.flatnonzero((first < shape[0]) & (second < shape[1]))
+        data, first, second = data[offsets], first[offsets], second[offsets]
+        offsets = offsets if offsets.max(initial=-1) >= len(offsets) else None
+    keys = ("row", "col") if form == "coo" else ("indptr", "indices")
+    fields = {"format": form, "shape": shape, "dtype": data.dtype, "data": data}
+    fields |= dict(zip(keys, (first, second), strict=True))
+    return RawMatrix(**fields, gpu=None, size=size, offsets=offsets)
+
+
+def _listed(A: Any, name: str, arrays: tuple[Any, ...], data: HostArray) -> RawMatrix:
     if getattr(A, "fill_value", 0) != 0:
         raise ValueError(
             f"{name} has the fill value {A.fill_value}, so it is not sparse; pass {name}.todense()"
         )
-    form, size, offsets = arrays[0], len(data), None
-    first, second = (np.asarray(readable(array, name)) for array in arrays[2:])
-    if form == "coo" and _sparse_library(A) == "jax.experimental.sparse":
-        offsets = np.flatnonzero((first < A.shape[0]) & (second < A.shape[1]))
-        data, first, second = data[offsets], first[offsets], second[offsets]
-        offsets = offsets if offsets.max(initial=-1) >= len(offsets) else None
-    keys = ("row", "col") if form == "coo" else ("indptr", "indices")
-    fields = {"format": form, "shape": tuple(A.shape), "dtype": data.dtype, "data": data}
-    fields |= dict(zip(keys, (first, second), strict=True))
-    return RawMatrix(**fields, gpu=gpu, size=size, offsets=offsets)
+    indices = (np.asarray(readable(array, name)) for array in arrays[2:])
+    return raw_matrix(arrays[0], tuple(A.shape), data, *indices)
+
+
+def listed_arrays(A: Any, name: str) -> tuple[Any, ...]:
+    """The form, the values and two index arrays of a sparse matrix of two axes, in its library."""
+    library = _sparse_library(A)
+    arrays: Any = _arrays(A, library) or _arrays(as_coo(A, name), library)
+    return arrays
 
 
 def foreign_matrix(A: Any, name: str) -> RawMatrix:
     """The arrays of a sparse matrix of two axes, in any format."""
     _refuse_gradients(A, name)
-    library = _sparse_library(A)
-    arrays: Any = _arrays(A, library) or _arrays(_as_coo(A, library, name), library)
-    return _listed(A, name, arrays, np.asarray(readable(arrays[1], name)), _gpu_of(arrays[1]))
+    arrays = listed_arrays(A, name)
+    matrix = _listed(A, name, arrays, np.asarray(readable(arrays[1], name)))
+    matrix.gpu = _gpu_of(arrays[1])
+    return matrix
 
 
 def foreign_positions(A: Any) -> RawMatrix:
@@ -211,4 +225,4 @@ def foreign_positions(A: Any) -> RawMatrix:
             f"A does not list its entries one by one; pass A = {remedy}, and then values in the "
             "order of that one's own"
         )
-    return _listed(A, "A", arrays, np.empty(len(arrays[1]), bool), None)
+    return _listed(A, "A", arrays, np.empty(len(arrays[1]), bool))

@@ -1,1 +1,1 @@
-"""What the bindings for PyTorch and JAX share. Nothing here imports either."""
+"""The bindings for PyTorch and JAX. Only a file that is named for one of them imports it."""

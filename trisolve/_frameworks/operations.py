@@ -1,4 +1,4 @@
-"""The five operations that a framework sees, on NumPy or CuPy arrays. Each fills ``out``.
+"""The six operations that a framework sees, on NumPy or CuPy arrays. Each fills ``out``.
 
 Operands have out's dtype and batch shape, and lie where it does, in any layout. Values have shape
 (..., nnz) and vectors (..., n, k), or (n,) with no batch. ``out`` is row-major. With ``transpose``,
@@ -17,8 +17,9 @@ from .._solve.entries import Diagonal
 from .._solve.operator import Inverse, copy_into
 from .._solve.pattern import Pattern
 from .._types import Array, DType
+from .systems import System
 
-Owner: TypeAlias = Pattern | Diagonal | Inverse  # What an operation belongs to.
+Owner: TypeAlias = Pattern | Diagonal | Inverse | System  # What an operation belongs to.
 
 
 def _block(vectors: Array) -> Array:
@@ -26,7 +27,7 @@ def _block(vectors: Array) -> Array:
 
 
 def _solve(
-    P: Pattern,
+    P: Pattern | System,
     backend: Backend,
     transpose: bool,
     values: Array,
@@ -36,11 +37,14 @@ def _solve(
     precision: DType | None = None,
 ) -> None:
     """A^-1 b."""
-    P._apply(device_of(out), values, b, (transpose, False), out, precision)
+    if isinstance(P, System):
+        P.solve_for_derivative(backend, transpose, values, b, out)
+    else:
+        P._apply(device_of(out), values, b, (transpose, False), out, precision)
 
 
 def _multiply(
-    P: Pattern | Diagonal,
+    P: Pattern | Diagonal | System,
     backend: Backend,
     transpose: bool,
     values: Array,
@@ -54,7 +58,12 @@ def _multiply(
 
 
 def _sample(
-    P: Pattern | Diagonal, backend: Backend, transpose: bool, y: Array, x: Array, out: Array
+    P: Pattern | Diagonal | System,
+    backend: Backend,
+    transpose: bool,
+    y: Array,
+    x: Array,
+    out: Array,
 ) -> None:
     """-y x^T at A's entries alone, and zero for each value that a solve ignores."""
     positions = P._entries.positions(backend)[:: -1 if transpose else 1]
@@ -71,6 +80,7 @@ def _apply(M: Inverse, backend: Backend, transpose: bool, b: Array, out: Array) 
 
 
 OPERATIONS: dict[str, Callable[..., None]] = {
+    "linsolve": System.solve,
     "solve": _solve,
     "product": partial(_multiply, ones=True),
     "multiply": partial(_multiply, ones=False),

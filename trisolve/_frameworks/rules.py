@@ -1,8 +1,11 @@
-"""How the five operations differentiate and map, in terms of each other.
+"""How the six operations differentiate and map, in terms of each other.
 
 ``call(name, transpose, *operands)`` is the framework's own way to run one, so whatever is built
 here can be differentiated and mapped again. ``xp`` has its array functions, by NumPy's names. None
 stands for a tangent that is zero. Nothing is conjugated: that is each framework's convention.
+
+The operands of ``linsolve`` are the values, a first guess and b. Its derivatives are those of
+``solve``, and the guess has none.
 """
 
 import math
@@ -15,7 +18,9 @@ Call = Callable[..., Any]
 
 def kept(name: str, operands: Sequence[Any], result: Any) -> Sequence[Any]:
     """What the derivatives need. That is never the b of a solve or of ``apply``."""
-    return {"solve": (operands[0], result), "apply": (None,)}.get(name, operands)
+    if name in ("solve", "linsolve"):
+        return operands[0], result
+    return (None,) if name == "apply" else operands
 
 
 def tangent(
@@ -25,6 +30,8 @@ def tangent(
 
     So is a product, but for the ones of a unit diagonal, which dA lacks.
     """
+    if name == "linsolve":
+        return tangent(call, "solve", transpose, kept, tangents[::2], add)
     if name in ("solve", "product"):
         change, last = tangents
         if name == "product" and last is not None:
@@ -43,6 +50,9 @@ def cotangents(
     call: Call, name: str, transpose: bool, kept: Sequence[Any], given: Any, needed: Sequence[bool]
 ) -> list[Any]:
     """The cotangents of the operands that need one, from the result's: ``tangent``, transposed."""
+    if name == "linsolve":
+        values, b = cotangents(call, "solve", transpose, kept, given, needed[::2])
+        return [values, None, b]
     if name == "apply":
         return [call(name, not transpose, given)]
     if name == "sample":
@@ -58,42 +68,54 @@ def cotangents(
     ]
 
 
+def _apart(name: str, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The values, if the operation has any, and its vectors."""
+    return ((), operands) if name in ("apply", "sample") else (operands[:1], operands[1:])
+
+
 def broadcast(xp: Any, call: Call, name: str, transpose: bool, *operands: Any) -> Any:
     """The operation on operands whose batches broadcast.
 
     Axes along which the matrix stays the same become columns. So it is read once, and the gradient
     of its values is summed as it is formed.
     """
-    *first, last = operands
-    own = first[0].shape[: -2 if name == "sample" else -1] if first else ()
-    if own == last.shape[:-2]:
+    values, vectors = _apart(name, operands)
+    first, last = vectors[0], vectors[-1]
+    own = values[0].shape[:-1] if values else first.shape[:-2] if name == "sample" else ()
+    if own == last.shape[:-2] and first.shape == last.shape:
         return call(name, transpose, *operands)
     if last.ndim == 1:
-        return broadcast(xp, call, name, transpose, *first, last[:, None]).squeeze(-1)
-    batch = tuple(xp.broadcast_shapes(own, last.shape[:-2]))
-    last = xp.broadcast_to(last, (*batch, *last.shape[-2:]))
+        return _as_columns(xp, call, name, transpose, operands)
+    batch = tuple(xp.broadcast_shapes(own, first.shape[:-2], last.shape[:-2]))
+    vectors = [xp.broadcast_to(array, (*batch, *last.shape[-2:])) for array in vectors]
     if name == "sample":
-        return call(name, transpose, xp.broadcast_to(first[0], last.shape), last)
+        return call(name, transpose, *vectors)
     own = (1,) * (len(batch) - len(own)) + tuple(own)
     shared = tuple(axis for axis, size in enumerate(own) if size == 1)
     kept = len(batch) - len(shared)
     behind = tuple(range(kept + 1, len(batch) + 1))
-    moved = xp.moveaxis(last, shared, behind)
-    columns = moved.reshape(*moved.shape[: kept + 1], math.prod(moved.shape[kept + 1 :]))
-    values = [array.reshape(*moved.shape[:kept], array.shape[-1]) for array in first]
-    return xp.moveaxis(call(name, transpose, *values, columns).reshape(moved.shape), behind, shared)
+    moved = [xp.moveaxis(array, shared, behind) for array in vectors]
+    shape = moved[0].shape
+    columns = [array.reshape(*shape[: kept + 1], math.prod(shape[kept + 1 :])) for array in moved]
+    values = [array.reshape(*shape[:kept], array.shape[-1]) for array in values]
+    return xp.moveaxis(call(name, transpose, *values, *columns).reshape(shape), behind, shared)
+
+
+def _as_columns(xp: Any, call: Call, name: str, transpose: bool, operands: Sequence[Any]) -> Any:
+    """``broadcast``, for vectors that have no axis for columns."""
+    values, vectors = _apart(name, operands)
+    result = broadcast(xp, call, name, transpose, *values, *(array[..., None] for array in vectors))
+    return result if name == "sample" else result.squeeze(-1)
 
 
 def mapped(
     xp: Any, call: Call, name: str, transpose: bool, operands: Sequence[Any], axes: Sequence[Any]
 ) -> Any:
     """The results along axis 0, for operands that are mapped along ``axes`` or, for None, not."""
-    *first, last = (
+    moved = [
         operand if axis is None else xp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
-    )
+    ]
     if operands[-1].ndim - (axes[-1] is not None) > 1:
-        return broadcast(xp, call, name, transpose, *first, last)
-    if name == "sample":
-        return broadcast(xp, call, name, transpose, first[0][..., None], last[..., None])
-    return broadcast(xp, call, name, transpose, *first, last[..., None]).squeeze(-1)
+        return broadcast(xp, call, name, transpose, *moved)
+    return _as_columns(xp, call, name, transpose, moved)

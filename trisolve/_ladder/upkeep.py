@@ -51,9 +51,9 @@ class Upkeep:
         rungs = [r for r in range(lowest, len(RUNGS)) if r != ALL_BUT_EXACT and self.is_own]
         return Chooser(subject, self._account.copied(), record, rungs)
 
-    def note_change(self, old: Source, A: Equations) -> None:
+    def note_change(self, old: Source, A: Equations, is_on_pattern: bool) -> None:
         held, new, self._updates = self.held, A.source, self._updates + 1
-        if not (self.is_own and _is_same_pattern(old, new)):
+        if not (self.is_own and is_on_pattern):
             self._account = Account(self._account.need)
         if self.is_own and old.data.dtype != new.data.dtype:
             self.held, self._account = None, Account()
@@ -129,8 +129,3 @@ class Upkeep:
             return
         given.known_hermitian = known_hermitian
         self.held = Held(given, source=source, **facts)
-
-
-def _is_same_pattern(old: Source, new: Source) -> bool:
-    pairs = zip(old[1:3], new[1:3], strict=True)
-    return len(old.indices) == len(new.indices) and all((a == b).all() for a, b in pairs)

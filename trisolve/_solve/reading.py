@@ -58,6 +58,16 @@ class Source(NamedTuple):
         arrays = copy_of(self.data), self.indices.copy(), self.indptr.copy()
         return Source(*arrays, self.dtype, self.census)
 
+    def has_positions_of(self, other: "Source") -> bool:
+        pairs = zip(self[1:3], other[1:3], strict=True)
+        return len(self.indices) == len(other.indices) and all((a == b).all() for a, b in pairs)
+
+    def has_values_of(self, other: "Source") -> bool:
+        """Bit for bit, for one that has as many and lies in the same memory."""
+        if (self.dtype, self.data.dtype) != (other.dtype, other.data.dtype):
+            return False
+        return bool(ops_for(self.data).equal([(self.data.view("i4"), other.data.view("i4"))]))
+
     def times(self, factors: Array | None) -> "Source":
         """With each value multiplied by its factor, if there are any, in the same dtype."""
         if factors is None:
