@@ -7,6 +7,7 @@ step to step, so they are timed on three of the steps.
 
 import warnings
 from functools import partial
+from itertools import product
 
 import cases
 import jax
@@ -21,7 +22,7 @@ from torchsparsegradutils.utils import BICGSTABSettings, LinearCGSettings, bicgs
 
 import trisolve
 
-MOST_STEPS, SPLU_SECONDS = 10_000, 12
+MOST_STEPS, SPLU_SECONDS = 4000, 5
 
 
 def grid(side, dimensions):
@@ -109,29 +110,33 @@ def in_jax(first):
     return lambda A, *vectors: jax.block_until_ready(step(A.data, *vectors))
 
 
-def by_iteration(first, method, is_scaled):
-    """torchsparsegradutils. Its transposed solve gets CSR too, by a map that is made beforehand."""
+def by_iteration(first, method, is_scaled, cycle):
+    """torchsparsegradutils. Its transposed solve gets CSR too, by a map that is made beforehand.
+
+    Its bicgstab can stall or drift, so it starts again from the true residual after each cycle.
+    """
     flipped = sp.csr_array((np.arange(first.nnz), first.indices, first.indptr)).T.tocsr()
-    order, diagonal = (
-        torch.from_numpy(flipped.data),
-        np.flatnonzero(first.tocoo().row == first.indices),
-    )
+    order, on_diagonal = torch.from_numpy(flipped.data), first.tocoo().row == first.indices
+    diagonal = torch.from_numpy(np.flatnonzero(on_diagonal))
+
+    def iterated(A, b, x0, scales):
+        if method == "bicgstab":
+            M = scales.mul if is_scaled else None
+            return bicgstab(A, b, x0, BICGSTABSettings(cycle, 0, RTOL, M))
+        keywords = {"eps": 1e-300, "stop_updating_after": 0, "initial_guess": x0}
+        keywords["preconditioner"] = scales[:, None].mul if is_scaled else None
+        return linear_cg(A, b, settings=LinearCGSettings(cycle, cg_tolerance=RTOL), **keywords)
 
     def solve(A, b, transpose=False):
-        scales = 1 / A.values()[diagonal]
+        x, scales = None, 1 / A.values()[diagonal]
         A = as_tensor(flipped, A.values()[order]) if transpose else A
-        if method == "cg":
-            settings = LinearCGSettings(MOST_STEPS, cg_tolerance=RTOL)
-            M = (lambda r: scales[:, None] * r) if is_scaled else None
-            return linear_cg(
-                A, b, eps=1e-300, stop_updating_after=0, preconditioner=M, settings=settings
-            )
-        M = scales.mul if is_scaled else None
-        return bicgstab(A, b, settings=BICGSTABSettings(MOST_STEPS, 0, RTOL, M))
+        for _ in range(MOST_STEPS // cycle):
+            if not (b - A @ (x := iterated(A, b, x, scales))).norm() > 2 * RTOL * b.norm():
+                break
+        return x
 
-    both = partial(
-        sparse_generic_solve, solve=solve, transpose_solve=partial(solve, transpose=method != "cg")
-    )
+    transposed = partial(solve, transpose=method != "cg")
+    both = partial(sparse_generic_solve, solve=solve, transpose_solve=transposed)
     return lambda A, *vectors: with_gradients(both, as_tensor(A), *vectors)
 
 
@@ -190,11 +195,15 @@ def contest(geometry, speed, count):
     points, neighbours = geometry()
     sequence, rng = [*matrices(points, neighbours, speed, count)], np.random.default_rng(1)
     vectors = np.exp(-20 * ((points - 0.3) ** 2).sum(1)), rng.standard_normal(len(points))
-    few, methods = sequence[:: max((count - 1) // 2, 1)], ["bicgstab"] + ["cg"] * (not speed)
-    ways = [partial(by_iteration, method=m, is_scaled=s) for m in methods for s in (False, True)]
+    few = sequence[:: max((count - 1) // 2, 1)]
+    methods = [("bicgstab", 100), ("bicgstab", 500), *[("cg", MOST_STEPS)] * (not speed)]
+    ways = [
+        partial(by_iteration, method=method, is_scaled=is_scaled, cycle=cycle)
+        for (method, cycle), is_scaled in product(methods, (False, True))
+    ]
     own = {}
     for name, way in OWN.items():
-        loop(way, sequence[:3], *vectors)  # It compiles.
+        loop(way, sequence[: 2 if own else None], *vectors)  # It compiles.
         own[name] = loop(way, sequence, *vectors)
     iterated = min(filter(None, (peer(way, few, *vectors) for way in ways)), default=None)
     direct = splu_seconds(few, *vectors)
@@ -208,6 +217,7 @@ def main(arguments=None):
     parser.add_argument("--only", default="", help="a part of the cases' names")
     args = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    warnings.filterwarnings("ignore", r"os.fork\(\) was called")  # The child only calls SciPy.
     jax.config.update("jax_enable_x64", True)
     count, rows = 3 if args.toy else 21, []
     for name, problem in problems(args.toy).items():

@@ -57,6 +57,7 @@ CASES = {
     "unused nodes": (lambda: with_unused_nodes(-laplacian(200)), "-trisolve.ic", 300),
     "a few negative eigenvalues": (lambda: plus(laplacian(200), -9 * (np.pi / 201) ** 2), "", 400),
     "a fast flow": (lambda: convection(150, 5), "ilu(A, drop", 100),
+    "an upwind flow": (lambda: convection(150, 0.2), "modified", 130),
     "a Markov chain": (lambda: hard.queues(150), "ilu(A, drop", 200),
     "waves": (lambda: hard.helmholtz(90), "splu", 80),
     "damped waves": (lambda: plus(hard.helmholtz(90), 1e-3j), "splu", 200),
@@ -80,6 +81,15 @@ def test_it_ends_on_a_rung_that_suits(name):
     assert recipe in report.recipes[-1]
     assert len(report.recipes) <= 4
     assert report.steps <= most
+
+
+@pytest.mark.parametrize("scale", [1e-150, 1, 1e150])
+def test_large_modified_factors_are_stored_in_single_precision_unless_a_is_singular(scale):
+    A, b = laplacian(230), patterns.numbers(230**2)
+    S = trisolve.LinearSolver(scale * A)
+    assert_solves(A, S.solve(b) * scale, b)
+    assert "storage='float32'" in S.report.recipes[-1]
+    assert "storage" not in report_of(scale * free(230, 230), b - b.mean()).recipes[-1]
 
 
 def test_curl_curl_gets_no_dear_factors():
@@ -240,7 +250,7 @@ def test_singular_patterns_that_crash_superlu_are_solved():
     [
         (laplacian(40), "ic(A, ordering='blocks', modified=0.97"),
         (cases.poisson(12, 3), "ic(A, modified=0.97"),
-        (cases.convection(12), "ilu(A, device"),
+        (cases.convection(12), "ilu(A, modified=0.97"),
         (cases.mesh(600, 2, ordered=False), "ic(A, ordering='multicolor', device"),
     ],
     ids=["plane", "cube", "flow", "mesh"],

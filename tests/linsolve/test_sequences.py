@@ -4,6 +4,7 @@ import copy
 import pickle
 from pathlib import Path
 
+import cases
 import hard_problems as hard
 import numpy as np
 import patterns
@@ -109,6 +110,60 @@ def test_where_neither_keeping_nor_refactorising_pays_they_are_seldom_tried():
     assert sum(steps for steps, _ in later) < 1.3 * fresh * len(later)
 
 
+def drifting(side, peclet, count):
+    """As in a training loop: each coupling changes by a few percent, and A stays dominant."""
+    couplings, rng = convection(side, peclet), np.random.default_rng(0)
+    walls = sp.diags_array(couplings.sum(axis=1))
+    couplings.setdiag(0)
+    for _ in range(count):
+        A = couplings.copy()
+        A.data *= rng.uniform(0.95, 1.05, A.nnz)
+        yield sp.csr_array(A - sp.diags_array(A.sum(axis=1)) + walls)
+
+
+@pytest.mark.parametrize(("solves", "is_exact"), [(2, False), (30, True)])
+def test_exact_factors_are_chosen_only_if_each_matrix_has_many_solves(solves, is_exact):
+    S, b, recipes = None, patterns.numbers(150**2), []
+    for A in drifting(150, 0.15, 60 // solves):
+        (S := S or trisolve.LinearSolver(A)).update(A)
+        for trans in "NT" * (solves // 2):
+            S.solve(b, trans)
+            recipes += S.report.recipes
+    assert any("splu" in recipe for recipe in recipes) == is_exact
+    assert len(recipes) <= 12
+
+
+def test_it_goes_back_for_good_to_a_rung_that_has_proved_cheaper(monkeypatch):
+    def no_better(subject, rung):
+        """As dear as IC(0), and as weak as the diagonal."""
+        weak = A.copy()
+        weak.data[weak.data < 0] = 0
+        return subject.given(trisolve.ic0(weak))
+
+    monkeypatch.setattr("trisolve._ladder.choice.factors", no_better)
+    S, b, recipes = None, patterns.numbers(20**3), []
+    for A in (cases.poisson(20, 3) * (1 + time / 1000) for time in range(100)):
+        (S := S or trisolve.LinearSolver(A)).update(A)
+        S.solve(b)
+        recipes.append(S.report.recipes)
+    built = [recipe for own in recipes for recipe in own]
+    assert any("trisolve.ic" in recipe for recipe in built)
+    assert "diags_array" in built[-1]
+    assert not any(recipes[70:])
+
+
+def test_an_update_with_the_same_numbers_changes_nothing(device):
+    A, b = convection(6, 0.5), patterns.numbers(36)
+    S, twin = solver(device, A), solver(device, A)
+    for _ in range(2):
+        S.update(device.matrix(A.tocoo()))
+        assert_array_equal(solved(device, S, b), solved(device, twin, b))
+    assert S.__getstate__()["ladder"] == twin.__getstate__()["ladder"]
+    A.data[-1] = np.nextafter(A.data[-1], 0)
+    S.update(device.matrix(A))
+    assert S.__getstate__()["A"]["data"][-1] == A.data[-1]
+
+
 def test_it_comes_down_again_when_the_matrices_become_easy():
     waves = hard.helmholtz(80)
     found = life([waves + shift * sp.eye_array(6400) for shift in (0, 0.01, 50, 500)], 80)
@@ -190,7 +245,7 @@ def test_a_matrix_that_is_refused_leaves_the_solver_as_it_was(device):
 
 
 def in_use(name="cpu"):
-    """The fixtures are this dictionary, as formats 8 and 9 wrote it. Never rewrite one."""
+    """The fixtures are this dictionary, as formats 8 to 10 wrote it. Never rewrite one."""
     G, b, found = laplacian(3), np.arange(9.0), {}
     found["new"] = trisolve.LinearSolver(G.astype(np.int8), storage="float16", device=name)
     found["own"] = trisolve.LinearSolver(G, rtol=1e-3, method="bicgstab", device=name)
@@ -203,7 +258,7 @@ def in_use(name="cpu"):
 
 
 def on_each_rung(name="cpu"):
-    """Format 9's fixture has these too. Each is named for the last M that it has built."""
+    """Fixtures from format 9 on have these too. Each is named for the last M that it has built."""
     G, waves = laplacian(12), hard.helmholtz(12, 5)
     lives = {
         "diags_array": [G + 9 * sp.eye_array(144)],
@@ -244,11 +299,11 @@ def test_it_does_so_on_each_rung_and_to_look_at_m_changes_nothing(device):
             assert behaviour(twin) == behaviour(S)
 
 
-@pytest.mark.parametrize("version", [8, 9])
+@pytest.mark.parametrize("version", [8, 9, 10])
 def test_stored_solvers_and_errors_open_whole(version):
     stored, error = pickle.loads((STORED / f"version_{version}_linear_solver.pickle").read_bytes())
     assert (stored["own"].report.method, stored["new"].report) == ("bicgstab", None)
-    assert stored["own"].M.info["method"] == {8: "ic", 9: "ilu0"}[version]
+    assert stored["own"].M.info["method"] == ("ic" if version == 8 else "ilu0")
     for name, S in (in_use() | (on_each_rung() if version > 8 else {})).items():
         found, expected = behaviour(stored[name]), behaviour(S)
         assert found[0] == expected[0]

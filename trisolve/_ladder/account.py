@@ -21,7 +21,8 @@ class Held(NamedTuple):
     is_inherited: bool = False  # Whether its factors' pattern is, at least.
     was_kept: bool = False  # Whether it has served while it was stale.
     usual: float | None = None  # The steps of a whole solve while it was not stale.
-    excess: float = 0  # The steps beyond those since then.
+    jitter: float = 0  # Those that the first change of the matrix added, as it would to a new M.
+    excess: float = 0  # The steps beyond all these since then.
     served: int = 0  # The right-hand sides that it, and those below it, have solved for.
 
     @property
@@ -66,8 +67,13 @@ class Account:
     guess: float = 0  # The same, by the diameter of the graph.
     failed: list[int] = field(default_factory=list)  # The rungs that did not serve.
     sizes: dict[int, tuple[float, float]] = field(default_factory=dict)  # By the rung.
+    # The steps of a solve, and the entries, on each rung below splu that has been tried.
+    counted: dict[int, tuple[float, int]] = field(default_factory=dict)
     order: HostArray | None = None  # Of minimum degree, once splu has used it.
     misses: int = 0  # The renewals since an M last served a later matrix.
+    solves: int = 0  # With the present matrix,
+    span: int = 0  # and with the last one before it that had any.
+    is_transposed: bool = False  # Whether a solve has been, so that factors need a second plan.
     is_diffusion: bool | None = None
     dimensions: int | None = None  # As in ``Traits``.
     is_local: bool = True  # Whether neighbours have numbers that are close.
@@ -76,4 +82,4 @@ class Account:
     is_in_doubt: bool = False  # Whether incomplete factors are likely to fail.
 
     def copied(self) -> "Account":
-        return replace(self, failed=[*self.failed], sizes={**self.sizes})
+        return replace(self, failed=[*self.failed], sizes={**self.sizes}, counted={**self.counted})

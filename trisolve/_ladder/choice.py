@@ -30,7 +30,10 @@ from .traits import is_local
 # The diagonal's steps for each entry on a path across A's graph: for diffusion, and for the rest.
 _STEPS_A_HOP = {True: 2.5, False: 10}
 _MOST_GUESSED = 1500  # So that only steps that were counted lead past the fine rung.
-_MARGINS = 1.15, 2  # Forecasts are rough, so a higher rung must gain this much; and a lower one.
+_MARGINS = (
+    1.15,
+    2,
+)  # Forecasts are rough, so another rung must gain this much; an untried lower one.
 _INEXACT = 12  # The steps from which exact factors have not served.
 _LONG = 5e8  # The work from which the log's level is INFO: about half a second's.
 _EXACT = {
@@ -92,7 +95,7 @@ class Chooser:
             barred.add(NO_FILL)
         found = [*forecasts.of_renewal(held, steps)] if held else []
         lowest = held.rung + 1 if held and held.rung is not None and held.is_fresh else 0
-        found += [forecasts.of_rung(r) for r in self.rungs if r >= lowest and r not in barred]
+        found += [forecasts.of_rung(r, held) for r in self.rungs if r >= lowest and r not in barred]
         found += [forecasts.with_plan(own) for own in found if own.rung in (SPLU, SWAPPING)]
         return [offer for offer in found if offer.rung not in barred]
 
@@ -104,7 +107,8 @@ class Chooser:
 
         def total(offer: Offer) -> float:
             rung = offer.rung if not held or held.rung is None or offer.rung < 0 else held.rung
-            margin = 1 if offer.rung == rung else _MARGINS[offer.rung < rung]
+            is_guess = offer.rung < rung and offer.rung not in self.account.counted
+            margin = 1 if offer.rung == rung else _MARGINS[is_guess]
             return margin * self.forecasts.total(offer, now.solves, now.basis)
 
         while (now := outlook()).cost and (offers := self.offers(held, now.steps)):
@@ -207,7 +211,8 @@ class Chooser:
             recipe = _EXACT[SWAPPING if rung == SPLU and given.M.swaps else rung]
             account.order = given.M.order if rung == SPLU else account.order
         self.record.recipes.append(recipe)
-        held = Held(given, rung, subject.A.source if rung >= SPLU else None)
+        usual, _ = account.counted.get(rung, (None, 0))
+        held = Held(given, rung, subject.A.source if rung >= SPLU else None, usual=usual)
         return self._renewed(held, PLAN) if held.can_be_planned and not subject.takes_any else held
 
     def _renewed(self, held: Held, how: int) -> Held | None:

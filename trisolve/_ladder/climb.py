@@ -119,11 +119,16 @@ class Climb:
         held = held._replace(served=held.served + 1)
         if held.is_stale and held.usual is not None and not self._is_last:
             self._account.misses = 0
-            return held._replace(was_kept=True, excess=max(held.excess + steps - held.usual, 0))
+            added, is_changing = steps - held.usual, self._account.solves < self._account.span
+            if not held.was_kept:
+                return held._replace(was_kept=True, jitter=max(added, 0), excess=max(added, 0))
+            return held._replace(excess=max(held.excess + added - held.jitter * is_changing, 0))
         if held.rung is not None and held.is_fresh:
             self._forecasts.learn(held.rung, steps)
         elif held.rung is not None and steps > _WORN * self._forecasts.steps(held.rung):
             self._chooser.fail(REFACTORISE)
+        if self._share > 0.5:  # The end of a solve says little of a whole one.
+            self._forecasts.count(held, steps)
         return held._replace(usual=steps, excess=0)
 
     def _left(self, held: Held, pace: Pace) -> float:
@@ -150,7 +155,8 @@ class Climb:
             self._forecasts.learn(held.rung, steps)
         elif usual is not None:
             steps = usual
-        cost, misses = step * (left + self._to_come * steps), self._account.misses
+        later = steps + self._forecasts.added_by_updates(held.rung, step)
+        cost, misses = step * (left + self._to_come * later), self._account.misses
         if taken and pace.left > self._allowed - len(self._pursuit.history):
             cost *= _LATE
         # Where keeping M has not paid of late, it is tried after 1, 3, 7, ... renewals.
@@ -199,6 +205,8 @@ class Climb:
         what = "was planned" if self._next.rung == held.rung and held.is_fresh else "was left"
         if not self._is_last:
             chooser.note(f"{held.name} {what} {when}")
+        if pace.taken and held.is_fresh and held.rung and held.rung not in self._account.counted:
+            self._forecasts.count(held, outlook().steps)
         self._account.misses += held.is_stale and not held.was_kept
         if held.is_inherited and not (held.served or held.is_stale):
             chooser.fail(REFACTORISE)  # The pattern that one matrix gives does not suit the next.

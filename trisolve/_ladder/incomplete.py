@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,8 @@ import scipy.sparse as sp
 
 from .._backends.choose import set_up
 from .._data.arrays import to_host
+from .._data.formats import FLOAT32
+from .._data.options import Options
 from .._factor.budget import OverBudgetError
 from .._factor.faults import Cause, FactorError
 from .._factor.recipe import Recipe
@@ -21,6 +24,7 @@ from .subject import IC, ILU, MATCHED, Subject
 from .traits import is_local
 
 _MODIFIED = 0.97
+_CACHED = 250_000  # The entries of A up to which it and its factors fit a processor's cache.
 _WILD = 1e3  # The instability from which a Krylov method seldom converges.
 _OVERRUN = 10  # A coarse drop is given up at so many times its forecast entries or products,
 _TRIFLE = 10**6  # if those are more than this.
@@ -47,9 +51,20 @@ def refactorised(subject: Subject, old: Given, is_own: bool) -> Given:
     return subject.given(old.M.with_values(source.to_matrix()), is_negated=old.is_negated)
 
 
+def _options_for(subject: Subject, recipe: Recipe) -> Options:
+    """The CPU reads large factors faster in single precision, and modified ones lose nothing.
+
+    Those are off by percents anyway, and their rows are even. A singular A needs its tiny shift.
+    """
+    is_large = subject.nnz >= _CACHED and not subject.on_gpu
+    if recipe.modified and is_large and subject.takes_any and not subject.traits.is_floating:
+        return replace(subject.options, storage=FLOAT32)
+    return subject.options
+
+
 def built(subject: Subject, recipe: Recipe, rung: int) -> Preconditioner:
     """Raises ``OverBudgetError`` for factors that are too dear."""
-    backend, options = subject.A.backend, subject.options
+    backend, options = subject.A.backend, _options_for(subject, recipe)
     if recipe.drop is None:
         A = subject.source(False, recipe.is_hermitian and subject.traits.sign < 0).to_matrix()
         build = partial(from_matrix, A, recipe, recipe.ordering, options)

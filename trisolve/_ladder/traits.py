@@ -58,7 +58,8 @@ class Traits(NamedTuple):
     has_zero: bool  # On its diagonal.
     coupling: float  # The most that the rest of a row adds up to, over its diagonal.
     is_floating: bool  # Whether each row adds up to zero, so that A is singular.
-    is_diffusion: bool  # Whether it is dominant with even rows, and its couplings oppose its sign.
+    # Whether it is dominant with even rows, and its couplings oppose its diagonal, as upwind too.
+    is_diffusion: bool
     dimensions: int  # On a GPU: 2 or 3 for a grid that is numbered line by line; else 0.
 
     @classmethod
@@ -77,7 +78,7 @@ class Traits(NamedTuple):
         )
         sign, least, weakest, imbalance, total, allied = xp.stack(figures).tolist()
         is_definite = A.is_hermitian and least > 0 and total > -64 * eps
-        is_diffusion = is_definite and least > 0.5 - _SLACK and allied < _SLACK - 1
+        is_diffusion = least > 0.5 - _SLACK and allied < _SLACK - 1
         coupling = 1 / weakest - 1 if weakest else math.inf
         facts = not weakest, coupling, imbalance <= 64 * eps, is_diffusion and A.spread <= _EVEN
         strides = len(strides_in(_distances(A.source))) if on_device(diagonal) else 0

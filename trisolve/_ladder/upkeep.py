@@ -53,8 +53,10 @@ class Upkeep:
 
     def note_change(self, old: Source, A: Equations, is_on_pattern: bool) -> None:
         held, new, self._updates = self.held, A.source, self._updates + 1
+        span = self._account.solves or self._account.span
         if not (self.is_own and is_on_pattern):
             self._account = Account(self._account.need)
+        self._account.solves, self._account.span = 0, span
         if self.is_own and old.data.dtype != new.data.dtype:
             self.held, self._account = None, Account()
         elif held and held.rung == DIAGONAL:  # It costs so little that it is never stale.
@@ -72,11 +74,13 @@ class Upkeep:
     ) -> None:
         """A pursuit that fails changes nothing, unless it has only run out of steps."""
         updates, chooser = self._updates, self._chooser(A, record)
+        chooser.account.is_transposed |= pursuit.is_transposed
         climb = Climb(chooser, self.held, future)
         climb.pursue(pursuit, maxiter)
         is_kept = pursuit.is_over or (pursuit.reason == "maxiter" and self.is_own)
         if is_kept and self._updates == updates:  # A callback may have updated the solver.
             self.held, self._account = climb.held, chooser.account
+            self._account.solves += 1
 
     @np.errstate(all="ignore")
     def operator(self, A: Equations) -> Any:

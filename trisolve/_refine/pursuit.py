@@ -72,6 +72,7 @@ class Pursuit:
         self.history, self.methods, self.reason = list[float](), list[str](), ""
         self.best = tolerance.zero
         self._loop: Loop | None = None
+        self.is_transposed = tolerance.A.mode[0]
         self.is_indefinite = False  # Whether cg has broken down.
         if x0 is not None and (at := tolerance.judged(x0)).scaled < _USELESS:
             self.best = at

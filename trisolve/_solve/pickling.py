@@ -24,7 +24,7 @@ from .._types import HostArray
 from .reading import Source
 from .values import Values
 
-VERSION = 9
+VERSION = 10
 # What each format added, with the value that an older state stands for.
 _ADDED: dict[int, dict[str, Any]] = {
     2: {"reads_lower": None},
@@ -36,6 +36,7 @@ _ADDED: dict[int, dict[str, Any]] = {
     8: {"drop": None, "matching": False, "ordering": None, "pattern": None}
     | {"replaced_pivots": 0, "instability": None},
     9: {"ladder": {}},  # A LinearSolver's account has more keys too, each with a default.
+    10: {},  # And more again, for a matrix that changes between solves.
 }
 
 

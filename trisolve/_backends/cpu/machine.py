@@ -23,7 +23,9 @@ from ..program import Code
 from .pacing import Pacers
 from .threads import in_ranges, threads_that_pay
 
-SLICES_PAY = 24  # Filling the slices, in new memory, costs what so many products with them save.
+# Filling the slices costs what 4 to 12 products with them save. A solve that needs more than these
+# few has no exact M, and mostly takes dozens.
+SLICES_PAY = 3
 RUN_ENTRIES = 10**8  # The most that one run multiplies, so that Ctrl-C is answered.
 VECTORS_PER_ENTRY = 4  # Streaming so many numbers of a vector takes about as long as one entry.
 _CACHE_LINE = 64
