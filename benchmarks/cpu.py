@@ -16,6 +16,12 @@ from trisolve._backends.cpu.cores import usable_cores
 
 COLUMNS, SPARSE_COLUMNS = 16, 64
 MID_SIZE = 400_000  # Rows.
+COLUMNS_MEAN = (
+    "A column that names a peer is trisolve's speed over it. `streaming` only reads as many bytes "
+    "as the plan holds, and copies b to x. `one thread` and the formats of `storage` are ratios to "
+    "trisolve's own solve. `one-shot` is `spsolve_triangular`, over SciPy's or over MKL with no "
+    "analysis."
+)
 
 
 def irregular(toy):
@@ -112,11 +118,13 @@ def against_scipy(matrix, lower, solver, seconds):
     for name, form in forms.items():
         calls[name] = partial(trisolve.spsolve_triangular, form, b, lower)
         calls[f"scipy {name}"] = partial(spsolve_triangular, form, b, lower)
+    calls["mkl"] = lambda: mkl_peer.Solver(matrix, lower, b, 1, is_optimised=False)()
     planning = {"planning": partial(trisolve.TriangularSolver, matrix)}
     times = compare(matrix, b, calls, planning, seconds, rounds=9)
     return {
         "splu": fastest(times, "splu") / times["planned"],
         **{f"one-shot {name}": times[f"scipy {name}"] / times[name] for name in forms},
+        "one-shot, MKL": times["mkl"] / times["CSR"],
         "planning / SciPy call": times["planning"] / times["scipy CSR"],
     }
 
@@ -183,7 +191,7 @@ def main(arguments=None):
     machine, ratios = report.machine(), [c for c in list(rows[0])[2:] if c != "threads"]
     text = (
         f"`python benchmarks/cpu.py{report.option(args)}` on {machine}. "
-        "docs/performance.md explains the columns.\n\n"
+        f"{COLUMNS_MEAN}\n\n"
         f"{report.table(report.with_means(rows, ratios))}\n"
         f"Up to {MID_SIZE:,} rows, the column MKL has a mean of "
         f"{report.geometric_mean(mid_size):.2f}, and at least {min(mid_size):.2f}.\n\n"

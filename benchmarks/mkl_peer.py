@@ -33,9 +33,9 @@ def _call(name, *arguments):
 
 
 class Solver:
-    """Hinted and optimised for one b, with its output allocated and its arguments packed."""
+    """For one b, with its output allocated and its arguments packed."""
 
-    def __init__(self, matrix, lower, b, threads):
+    def __init__(self, matrix, lower, b, threads, is_optimised=True):
         n, self._threads, self._handle = len(b), threads, c_void_p()
         self._kept, self._x = (matrix, b), np.empty_like(b)
         library().MKL_Set_Num_Threads(threads)
@@ -45,15 +45,17 @@ class Solver:
         source, target = c_void_p(b.ctypes.data), c_void_p(self._x.ctypes.data)
         common = NON_TRANSPOSE, c_double(1), self._handle, shape
         if b.ndim == 1:
-            _call("set_sv_hint", self._handle, NON_TRANSPOSE, shape, EXPECTED_CALLS)
+            hint = "set_sv_hint", self._handle, NON_TRANSPOSE, shape
             self._solve, self._arguments = library().mkl_sparse_d_trsv, (*common, source, target)
         else:
             k = b.shape[1]
             layout, step = (ROW_MAJOR, k) if b.flags.c_contiguous else (COLUMN_MAJOR, n)
-            _call("set_sm_hint", self._handle, NON_TRANSPOSE, shape, layout, k, EXPECTED_CALLS)
+            hint = "set_sm_hint", self._handle, NON_TRANSPOSE, shape, layout, k
             self._solve = library().mkl_sparse_d_trsm
             self._arguments = *common, layout, source, k, step, target, step
-        _call("optimize", self._handle)
+        if is_optimised:
+            _call(*hint, EXPECTED_CALLS)
+            _call("optimize", self._handle)
 
     def __call__(self):
         library().MKL_Set_Num_Threads(self._threads)

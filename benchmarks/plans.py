@@ -1,4 +1,20 @@
-"""Counts from the GPU's plans and machine code. It needs NVRTC but no GPU, and measures none."""
+"""Counts from the GPU's plans and machine code. It needs NVRTC but no GPU, and measures none.
+
+The first three are the most along any path of dependencies.
+
+global hops             dependencies that pass from one tile to another
+waits                   steps that poll
+serial loads            loads of the matrix that can start only after an earlier row is published
+cache lines of b        those that a warp meets in one read of a float64 vector
+planning / SciPy call   the time of the GPU's planner when NumPy runs it
+passes                  how often the matrix is read, where the columns' bulk sets the time
+direct steps / levels   the one-shot kernel's serial steps, given the rows that an H100 holds
+lanes at work           those of a warp's 32 that have a row, in the average step
+trips                   loads from global memory that each wait for the one before, from a ticket on
+cycles                  from publish to publish, by the stalls that the code states, and 30 cycles
+                        for a load from shared memory
+instructions, barriers  what a warp of a shallow plan runs for rows of up to four solved entries
+"""
 
 import json
 from functools import cache, partial

@@ -106,7 +106,7 @@ def one_system(system, package, limit):
     times = {"rows": len(b), OWN: cell(own), **{peer: cell(*peers[peer]) for peer in peers}}
     splu = limit if peers["splu"][0] == SLOW else peers["splu"][0]
     ratios = {
-        "time over the best peer's": ratio(own, best_of(peers)),
+        "time over the best peer's": ratio(own, best_of(peers | {"CHOLMOD": (cholmod, "")})),
         f"speed over splu, from {LARGE:,} rows": ratio(splu, own) if len(b) >= LARGE else None,
         "speed over CHOLMOD": ratio(cholmod, own),
         "preconditioner(A) over its recipe": set_up_share(A, limit),
@@ -170,7 +170,7 @@ def main(arguments=None):
         worst = {c: max((row[c] or 0 for row in ratios), default=None) for c in columns[::3]}
         failures = {side: sum(row[side] == FAILS for row in times) for side in sides}
         text += (
-            "\nRatios of the times to a solution. CHOLMOD is not among the peers. A `splu` that is "
+            "\nRatios of the times to a solution. A `splu` that is "
             f"stopped counts as {args.limit:g} s, so the speed over it is a lower bound.\n\n"
             f"{report.table([*report.with_means(ratios, columns), {'case': '**worst**', **worst}])}"
             f"\nMilliseconds to a relative residual of {systems.RTOL:g}, set-up included, and the "
