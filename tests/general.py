@@ -1,6 +1,7 @@
 """General systems for ``linsolve``, solving them on a device, and judging the x that comes back."""
 
 import gc
+import sys
 import tracemalloc
 import weakref
 
@@ -116,7 +117,8 @@ def growth(step):
         for at in range(1001):
             step(at)
             if at % 200 == 0:
-                gc.collect()  # It also empties the lists of objects that Python keeps for reuse.
+                gc.collect()  # With the next line, it empties what Python keeps for reuse.
+                getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
                 sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

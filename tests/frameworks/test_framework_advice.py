@@ -212,7 +212,7 @@ CASES = {
     ),
     "tuple": (
         lambda: linsolve((PLACES, values), b),
-        r"not \(values, \(rows, columns\)\); pass that",
+        r"not \(values, \(rows, columns\)\) .*; pass that",
         lambda: near_ones(linsolve((values, (PLACES[0], PLACES[1])), b)),
     ),
     "guess": (

@@ -121,29 +121,59 @@ def test_no_gradient_passes_through_a_dense_matrix(form):
     """That would take 8 TB."""
     A = patterns.LISTINGS[form.lower()](2 * sp.eye_array(10**6))
     values = torch.tensor(A.data, requires_grad=True)
-    linsolve(FORMS[form][1](A, values), torch.ones(10**6)).sum().backward()
-    assert (values.grad == -0.25).all()
+    matrix, x, uses = FORMS[form][1](A, values), torch.ones(10**6), 1 if form == "CSC" else 3
+    for _ in range(uses):  # PyTorch cannot add gradients in CSC.
+        x = 2 * linsolve(matrix, x)
+    x.sum().backward()
+    assert (values.grad == -uses / 2).all()
+
+
+@pytest.mark.parametrize("form", ["CSR", "COO"])
+@pytest.mark.versions
+def test_a_tensor_with_several_uses_and_its_values_each_get_the_whole_gradient(form):
+    def loss(solve, values):
+        return solve(solve(torch.ones(N).double())).sum() + 3 * values.sum()
+
+    A = patterns.LISTINGS[form.lower()](REAL.tocsr())
+    values = torch.tensor(A.data, requires_grad=True)
+    expected = torch.autograd.grad(loss(partial(dense_solve, A.tocoo(), values), values), values)
+    matrix = FORMS[form][1](A, values)
+    total = loss(
+        partial(exactly, matrix), (matrix.coalesce() if form == "COO" else matrix).values()
+    )
+    of_matrix, of_values = torch.autograd.grad(total, (matrix, values))
+    assert_close((of_matrix.to_dense()[A.nonzero()], of_values), 2 * expected)
+
+
+def test_no_sparse_tensor_outlives_its_graph():
+    values = torch.tensor((A := REAL.tocsr()).data, requires_grad=True)
+    matrix = FORMS["CSR"][1](A, 2 * values)
+    reference = test_torch.StorageWeakRef(matrix.values().untyped_storage())
+    exactly(matrix, torch.ones(N)).sum().backward(retain_graph=True)
+    del matrix
+    assert reference.expired()
+
+
+@pytest.mark.parametrize("form", ["CSR", "CSC", "COO"])
+def test_the_values_that_a_sparse_tensor_shares_may_change_before_the_backward_pass(form):
+    A = patterns.LISTINGS[form.lower()](REAL.tocsr())
+    values, b = torch.tensor(A.data), torch.ones(N).double().requires_grad_()
+    x = exactly(FORMS[form][1](A, values), b)
+    values *= 2
+    x.sum().backward()
+    assert_close(b.grad, torch.tensor(general.adjoint(REAL, np.ones(N), np.ones(N))[2]))
 
 
 @pytest.mark.parametrize("form", ["CSR", "COO", "coalesced", "converted", "a sum", "leaf CSR"])
 @pytest.mark.versions
-def test_a_second_derivative_through_a_sparse_tensor_is_right_or_refused(form):
-    def second(solve):
-        values = torch.tensor(A.data, requires_grad=True)
-        loss = solve(values, b).square().sum() + values.square().sum()
-        (first,) = torch.autograd.grad(loss, values, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), values)
-
-    A, b = REAL.tocsr(), torch.tensor(patterns.numbers(N))
-    if form == "CSR":
-        found = second(lambda values, b: exactly(FORMS[form][1](A, values), b))
-        return assert_close(found, second(partial(dense_solve, A.tocoo())))
+def test_a_second_derivative_that_pytorch_would_cut_short_is_refused(form):
+    A = REAL.tocsr() if "CSR" in form else REAL
+    leaf = torch.tensor(A.data, requires_grad=True)
+    matrix = FORMS[form.removeprefix("leaf ")][1](A, leaf)
+    if "leaf" in form:
+        matrix = leaf = matrix.detach().requires_grad_()
     with pytest.raises(TypeError, match="differentiate twice"):
-        if form == "leaf CSR":
-            leaf = FORMS["CSR"][1](A, torch.tensor(A.data)).requires_grad_()
-            torch.autograd.grad(exactly(leaf, b).sum(), leaf, create_graph=True)
-        else:
-            second(lambda values, b: exactly(FORMS[form][1](A.tocoo(), values), b))
+        torch.autograd.grad(exactly(matrix, torch.ones(N)).sum(), leaf, create_graph=True)
 
 
 @pytest.mark.versions
@@ -286,6 +316,19 @@ def test_positions_that_change_in_place_are_noticed_and_spoil_no_gradient(tensor
     for A, x in zip((REAL, REAL.T), results, strict=True):
         found = (array.detach().cpu() for array in (x, *torch.autograd.grad(x.sum(), inputs)))
         general.assert_within(found, general.adjoint(A, b, np.ones(N)), A)
+
+
+@pytest.mark.parametrize("transform", [partial, lambda f: lambda b: torch.vmap(f)(b[None])[0]])
+def test_a_solver_that_is_given_as_m_is_only_a_preconditioner(transform):
+    M, b = trisolve.LinearSolver(2 * FLOW, rtol=1e-2), patterns.numbers(400)
+    x = transform(partial(listed, FLOW, torch.tensor(FLOW.data), M=M, rtol=1e-12))(torch.tensor(b))
+    general.assert_solves(FLOW, x.numpy(), b, 1e-12)
+    general.assert_solves(2 * FLOW, M @ b, b, 1e-2)
+
+
+def test_conjugate_views_are_read_with_any_m():
+    values, b = torch.tensor(COMPLEX.data).conj(), torch.ones(N, dtype=torch.cdouble).conj()
+    assert_close(listed(COMPLEX, values, b, M=np.eye(N)), dense_solve(COMPLEX, values, b))
 
 
 def test_threads_may_share_a_solver():

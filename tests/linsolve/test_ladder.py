@@ -39,6 +39,12 @@ def with_unused_nodes(A):
     return sp.csr_array(spread @ A @ spread.T)
 
 
+def periodic(side, peclet):
+    ahead = sp.eye_array(side, k=1) + sp.eye_array(side, k=1 - side)
+    line = (2 + peclet) * sp.eye_array(side) - (1 + peclet) * ahead - ahead.T
+    return sp.kronsum(line, line)
+
+
 def report_of(A, b=None, **keywords):
     b = cases.right_hand_side(A) if b is None else b
     x = (S := trisolve.LinearSolver(A, **keywords)).solve(b)
@@ -58,6 +64,7 @@ CASES = {
     "a few negative eigenvalues": (lambda: plus(laplacian(200), -9 * (np.pi / 201) ** 2), "", 400),
     "a fast flow": (lambda: convection(150, 5), "ilu(A, drop", 100),
     "an upwind flow": (lambda: convection(150, 0.2), "modified", 130),
+    "a periodic flow": (lambda: plus(periodic(300, 3), 1e-3), "drop=0.003)", 100),
     "a Markov chain": (lambda: hard.queues(150), "ilu(A, drop", 200),
     "waves": (lambda: hard.helmholtz(90), "splu", 80),
     "damped waves": (lambda: plus(hard.helmholtz(90), 1e-3j), "splu", 200),
@@ -90,6 +97,13 @@ def test_large_modified_factors_are_stored_in_single_precision_unless_a_is_singu
     assert_solves(A, S.solve(b) * scale, b)
     assert "storage='float32'" in S.report.recipes[-1]
     assert "storage" not in report_of(scale * free(230, 230), b - b.mean()).recipes[-1]
+
+
+def test_a_matrix_with_no_entries_solves_only_zero(device):
+    S = solver(device, sp.csr_array((8, 8)))
+    assert not solved(device, S, np.zeros(8)).any()
+    with pytest.raises(trisolve.ConvergenceError, match="singular"):
+        solved(device, S, np.ones(8))
 
 
 def test_curl_curl_gets_no_dear_factors():

@@ -91,7 +91,10 @@ def check_solver(solver: object, n: int, rows: Callable[[Any], int] = lambda own
 
 
 def settings_for(has_solver: bool, has_M: bool, **keywords: Any) -> str:
-    """The keywords of a ``LinearSolver`` other than M, checked, in JSON for a graph to hold."""
+    """The keywords of a ``LinearSolver`` other than M, checked, in JSON for a graph to hold.
+
+    The text is empty if a solver is given, and only then.
+    """
     if unknown := sorted(keywords.keys() - _SETTINGS.keys() - _OPTIONS.keys()):
         raise TypeError(
             f"linsolve has no keyword {unknown[0]!r}; use M, x0, trans, "
@@ -99,6 +102,8 @@ def settings_for(has_solver: bool, has_M: bool, **keywords: Any) -> str:
         )
     if has_solver and (given := ["M"] * has_M + [*keywords]):
         raise TypeError(f"a solver has its own {given[0]}; pass that to trisolve.LinearSolver")
+    if has_solver:
+        return ""
     settings = Settings.checked(*(keywords.get(*item) for item in _SETTINGS.items()))
     options = Options.checked(*(keywords.get(*item) for item in _OPTIONS.items()))
     return json.dumps(settings._asdict() | plain_options(options))
@@ -117,11 +122,12 @@ def system_size(shape: tuple[int, ...]) -> int:
 
 def listed_apart(A: tuple[Any, ...], b_shape: tuple[int, ...]) -> Listing:
     """For ``(values, (rows, columns))``, whose size is b's."""
-    if len(A) != 2 or not hasattr(A[1], "__len__") or len(A[1]) != 2:
+    if len(A) != 2 or not hasattr(A[1], "__len__") or len(A[1]) != 2 or not b_shape:
         raise TypeError(
-            "A is a tuple, but not (values, (rows, columns)); pass that, or a sparse matrix"
+            "A is a tuple, but not (values, (rows, columns)) for a b with one axis or more; pass "
+            "that, or a sparse matrix"
         )
-    return "coo", (0, *b_shape[-2:])[min(len(b_shape), 1)], A[0], A[1][0], A[1][1]
+    return "coo", b_shape[-2:][0], A[0], A[1][0], A[1][1]
 
 
 def listed_constant(A: Matrix) -> Listing:

@@ -148,12 +148,16 @@ def _lowered(*operands: jax.Array, operation: Operation) -> jax.Array:
 def _after(x: jax.Array, call: rules.Call, name: str, transpose: bool, *operands: Any) -> jax.Array:
     """``call``, with a solve and its transpose made to wait for x, so that they find its M.
 
-    XLA orders calls by their data alone. x has no NaN, but XLA cannot know that.
+    XLA orders calls by their data alone. x has no NaN, but XLA cannot know that. A jitted function
+    of ``jax.numpy`` would leave an entry in JAX's caches for each eager call.
     """
     if name != "solve":
         return call(name, transpose, *operands)
-    (values, b), gate = operands, x == x
-    return jnp.where(gate, call(name, transpose, values, jnp.where(gate, b, 0)), 0)
+    (values, b), gate = operands, jax.lax.eq(x, x)
+    zeros = jax.lax.full_like(x, 0)
+    return jax.lax.select(
+        gate, call(name, transpose, values, jax.lax.select(gate, b, zeros)), zeros
+    )
 
 
 def _jvp(operands: Arrays, tangents: Any, *, operation: Operation) -> Arrays:

@@ -5,7 +5,8 @@ through a dense matrix. And it cuts a gradient off from its graph, unless the te
 COO, so that a second derivative would lack a term.
 """
 
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,23 +18,58 @@ from .arguments import Listing, system_size
 _COMPRESSED = torch.sparse_csr, torch.sparse_csc
 
 
-class _Bypass(torch.autograd.Function):
-    """The values of a tensor that was built of ``origin``, which gets their gradient directly.
+class _Shortcut:
+    """The gradient that goes straight to the values of which a node has built CSR or CSC.
 
-    It goes to the tensor instead if that alone is asked for.
+    It also takes the usual way, so that the tensor's own gradient is whole. The node then has
+    nothing to do, unless another use has added to it, in which case it passes on only that.
     """
 
+    def __init__(self, node: Any, indices: Sequence[Tensor]) -> None:
+        self._indices, self._sent = indices, dict[int, Tensor]()  # By the backward pass.
+        node.register_prehook(self._before)
+        node.register_hook(self._after)
+
+    def add(self, gradient: Tensor) -> None:
+        sent = self._sent.get(task := _C._current_graph_task_id())
+        self._sent[task] = gradient if sent is None else sent + gradient
+
+    def _before(self, gradients: tuple[Any]) -> tuple[None] | None:
+        sent, (whole,) = self._sent.get(task := _C._current_graph_task_id()), gradients
+        if sent is None or whole.layout not in _COMPRESSED:
+            return None
+        if not all(map(torch.equal, listed_arrays(whole, "A")[1:], (sent, *self._indices))):
+            return None
+        del self._sent[task]
+        return (None,)
+
+    def _after(self, found: tuple[Any], _: object) -> tuple[Tensor] | None:
+        sent = self._sent.pop(_C._current_graph_task_id(), None)
+        return None if sent is None else (found[0] - sent,)
+
+
+class _BothWays(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, origin: Tensor) -> Tensor:
-        ctx.node = torch.autograd.graph.get_gradient_edge(origin).node
+    def forward(ctx: Any, values: Tensor, origin: Tensor, shortcut: _Shortcut) -> Tensor:
+        ctx.shortcut = shortcut
         return values.view_as(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        with suppress(RuntimeError):  # It raises for a leaf whose gradient is asked for.
-            if not _C._will_engine_execute_node(ctx.node):
-                return gradient, None
-        return None, gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        ctx.shortcut.add(gradient)
+        return gradient, gradient, None
+
+
+def _with_shortcut(node: Any, values: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    if node is None or node.name() != "SparseCompressedTensorBackward0":
+        return values
+    try:
+        origin = node._saved_values
+    except RuntimeError:  # A backward pass has freed them, so there can be no other.
+        return values
+    if __name__ not in node.metadata:
+        node.metadata[__name__] = _Shortcut(node, [array.detach() for array in indices])
+    return _BothWays.apply(values, origin, node.metadata[__name__])
 
 
 def _refuse_second_order(gradient: Tensor | None) -> None:
@@ -42,15 +78,6 @@ def _refuse_second_order(gradient: Tensor | None) -> None:
             "PyTorch cannot differentiate twice through this sparse tensor, and would leave out a "
             "term; pass A as (values, (rows, columns)), or do without create_graph"
         )
-
-
-def _origin(A: Tensor) -> Tensor | None:
-    """The values that CSR or CSC was built of, unless its own gradient is to be kept or seen."""
-    if A.layout in _COMPRESSED and not (A.is_leaf or A.retains_grad or A._backward_hooks):
-        with suppress(RuntimeError):  # A backward pass has freed them.
-            if A.grad_fn.name() == "SparseCompressedTensorBackward0":
-                return A.grad_fn._saved_values
-    return None
 
 
 def _differentiable(A: Tensor, plain: Tensor, transforms: int) -> tuple[Any, ...]:
@@ -68,9 +95,7 @@ def _differentiable(A: Tensor, plain: Tensor, transforms: int) -> tuple[Any, ...
         form, values, indices = "coo", A.values(), [*A.indices()]
     if not is_sound and (plain.requires_grad or transforms > 1):
         values.register_hook(_refuse_second_order)
-    if not transforms and (origin := _origin(A)) is not None and origin.dtype == values.dtype:
-        values = _Bypass.apply(values, origin)
-    return form, values, *indices
+    return form, _with_shortcut(A.grad_fn, values, indices), *indices
 
 
 def listed_sparse(A: Tensor) -> Listing:
@@ -83,4 +108,5 @@ def listed_sparse(A: Tensor) -> Listing:
         form, values, first, second = (
             _differentiable(A, plain, transforms) if is_tracked else listed_arrays(A, "A")
         )
-    return form, n, values, first, second
+    # A shares them with the tensor that it was built of, and autograd would miss a change to that.
+    return form, n, values.clone() if torch.is_grad_enabled() else values, first, second

@@ -18,7 +18,6 @@ from torch import _C, Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from .._backends.cuda.runtime import Gpu, find_gpu
-from .._calls.linear_solver import LinearSolver
 from .._data.capture import is_pytorch_capturing
 from .._data.foreign import needs_gradient, numpy_view
 from .._data.formats import as_dtype
@@ -118,10 +117,8 @@ def _system(solver: Solver, form: str, n: int, nnz: int, *indices: Tensor) -> Sy
 
 def _pinned_system(key: int, settings: str, *listing: Any) -> Tensor:
     """The key is that of a solver, or of an M, or zero for neither."""
-    given = owner_of(key) if key else None
-    system = _system(
-        given if isinstance(given, LinearSolver) else Afresh(given, settings), *listing
-    )
+    given: Any = owner_of(key) if key else None
+    system = _system(Afresh(given, settings) if settings else given, *listing)
     return torch.from_numpy(pinned(numbers(system)[0]))
 
 
@@ -283,11 +280,11 @@ def _system_in_graph(
 def solve_system(
     given: Any, settings: str, listing: Listing, transpose: bool, guess: Tensor, b: Tensor
 ) -> Tensor:
-    """``given`` is a solver, or else M or None for one that is made with the settings."""
+    """With settings, ``given`` is M or None for a new solver; without, it is the solver."""
     form, n, values, *indices = listing
     nnz, rest = values.shape[-1], (transpose, values, guess, b)
-    if not torch.compiler.is_compiling() and _is_usual((*indices, *rest[1:])):
-        solver = given if isinstance(given, LinearSolver) else Afresh(given, settings)
+    if not torch.compiler.is_compiling() and _is_usual(tuple(indices)):
+        solver = Afresh(given, settings) if settings else given
         return broadcast(_system(solver, form, n, nnz, *indices), nnz, "linsolve", *rest)
     if not (given is None or hasattr(given, "_numbers")):
         raise TypeError(

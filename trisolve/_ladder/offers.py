@@ -95,7 +95,7 @@ class Forecasts:
 
     def _planned(self, entries: float) -> float:
         """The application of factors with fill. A path through them crosses a plane mesh."""
-        levels = min(2 * math.sqrt(self._n) * entries / self._nnz, self._n)
+        levels = min(2 * math.sqrt(self._n) * entries / max(self._nnz, 1), self._n)
         return self.prices.of_application(entries, levels)
 
     def _exact(self, rung: int) -> tuple[Size, float]:

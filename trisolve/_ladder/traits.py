@@ -16,6 +16,7 @@ from .._solve.reading import Source
 from .._types import Array, HostArray
 
 _EVEN = 100  # Rows that differ more in size have jumps or hubs, where ``modified`` does harm.
+_OUTLET = 0.01  # The share of its size that a row adds up to, where a flow leaves.
 _SLACK = 1e-4  # How far a row may fall short of dominance, as a share of its size.
 
 
@@ -43,7 +44,9 @@ def diagonal_of(A: Equations) -> Array:
     """In double precision. An empty row counts as having its size there, so that M is regular."""
     source, xp = A.source, array_module(A.sizes)
     wide = promote(source.data.dtype, FLOAT64)
-    if on_device(source.data):
+    if not source.data.size:
+        found = xp.zeros(len(A.sizes), wide)
+    elif on_device(source.data):
         rows = xp.arange(len(A.sizes), dtype=np.int32)
         found = A.backend.gather(source.data, EntryMap(*located(source, (rows, rows))), wide)
     else:
@@ -78,7 +81,9 @@ class Traits(NamedTuple):
         )
         sign, least, weakest, imbalance, total, allied = xp.stack(figures).tolist()
         is_definite = A.is_hermitian and least > 0 and total > -64 * eps
-        is_diffusion = least > 0.5 - _SLACK and allied < _SLACK - 1
+        # A flow that goes round and never leaves is harder for modified factors than for others.
+        is_open = is_definite or (imbalance > _OUTLET and total > _SLACK)
+        is_diffusion = is_open and least > 0.5 - _SLACK and allied < _SLACK - 1
         coupling = 1 / weakest - 1 if weakest else math.inf
         facts = not weakest, coupling, imbalance <= 64 * eps, is_diffusion and A.spread <= _EVEN
         strides = len(strides_in(_distances(A.source))) if on_device(diagonal) else 0
