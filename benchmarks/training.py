@@ -21,6 +21,7 @@ from torchsparsegradutils import sparse_generic_solve
 from torchsparsegradutils.utils import BICGSTABSettings, LinearCGSettings, bicgstab, linear_cg
 
 import trisolve
+from trisolve._backends.cpu.cores import usable_cores
 
 MOST_STEPS, SPLU_SECONDS = 4000, 5
 
@@ -171,6 +172,15 @@ def peer(way, sequence, *vectors):
         return None
 
 
+def on_threads(count, call):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return call()
+    finally:
+        torch.set_num_threads(before)
+
+
 def _splu_steps(emit, name, sequence, *vectors):
     for A in sequence:
         emit(peer(partial(by_splu, factorise=SPLU[name]), [A], *vectors))
@@ -200,12 +210,17 @@ def contest(geometry, speed, count):
     ways = [
         partial(by_iteration, method=method, is_scaled=is_scaled, cycle=cycle)
         for (method, cycle), is_scaled in product(methods, (False, True))
+        if is_scaled or len(points) < 200_000  # Unscaled, the largest would take minutes.
     ]
-    own = {}
-    for name, way in OWN.items():
-        loop(way, sequence[: 2 if own else None], *vectors)  # It compiles.
+    loop(in_torch, sequence, *vectors)  # It compiles.
+    loop(in_jax, sequence[:2], *vectors)
+    own, times = {}, {}
+    for name, way in OWN.items():  # They take turns with the peer, so that all meet the same noise.
         own[name] = loop(way, sequence, *vectors)
-    iterated = min(filter(None, (peer(way, few, *vectors) for way in ways)), default=None)
+        for rival in [min(times, key=times.get)] if times else product(ways, {1, usable_cores()}):
+            if seconds := on_threads(rival[1], partial(peer, rival[0], few, *vectors)):
+                times[rival] = min(seconds, times.get(rival, seconds))
+    iterated = min(times.values(), default=None)
     direct = splu_seconds(few, *vectors)
     best = min(direct, iterated or direct)
     peers = {"splu, ms": 1e3 * direct, "torchsparsegradutils, ms": iterated and 1e3 * iterated}
@@ -229,8 +244,9 @@ def main(arguments=None):
         f"{torch.__version__} and JAX {jax.__version__}.\n\n"
         f"Speed of a solve and both gradients, in {count} steps with new values, over the better "
         "peer. `PyTorch` and `JAX` pass a solver and `(values, (rows, columns))`. Each peer has "
-        "its best variant; a dash is a failure of all, and `splu` counts as "
-        f"{SPLU_SECONDS} s where it was stopped.\n\n{report.table(report.with_means(rows, OWN))}"
+        "its best variant, and torchsparsegradutils its best of four runs; a dash is a failure of "
+        f"all. `splu` counts as {SPLU_SECONDS} s where it was stopped.\n\n"
+        f"{report.table(report.with_means(rows, OWN))}"
     )
     report.save(args.out, "training.md", text)
     print(text)

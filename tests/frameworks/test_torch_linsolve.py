@@ -124,8 +124,10 @@ def test_no_gradient_passes_through_a_dense_matrix(form):
     matrix, x, uses = FORMS[form][1](A, values), torch.ones(10**6), 1 if form == "CSC" else 3
     for _ in range(uses):  # PyTorch cannot add gradients in CSC.
         x = 2 * linsolve(matrix, x)
-    x.sum().backward()
+    x.sum().backward(retain_graph=True)
     assert (values.grad == -uses / 2).all()
+    (np.inf * x).sum().backward()
+    assert values.grad.isnan().all()
 
 
 @pytest.mark.parametrize("form", ["CSR", "COO"])

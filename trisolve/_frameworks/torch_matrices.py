@@ -38,7 +38,9 @@ class _Shortcut:
         sent, (whole,) = self._sent.get(task := _C._current_graph_task_id()), gradients
         if sent is None or whole.layout not in _COMPRESSED:
             return None
-        if not all(map(torch.equal, listed_arrays(whole, "A")[1:], (sent, *self._indices))):
+        _, values, *indices = listed_arrays(whole, "A")
+        is_on_pattern = all(map(torch.equal, indices, self._indices))
+        if not (is_on_pattern and torch.allclose(values, sent, rtol=0, atol=0, equal_nan=True)):
             return None
         del self._sent[task]
         return (None,)
