@@ -3,6 +3,9 @@
 Each step has new values, and wants x and the gradients of the values and of b, in float64 and to a
 residual of 1e-8. trisolve runs the whole loop and pays for its solver. The peers carry nothing from
 step to step, so they are timed on three of the steps.
+
+Run it with OPENBLAS_NUM_THREADS=1. OpenBLAS's idle threads would spin on the cores of PyTorch's,
+and both peers would take up to twice as long.
 """
 
 import warnings
@@ -21,7 +24,6 @@ from torchsparsegradutils import sparse_generic_solve
 from torchsparsegradutils.utils import BICGSTABSettings, LinearCGSettings, bicgstab, linear_cg
 
 import trisolve
-from trisolve._backends.cpu.cores import usable_cores
 
 MOST_STEPS, SPLU_SECONDS = 4000, 5
 
@@ -172,15 +174,6 @@ def peer(way, sequence, *vectors):
         return None
 
 
-def on_threads(count, call):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        return call()
-    finally:
-        torch.set_num_threads(before)
-
-
 def _splu_steps(emit, name, sequence, *vectors):
     for A in sequence:
         emit(peer(partial(by_splu, factorise=SPLU[name]), [A], *vectors))
@@ -190,7 +183,7 @@ def splu_seconds(*problem):
     """One that is stopped in its first step counts as the limit, so it is not understated."""
     runs = (isolated("fork", SPLU_SECONDS, _splu_steps, name, *problem) for name in SPLU)
     times = ([own for own in run if isinstance(own, float)] or [SPLU_SECONDS] for run in runs)
-    return float(min(map(np.mean, times)))
+    return float(min(map(np.median, times)))
 
 
 OWN = {
@@ -217,8 +210,8 @@ def contest(geometry, speed, count):
     own, times = {}, {}
     for name, way in OWN.items():  # They take turns with the peer, so that all meet the same noise.
         own[name] = loop(way, sequence, *vectors)
-        for rival in [min(times, key=times.get)] if times else product(ways, {1, usable_cores()}):
-            if seconds := on_threads(rival[1], partial(peer, rival[0], few, *vectors)):
+        for rival in [min(times, key=times.get)] if times else ways:
+            if seconds := peer(rival, few, *vectors):
                 times[rival] = min(seconds, times.get(rival, seconds))
     iterated = min(times.values(), default=None)
     direct = splu_seconds(few, *vectors)
@@ -240,8 +233,8 @@ def main(arguments=None):
             rows.append({"case": name, **contest(*problem, count)})
             print(report.table(rows).splitlines()[-1], flush=True)
     text = (
-        f"`python benchmarks/training.py` on {report.machine()}, with PyTorch "
-        f"{torch.__version__} and JAX {jax.__version__}.\n\n"
+        f"`OPENBLAS_NUM_THREADS=1 python benchmarks/training.py` on {report.machine()}, with "
+        f"PyTorch {torch.__version__} and JAX {jax.__version__}.\n\n"
         f"Speed of a solve and both gradients, in {count} steps with new values, over the better "
         "peer. `PyTorch` and `JAX` pass a solver and `(values, (rows, columns))`. Each peer has "
         "its best variant, and torchsparsegradutils its best of four runs; a dash is a failure of "
