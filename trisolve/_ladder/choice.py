@@ -30,10 +30,8 @@ from .traits import is_local
 # The diagonal's steps for each entry on a path across A's graph: for diffusion, and for the rest.
 _STEPS_A_HOP = {True: 2.5, False: 10}
 _MOST_GUESSED = 1500  # So that only steps that were counted lead past the fine rung.
-_MARGINS = (
-    1.15,
-    2,
-)  # Forecasts are rough, so another rung must gain this much; an untried lower one.
+# Forecasts are rough, so another rung must gain this much; and a lower one that was never counted.
+_MARGINS = 1.15, 2
 _INEXACT = 12  # The steps from which exact factors have not served.
 _LONG = 5e8  # The work from which the log's level is INFO: about half a second's.
 _EXACT = {
